@@ -1,0 +1,120 @@
+/* The C interface of the deepwheel library.
+ *
+ * It is private to the Python binding that ships beside it, which checks DW_ABI_VERSION at load.
+ * Only pointers, fixed-width integers and doubles cross it, so every compiler agrees on the layout.
+ * Functions may be called from any thread. None throws, prints or ends the process.
+ */
+#ifndef DEEPWHEEL_H
+#define DEEPWHEEL_H
+
+/* NOLINTBEGIN(modernize-*,performance-enum-size): this header is C. */
+#include <stdint.h>
+
+#if !defined(DW_BUILDING)
+#define DW_API
+#elif defined(_WIN32)
+#define DW_API __declspec(dllexport)
+#else
+#define DW_API __attribute__((visibility("default")))
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { DW_ABI_VERSION = 1 };
+
+/* After any status but DW_OK, dw_last_error() gives the cause. */
+typedef int32_t dw_status;
+enum { DW_OK, DW_BAD_ARGUMENT, DW_OUT_OF_MEMORY, DW_FAILED };
+
+enum { DW_FLOAT32, DW_FLOAT16, DW_BFLOAT16 };
+
+enum { DW_ISA_DEFAULT, DW_ISA_SSE2, DW_ISA_AVX2, DW_ISA_AVX512, DW_ISA_NEON };
+
+/* Whose threads do the work. */
+enum {
+  DW_OWN_POOL,
+  DW_OPENMP_GNU,  /* the entry is GOMP_parallel */
+  DW_OPENMP_INTEL /* the entry is __kmpc_fork_call */
+};
+
+/* Where and how a call runs. */
+typedef struct dw_executor {
+  int32_t isa;
+  int32_t threads; /* the most that may be used */
+  int32_t thread_source;
+  int32_t reserved;
+  void* openmp_entry;
+} dw_executor;
+
+typedef struct dw_info {
+  int32_t default_isa;
+  int32_t usable_isas;     /* bit N is set if instruction set N runs on this machine */
+  int64_t optimizer_calls; /* successful calls so far: proof that this library did the work */
+} dw_info;
+
+DW_API int32_t dw_abi_version(void);
+DW_API void dw_describe(dw_info* info);
+
+/* UTF-8, valid until this thread's next call. */
+DW_API const char* dw_last_error(void);
+
+/* Optimizers */
+
+enum { DW_ADAM, DW_ADAM_ROLLBACK, DW_ADAGRAD, DW_LION, DW_LAMB };
+
+enum {
+  DW_BIAS_CORRECTION = 1, /* Adam, LAMB */
+  DW_DECOUPLED_DECAY = 2, /* Adam: AdamW instead of an L2 penalty */
+  DW_EPS_INSIDE_ROOT = 4  /* LAMB */
+};
+
+/* The settings of one parameter group. A rule ignores those that it has no use for. */
+typedef struct dw_options {
+  double lr;
+  double beta1;
+  double beta2;
+  double eps;
+  double weight_decay;
+  double grad_scale; /* multiplies each gradient as it is read */
+  double min_trust;
+  double max_trust;
+  int64_t flags;
+} dw_options;
+
+/* One parameter and all that goes with it: dense arrays of `size` values each. */
+typedef struct dw_parameter {
+  void* param;
+  const void* grad;
+  void* mean;   /* first moment; Adagrad has none */
+  void* square; /* second moment; Lion has none */
+  void* copy;   /* optional: also receives the new parameter */
+  int64_t size;
+  int64_t step;  /* counts from 1 */
+  int32_t group; /* index into the options */
+  uint8_t param_type;
+  uint8_t grad_type;
+  uint8_t state_type;
+  uint8_t copy_type;
+} dw_parameter;
+
+typedef struct dw_step {
+  int64_t rule;
+  const dw_parameter* parameters;
+  int64_t parameter_count;
+  const dw_options* groups;
+  int64_t group_count;
+  float* trust; /* LAMB: receives one trust ratio for each parameter */
+} dw_step;
+
+/* Checks every argument first: after DW_BAD_ARGUMENT nothing has changed.
+ * Parameters that share memory are updated one after another. */
+DW_API dw_status dw_optimizer_step(const dw_step* step, const dw_executor* executor);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*,performance-enum-size) */
+
+#endif

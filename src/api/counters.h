@@ -1,0 +1,10 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace dw {
+
+inline std::atomic<std::int64_t> optimizer_calls{0};
+
+}  // namespace dw

@@ -1,0 +1,130 @@
+#include "cpu/optimizer.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "api/counters.h"
+#include "api/rules.h"
+#include "api/status.h"
+#include "core/sizes.h"
+
+namespace dw {
+namespace {
+
+static_assert(static_cast<int>(Dtype::kFloat16) == DW_FLOAT16 &&
+              static_cast<int>(Dtype::kBfloat16) == DW_BFLOAT16);
+
+template <class T>
+std::span<const T> checked_array(const char* name, const T* items, int64_t count) {
+  if (count < 0 || count > INT32_MAX || (count > 0 && items == nullptr)) {
+    refuse(std::string(name) + " is not an array of 0 to 2^31 - 1 items");
+  }
+  return {items, static_cast<size_t>(count)};
+}
+
+Dtype checked_type(const char* name, uint8_t type) {
+  if (type > DW_BFLOAT16) refuse(std::string(name) + " is not float32, float16 or bfloat16");
+  return static_cast<Dtype>(type);
+}
+
+template <class Rule>
+Operands checked_operands(const dw_parameter& given) {
+  if (given.size < 0 || given.size > kMaxSize) {
+    refuse("size is " + std::to_string(given.size) + ", but must be between 0 and 2^40");
+  }
+  const auto present = [&](const char* name, auto* data) {
+    if (data == nullptr && given.size > 0) refuse(std::string(name) + " has no memory");
+    return data;
+  };
+  return {
+      .param = static_cast<char*>(present("param", given.param)),
+      .grad = static_cast<const char*>(present("grad", given.grad)),
+      .mean = Rule::kHasMean ? static_cast<char*>(present("mean", given.mean)) : nullptr,
+      .square = Rule::kHasSquare ? static_cast<char*>(present("square", given.square)) : nullptr,
+      .copy = static_cast<char*>(given.copy),
+      .size = given.size,
+      .param_type = checked_type("param_type", given.param_type),
+      .grad_type = checked_type("grad_type", given.grad_type),
+      .state_type = checked_type("state_type", given.state_type),
+      .copy_type = checked_type("copy_type", given.copy_type),
+  };
+}
+
+template <class Rule>
+std::vector<Update<Rule>> checked_updates(const dw_step& step) {
+  const auto parameters = checked_array("parameters", step.parameters, step.parameter_count);
+  const auto groups = checked_array("groups", step.groups, step.group_count);
+  std::vector<Update<Rule>> updates;
+  updates.reserve(parameters.size());
+  const dw_parameter* previous = nullptr;
+  for (const dw_parameter& given : parameters) {
+    if (given.group < 0 || given.group >= step.group_count) refuse("group is out of range");
+    const bool same_rule =
+        previous != nullptr && previous->group == given.group && previous->step == given.step;
+    const Rule rule = same_rule
+                          ? updates.back().rule
+                          : make_rule<Rule>(groups[static_cast<size_t>(given.group)], given.step);
+    updates.push_back({rule, checked_operands<Rule>(given)});
+    previous = &given;
+  }
+  return updates;
+}
+
+// Weights can be tied by sharing memory. Updating those at once would lose some of the writes.
+template <class Rule>
+bool params_overlap(std::span<const Update<Rule>> updates) {
+  std::vector<std::pair<uintptr_t, uintptr_t>> ranges;
+  ranges.reserve(updates.size());
+  for (const auto& [rule, operands] : updates) {
+    const auto start = reinterpret_cast<uintptr_t>(operands.param);
+    const auto bytes = static_cast<uintptr_t>(operands.size * bytes_of(operands.param_type));
+    if (bytes > 0) ranges.emplace_back(start, start + bytes);
+  }
+  std::ranges::sort(ranges);
+  const auto overlap = [](const auto& low, const auto& high) { return high.first < low.second; };
+  return std::ranges::adjacent_find(ranges, overlap) != ranges.end();
+}
+
+template <class Rule>
+void run(const dw_step& step, const dw_executor& executor) {
+  const auto checked = checked_updates<Rule>(step);
+  const std::span updates(checked);
+  constexpr bool kIsLamb = std::is_same_v<Rule, Lamb>;
+  if (kIsLamb && step.trust == nullptr && !updates.empty()) refuse("trust has no memory");
+
+  const size_t together = params_overlap(updates) ? 1 : updates.size();
+  for (size_t first = 0; first < updates.size(); first += together) {
+    if constexpr (kIsLamb) {
+      cpu::update(updates.subspan(first, together), step.trust + first, executor);
+    } else {
+      cpu::update(updates.subspan(first, together), executor);
+    }
+  }
+}
+
+void dispatch(const dw_step& step, const dw_executor& executor) {
+  switch (step.rule) {
+    case DW_ADAM: run<Adam>(step, executor); break;
+    case DW_ADAM_ROLLBACK: run<AdamRollback>(step, executor); break;
+    case DW_ADAGRAD: run<Adagrad>(step, executor); break;
+    case DW_LION: run<Lion>(step, executor); break;
+    case DW_LAMB: run<Lamb>(step, executor); break;
+    default: refuse("rule " + std::to_string(step.rule) + " is unknown");
+  }
+}
+
+}  // namespace
+}  // namespace dw
+
+dw_status dw_optimizer_step(const dw_step* step, const dw_executor* executor) {
+  return dw::guarded([&] {
+    if (step == nullptr || executor == nullptr) dw::refuse("step or executor is null");
+    dw::dispatch(*step, *executor);
+    ++dw::optimizer_calls;
+  });
+}

@@ -1,0 +1,27 @@
+// From a group's settings and a step count to a rule's coefficients.
+#pragma once
+
+#include "deepwheel.h"
+#include "math/adagrad.h"
+#include "math/adam.h"
+#include "math/lamb.h"
+#include "math/lion.h"
+
+namespace dw {
+
+// Refuses settings that the rule cannot honour.
+template <class Rule>
+Rule make_rule(const dw_options& options, int64_t step);
+
+template <>
+Adam make_rule(const dw_options& options, int64_t step);
+template <>
+AdamRollback make_rule(const dw_options& options, int64_t step);
+template <>
+Adagrad make_rule(const dw_options& options, int64_t step);
+template <>
+Lion make_rule(const dw_options& options, int64_t step);
+template <>
+Lamb make_rule(const dw_options& options, int64_t step);
+
+}  // namespace dw

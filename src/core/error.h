@@ -1,0 +1,26 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "deepwheel.h"
+
+namespace dw {
+
+// A failure that the API layer turns into a status and a message.
+class Error : public std::runtime_error {
+ public:
+  Error(dw_status status, const std::string& message)
+      : std::runtime_error(message), status_(status) {}
+
+  [[nodiscard]] dw_status status() const { return status_; }
+
+ private:
+  dw_status status_;
+};
+
+[[noreturn]] inline void refuse(const std::string& message) {
+  throw Error(DW_BAD_ARGUMENT, message);
+}
+
+}  // namespace dw

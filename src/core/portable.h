@@ -1,0 +1,26 @@
+// What code shared by the CPU and CUDA may rely on. NVRTC has no standard library.
+#pragma once
+
+#ifdef __CUDACC_RTC__
+#define DW_INLINE __device__ __forceinline__
+namespace dw {
+using uint8_t = unsigned char;
+using uint16_t = unsigned short;
+using uint32_t = unsigned int;
+using int32_t = int;
+using int64_t = long long;
+using uint64_t = unsigned long long;
+}  // namespace dw
+#else
+#include <cstdint>
+// Forced, since the linker could otherwise give baseline code a copy compiled for AVX.
+#define DW_INLINE [[gnu::always_inline]] inline
+namespace dw {
+using std::int32_t;
+using std::int64_t;
+using std::uint16_t;
+using std::uint32_t;
+using std::uint64_t;
+using std::uint8_t;
+}  // namespace dw
+#endif

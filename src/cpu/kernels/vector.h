@@ -1,0 +1,53 @@
+// The vector types of the instruction set that this file is being compiled for.
+//
+// Each .cpp file in this folder is compiled once for each set. The linker keeps one copy of an
+// inline function, so all that these files define is private to them or names the set.
+#pragma once
+
+#include <xsimd/xsimd.hpp>
+
+#include "cpu/isa.h"
+#include "math/half.h"
+
+#if defined(__AVX512BW__)
+#define DW_ISA kAvx512
+#define DW_XSIMD_ARCH xsimd::avx512bw
+#elif defined(__AVX2__)
+#define DW_ISA kAvx2
+#define DW_XSIMD_ARCH xsimd::fma3<xsimd::avx2>
+#elif defined(__x86_64__)
+#define DW_ISA kSse2
+#define DW_XSIMD_ARCH xsimd::sse2
+#else
+#define DW_ISA kNeon
+#define DW_XSIMD_ARCH xsimd::neon64
+#endif
+
+namespace dw::cpu {
+inline namespace DW_ISA {
+
+constexpr Isa kThisIsa = Isa::DW_ISA;
+
+using Floats = xsimd::batch<float, DW_XSIMD_ARCH>;
+using Bits = xsimd::batch<uint32_t, DW_XSIMD_ARCH>;
+
+constexpr int64_t kLanes = Floats::size;
+
+}  // namespace DW_ISA
+}  // namespace dw::cpu
+
+template <>
+struct dw::Lanes<dw::cpu::Floats> {
+  using Floats = cpu::Floats;
+  using Bits = cpu::Bits;
+
+  DW_INLINE static Bits bits(Floats value) { return xsimd::bitwise_cast<uint32_t>(value); }
+  DW_INLINE static Floats from_bits(Bits bits) { return xsimd::bitwise_cast<float>(bits); }
+
+  // Signed, because SSE2 and AVX2 have no unsigned comparison.
+  DW_INLINE static Bits below(Bits a, Bits b, Bits then, Bits otherwise) {
+    const auto as_signed = [](Bits value) { return xsimd::bitwise_cast<int32_t>(value); };
+    return xsimd::bitwise_cast<uint32_t>(
+        xsimd::select(as_signed(a) < as_signed(b), as_signed(then), as_signed(otherwise)));
+  }
+};

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "math/element.h"
+
+namespace dw {
+
+// A tensor's sums of squares.
+struct LambNorms {
+  double param;
+  double direction;
+};
+
+// LAMB takes two passes. The first only reads, and sums the squares of the parameter and of
+// advance(). The second applies trusting(trust(sums)).
+struct Lamb {
+  static constexpr bool kHasMean = true;
+  static constexpr bool kHasSquare = true;
+
+  Gradient gradient;
+  Average first;
+  Average second;
+  float eps_inside;
+  float eps_outside;
+  float weight_decay;
+  float rate;  // with both bias corrections
+  float min_trust;
+  float max_trust;
+
+  // Moves the moments on, and returns the direction of the step.
+  template <class F>
+  DW_INLINE F advance(Element<F>& element) const {
+    const F grad = gradient.of(element);
+    element.mean = first.next(element.mean, grad);
+    element.square = second.next(element.square, grad * grad);
+    const F root = sqrt(element.square + F(eps_inside)) + F(eps_outside);
+    return fma(F(weight_decay), element.param, element.mean / root);
+  }
+
+  [[nodiscard]] DW_INLINE float trust(const LambNorms& sums) const {
+    if (sums.param == 0.0 || sums.direction == 0.0) return 1.0F;
+    const float ratio = sqrt(static_cast<float>(sums.param / sums.direction));
+    return select(ratio > max_trust, max_trust, select(ratio < min_trust, min_trust, ratio));
+  }
+
+  [[nodiscard]] DW_INLINE Lamb trusting(float ratio) const {
+    Lamb scaled = *this;
+    scaled.rate *= ratio;
+    return scaled;
+  }
+
+  template <class F>
+  DW_INLINE void apply(Element<F>& element) const {
+    const F direction = advance(element);
+    element.param = fma(F(-rate), direction, element.param);
+  }
+};
+
+}  // namespace dw

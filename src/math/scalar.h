@@ -1,0 +1,38 @@
+// The vocabulary of the rules, for a single float.
+#pragma once
+
+#include "core/portable.h"
+#include "math/half.h"
+
+namespace dw {
+
+#ifdef __CUDACC_RTC__
+DW_INLINE float fma(float a, float b, float c) { return fmaf(a, b, c); }
+DW_INLINE float sqrt(float value) { return sqrtf(value); }
+#else
+DW_INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+DW_INLINE float sqrt(float value) { return __builtin_sqrtf(value); }
+#endif
+
+template <class T>
+DW_INLINE T select(bool condition, T then, T otherwise) {
+  return condition ? then : otherwise;
+}
+
+template <>
+struct Lanes<float> {
+  using Bits = uint32_t;
+
+#ifdef __CUDACC_RTC__
+  DW_INLINE static Bits bits(float value) { return __float_as_uint(value); }
+  DW_INLINE static float from_bits(Bits bits) { return __uint_as_float(bits); }
+#else
+  DW_INLINE static Bits bits(float value) { return __builtin_bit_cast(Bits, value); }
+  DW_INLINE static float from_bits(Bits bits) { return __builtin_bit_cast(float, bits); }
+#endif
+  DW_INLINE static Bits below(Bits a, Bits b, Bits then, Bits otherwise) {
+    return select(a < b, then, otherwise);
+  }
+};
+
+}  // namespace dw

@@ -1,0 +1,127 @@
+"""Compiles and links C++, with zig for what ships and the system's compiler for sanitizers."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import os
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from .paths import ROOT
+from .targets import Target
+
+WARNINGS = ("-Wall", "-Wextra", "-Wconversion", "-Wshadow")
+SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+
+
+def package_folder(name: str) -> Path:
+    """Where a build requirement lies, without the cost of importing it."""
+    spec = importlib.util.find_spec(name)
+    if spec is None or not spec.submodule_search_locations:
+        raise SystemExit(f"{name} is missing: install build-system.requires of pyproject.toml")
+    return Path(next(iter(spec.submodule_search_locations)))
+
+
+def common_flags() -> list[str]:
+    return [
+        "-std=c++20",
+        "-ffp-contract=off",  # The same results wherever the compiler inlines a rule.
+        "-fno-math-errno",
+        *WARNINGS,
+        *("-Iinclude", "-Isrc"),
+        *("-isystem", str(package_folder("pythran"))),
+    ]
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One compilation of one file."""
+
+    source: Path
+    flags: tuple[str, ...] = ()
+    variant: str = ""
+
+    @property
+    def object_name(self) -> str:
+        return "-".join((*self.source.with_suffix("").parts, self.variant)).strip("-") + ".o"
+
+
+def sources(pattern: str) -> list[Path]:
+    return sorted(path.relative_to(ROOT) for path in ROOT.glob(pattern))
+
+
+def library_units(target: Target) -> list[Unit]:
+    flags = ("-DDW_BUILDING", "-fvisibility=hidden")
+    kernels = sources("src/cpu/kernels/*.cpp")
+    # Baseline code comes first, since the linker keeps the first copy of an inline function.
+    return [Unit(path, flags) for path in sources("src/**/*.cpp") if path not in kernels] + [
+        Unit(path, (*flags, *extra), name)
+        for name, extra in target.instruction_sets.items()
+        for path in kernels
+    ]
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    target: Target
+    folder: Path
+    is_zig: bool
+
+    def run(self, arguments: Sequence[str | Path]) -> None:
+        command = [*self.command, *map(str, arguments)]
+        result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, errors="replace")
+        if result.returncode:
+            raise SystemExit(f"{' '.join(command)}\n{result.stdout}{result.stderr}")
+
+    def compile(self, units: Iterable[Unit]) -> list[Path]:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        headers = b"".join(
+            (ROOT / path).read_bytes()
+            for folder in ("include", "src", "tests")
+            for path in sources(f"{folder}/**/*.h")
+        )
+
+        def compile_one(unit: Unit) -> Path:
+            output = self.folder / unit.object_name
+            flags = [*common_flags(), *unit.flags]
+            if self.is_zig and "-mavx512f" in flags:
+                flags.append("-mevex512")
+            inputs = repr((self.command, flags)).encode() + (ROOT / unit.source).read_bytes()
+            digest, stamp = hashlib.sha256(inputs + headers).hexdigest(), output.with_suffix(".sha")
+            if not (output.exists() and stamp.exists() and stamp.read_text() == digest):
+                stamp.unlink(missing_ok=True)
+                self.run([*flags, "-c", unit.source, "-o", output])
+                stamp.write_text(digest)
+            return output
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            return list(pool.map(compile_one, units))
+
+    def link(self, name: str, inputs: Sequence[str | Path]) -> Path:
+        self.run([*inputs, "-o", self.folder / name])
+        return self.folder / name
+
+    def library(self) -> Path:
+        flags = ["-shared"]
+        if not self.target.is_windows:
+            flags += [f"-Wl,-soname,{self.target.library_name}"]
+            flags += ["-Wl,--version-script=src/api/exports.map"]
+        objects = self.compile(library_units(self.target))
+        return self.link(self.target.library_name, [*flags, *objects])
+
+
+def zig(target: Target, build: Path) -> Compiler:
+    # zig builds its C++ runtime once for each set of flags, so all calls share these.
+    command = (sys.executable, "-m", "ziglang", "c++", "-target", target.zig_triple)
+    return Compiler((*command, "-O3", "-s", "-fPIC"), target, build / target.name, is_zig=True)
+
+
+def sanitizing(program: str, target: Target, build: Path) -> Compiler:
+    command = (program, "-O1", "-g1", "-fPIC", "-pthread", *SANITIZERS)
+    return Compiler(command, target, build / "sanitized", is_zig=False)
