@@ -1,0 +1,50 @@
+"""Every change that the hook makes to DeepSpeed. Each function's docstring says what it repairs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+_ADAM, _LION = "deepspeed.ops.adam", "deepspeed.ops.lion"
+_CPU_ADAM, _CPU_LION = f"{_ADAM}.cpu_adam", f"{_LION}.cpu_lion"
+_CPU_ADAGRAD = "deepspeed.ops.adagrad.cpu_adagrad"
+_BUILDERS = "deepspeed.ops.op_builder"
+
+
+@dataclass(frozen=True)
+class Fix:
+    name: str
+    function: str  # file.function in this package; imported only when it is needed
+    modules: tuple[str, ...]
+    releases: str = ""  # a version specifier; empty for all
+    before_import: bool = False  # run on the empty module, not the finished one
+
+
+FIXES = (
+    Fix("builders", "builders.supply_ops", (f"{_BUILDERS}.builder",)),
+    Fix("cpu-builders", "builders.offer_on_cpu", ("deepspeed.accelerator.cpu_accelerator",)),
+    Fix("op-list", "report.list_ops", (f"{_BUILDERS}.all_ops",)),
+    Fix("installed-ops", "report.mark_installed", ("deepspeed.git_version_info",)),
+    Fix("report", "report.drop_compiler_checks", ("deepspeed.env_report",)),
+    Fix("no-cpuinfo", "probes.skip_cpuinfo", (_CPU_ADAM, _CPU_LION), before_import=True),
+    Fix(
+        "no-df",
+        "probes.skip_df",
+        ("deepspeed.ops.transformer.inference.triton.matmul_ext",),
+        before_import=True,
+    ),
+    Fix("quiet-cpu", "probes.accept_no_gpu", ("deepspeed.accelerator.real_accelerator",)),
+    Fix("cpu-adam-step", "steps.cpu_adam", (_CPU_ADAM,)),
+    Fix("cpu-adagrad-step", "steps.cpu_adagrad", (_CPU_ADAGRAD,)),
+    Fix("cpu-lion-step", "steps.cpu_lion", (_CPU_LION,)),
+    Fix("fused-adam-step", "steps.fused_adam", (f"{_ADAM}.fused_adam",)),
+    Fix("fused-lion-step", "steps.fused_lion", (f"{_LION}.fused_lion",)),
+    Fix("fused-lamb-step", "steps.fused_lamb", ("deepspeed.ops.lamb.fused_lamb",)),
+    Fix("fused-adam-counts", "checkpoints.recover_step_counts", (f"{_ADAM}.fused_adam",)),
+    Fix(
+        "fp32-state",
+        "checkpoints.keep_fp32_state",
+        (_CPU_ADAM, _CPU_ADAGRAD, _CPU_LION),
+        releases="<0.20.3",
+    ),
+    Fix("safe-del", "lifetime.guard_del", (_CPU_ADAM, _CPU_ADAGRAD, _CPU_LION), releases="<0.20.3"),
+)

@@ -1,0 +1,46 @@
+"""Ways to change a DeepSpeed module. Each fails if what it would change is gone."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import marshal
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+Function = Callable[..., Any]
+
+
+def wrap(owner: object, name: str) -> Callable[[Function], None]:
+    """Decorates `new(original, *arguments)`, which then takes the place of `owner.name`."""
+    original = getattr(owner, name)
+
+    def install(new: Function) -> None:
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return new(original, *args, **kwargs)
+
+        setattr(owner, name, wrapper)
+
+    return install
+
+
+def optimizer_class(module: ModuleType) -> Any:
+    """The one optimizer that the module defines."""
+    for value in vars(module).values():
+        if isinstance(value, type) and value.__module__ == module.__name__:
+            if hasattr(value, "add_param_group"):
+                return value
+    raise LookupError("it defines no optimizer")
+
+
+def substitute_import(module: Any, name: str, substitute: object) -> None:
+    """Makes `import name` give `substitute`, in this module alone. Call it before the module runs."""
+    if name.encode() not in marshal.dumps(module.__loader__.get_code(module.__name__)):
+        raise LookupError(f"it does not import {name}")
+
+    def import_(wanted: str, *args: Any, **kwargs: Any) -> object:
+        return substitute if wanted == name else builtins.__import__(wanted, *args, **kwargs)
+
+    module.__builtins__ = {**vars(builtins), "__import__": import_}

@@ -1,0 +1,1 @@
+"""ds_doctor: finds out whether an install works, by running it."""

@@ -1,0 +1,61 @@
+"""The command line of `ds_doctor` and `deepwheel doctor`."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import json
+import sys
+from typing import Any
+
+from .examine import examine
+
+SUMMARY = "check this install by running every op"
+
+_FACTS = {
+    "deepwheel": "deepwheel",
+    "python": "Python",
+    "platform": "platform",
+    "torch": "torch",
+    "deepspeed": "DeepSpeed",
+    "accelerator": "accelerator",
+    "instruction_set": "instruction set",
+    "threads": "threads",
+    "thread_source": "threads from",
+}
+
+
+def escape_unprintable_output() -> None:
+    """A pipe on Windows takes only the ANSI code page, and paths can hold anything."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def as_text(report: dict[str, Any]) -> str:
+    lines = [f"{label:17}{report[key] or 'unknown'}" for key, label in _FACTS.items()]
+    lines.append("")
+    for check in report["checks"]:
+        lines.append(f"{check['name']:17}{'ok' if check['ok'] else 'FAILED':8}{check['detail']}")
+        if not check["ok"]:
+            lines.append(f"{'':17}Remedy: {check['remedy']}")
+    lines += [f"\nNote: {note}" for note in report["notes"]]
+    lines.append("\nEverything works." if report["ok"] else "\nThis install does not work.")
+    return "\n".join(lines)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    report = examine()
+    print(json.dumps(report, indent=2) if arguments.json else as_text(report))
+    return 0 if report["ok"] else 1
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the report as JSON alone")
+    parser.set_defaults(run=run)
+
+
+def main() -> int:
+    escape_unprintable_output()
+    parser = argparse.ArgumentParser(prog="ds_doctor", description=SUMMARY)
+    configure(parser)
+    return run(parser.parse_args())

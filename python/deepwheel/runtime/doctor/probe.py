@@ -1,0 +1,92 @@
+"""The child process. It logs each check before it starts, so that a crash has a name."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, TextIO
+
+from .. import __version__, ops
+from ..compat import hook
+from ..compat.probes import has_nvidia_driver
+from ..native import library
+
+_REINSTALL = "Run `deepwheel install`, or reinstall the DeepSpeed wheel with --force-reinstall."
+_REINSTALL_TORCH = "Install torch as https://pytorch.org/get-started/locally/ says." + (
+    " It also needs Microsoft's Visual C++ Redistributable." if sys.platform == "win32" else ""
+)
+
+
+class Probe:
+    def __init__(self, log: TextIO) -> None:
+        self._log = log
+
+    def send(self, **event: Any) -> None:
+        print(json.dumps(event), file=self._log, flush=True)
+
+    def check(self, name: str, remedy: str, body: Callable[[], str]) -> bool:
+        self.send(check={"name": name, "remedy": remedy})
+        try:
+            outcome = {"ok": True, "detail": body(), "remedy": None}
+        except Exception as error:
+            cause = error.__cause__
+            detail = f"{type(error).__name__}: {error}"
+            if cause is not None and str(cause) not in detail:
+                detail += f" ({cause})"
+            outcome = {"ok": False, "detail": detail, "remedy": remedy}
+        self.send(check={"name": name, **outcome})
+        return bool(outcome["ok"])
+
+    def library(self) -> str:
+        self.send(facts={"instruction_set": library.instruction_set()})
+        return str(library.PATH)
+
+    def torch(self) -> str:
+        import torch
+
+        from ..native.threads import thread_source
+
+        threads = {"threads": torch.get_num_threads(), "thread_source": thread_source().description}
+        self.send(facts={"torch": torch.__version__, **threads})
+        if has_nvidia_driver() and torch.version.cuda is None:
+            self.send(notes=["There is an NVIDIA driver, but this torch was built without CUDA."])
+        return str(Path(torch.__file__).parent)
+
+    def deepspeed(self) -> str:
+        if importlib.util.find_spec("deepspeed") is None:
+            raise ModuleNotFoundError("DeepSpeed is not installed")
+        if __package__ != "_deepwheel.doctor":
+            hook.activate()
+        import deepspeed
+
+        accelerator = deepspeed.get_accelerator()._name
+        self.send(facts={"deepspeed": deepspeed.__version__, "accelerator": accelerator})
+        if not hook.installed():
+            raise RuntimeError("a stock DeepSpeed has taken the place of deepwheel's")
+        if hook.may_compile():
+            self.send(notes=["This DeepSpeed is stock: programs must call deepwheel.activate()."])
+        return str(deepspeed.__path__[0])
+
+
+def main(log_path: str) -> None:
+    with Path(log_path).open("w", encoding="utf-8") as log:
+        probe = Probe(log)
+        probe.send(facts={"deepwheel": __version__})
+        has_library = probe.check(
+            "library", f"Follow the message, or else: {_REINSTALL}", probe.library
+        )
+        if (
+            probe.check("torch", _REINSTALL_TORCH, probe.torch)
+            and probe.check("deepspeed", f"{_REINSTALL} Then run `pip check`.", probe.deepspeed)
+            and has_library
+        ):
+            from .trials import try_op
+
+            for op in ops.SUPPLIED:
+                remedy = f"{_REINSTALL} If it still fails, report it with this output."
+                probe.check(op, remedy, partial(try_op, op))
+        probe.send(finished=True)

@@ -1,0 +1,62 @@
+"""Runs each op through DeepSpeed's own class, and compares it with float64 arithmetic."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..native import library
+
+LR, EPS = 0.01, 1e-3
+SIZE = 100_003  # enough for several threads, and no multiple of a vector
+
+
+def _adam(param: Tensor, grad: Tensor) -> Tensor:
+    """Adagrad's first step is the same."""
+    return grad / (grad.abs() + EPS)
+
+
+def _lion(param: Tensor, grad: Tensor) -> Tensor:
+    return grad.sign()
+
+
+def _lamb(param: Tensor, grad: Tensor) -> Tensor:
+    mean, root = 0.1, 0.001**0.5  # what the default betas leave of the first gradient
+    direction = mean * grad / (root * grad.abs() + EPS)
+    trust: Tensor = param.norm() / direction.norm()
+    return trust * root / mean * direction
+
+
+# Each op's optimizer in deepspeed.ops, its settings, and the direction of its first step.
+_TRIALS: dict[str, tuple[str, dict[str, Any], Callable[[Tensor, Tensor], Tensor]]] = {
+    "cpu_adagrad": ("adagrad.DeepSpeedCPUAdagrad", {"eps": EPS}, _adam),
+    "cpu_adam": ("adam.DeepSpeedCPUAdam", {"eps": EPS}, _adam),
+    "cpu_lion": ("lion.DeepSpeedCPULion", {}, _lion),
+    "fused_adam": ("adam.FusedAdam", {"eps": EPS}, _adam),
+    "fused_lamb": ("lamb.FusedLamb", {"eps": EPS}, _lamb),
+    "fused_lion": ("lion.FusedLion", {}, _lion),
+}
+
+
+def try_op(op: str) -> str:
+    path, settings, direction = _TRIALS[op]
+    module, name = path.split(".")
+    make = getattr(importlib.import_module(f"deepspeed.ops.{module}"), name)
+
+    start, grad = torch.randn(2, SIZE, generator=torch.Generator().manual_seed(0))
+    param = torch.nn.Parameter(start.clone())
+    param.grad = grad
+    calls = library.info().optimizer_calls
+    make([param], lr=LR, **settings).step()
+    if library.info().optimizer_calls == calls:
+        raise RuntimeError(f"{name} did not call deepwheel's library")
+
+    expected = start.double() - LR * direction(start.double(), grad.double())
+    error = float((param.detach().double() - expected).abs().max())
+    if not error < 1e-5:
+        raise ArithmeticError(f"{name} is wrong by {error:.2g}")
+    return f"{name} is within {error:.0e} of float64"

@@ -1,0 +1,77 @@
+"""Loads the library, and turns its statuses into exceptions. Needs no torch."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import struct
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+ABI_VERSION = 1
+PATH = Path(__file__).with_name("deepwheel.dll" if sys.platform == "win32" else "libdeepwheel.so")
+
+# Numbered as in deepwheel.h, as are the struct layouts in this package.
+INSTRUCTION_SETS = {"sse2": 1, "avx2": 2, "avx512": 3, "neon": 4}
+_EXCEPTIONS: dict[int, type[Exception]] = {1: ValueError, 2: MemoryError}
+_INFO = struct.Struct("=iiq")
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    reinstall = "Reinstall the wheel that was built for this platform."
+    try:
+        loaded = ctypes.CDLL(str(PATH))
+    except OSError as error:
+        blocked = (
+            " If that does not help, an antivirus program may have removed the file, or "
+            "Smart App Control (error 4551) may be blocking it because it is unsigned."
+        )
+        advice = reinstall + blocked if sys.platform == "win32" else reinstall
+        raise RuntimeError(f"deepwheel cannot load {PATH}: {error}. {advice}") from error
+    if loaded.dw_abi_version() != ABI_VERSION:
+        raise RuntimeError(f"{PATH} belongs to another version of deepwheel. {reinstall}")
+    loaded.dw_last_error.restype = ctypes.c_char_p
+    loaded.dw_describe.restype = None
+    return loaded
+
+
+def check(status: int) -> None:
+    if status:
+        message = library().dw_last_error().decode(errors="replace")
+        raise _EXCEPTIONS.get(status, RuntimeError)(message)
+
+
+def address_of(data: bytes) -> int:
+    """Valid while the caller keeps `data` alive."""
+    return ctypes.c_void_p.from_buffer(ctypes.c_char_p(data)).value or 0
+
+
+@dataclass(frozen=True)
+class Info:
+    default_instruction_set: str
+    instruction_sets: tuple[str, ...]
+    optimizer_calls: int
+
+
+def info() -> Info:
+    buffer = ctypes.create_string_buffer(_INFO.size)
+    library().dw_describe(buffer)
+    default, usable, optimizer_calls = _INFO.unpack(buffer.raw)
+    names = {code: name for name, code in INSTRUCTION_SETS.items() if usable >> code & 1}
+    return Info(names[default], tuple(names.values()), optimizer_calls)
+
+
+@functools.cache
+def instruction_set() -> str:
+    """The one in use: DEEPWHEEL_ISA, or else the library's choice."""
+    known, given = info(), os.environ.get("DEEPWHEEL_ISA", "")
+    wanted = given.strip().lower().replace("-", "") or known.default_instruction_set
+    if wanted not in known.instruction_sets:
+        raise ValueError(
+            f"DEEPWHEEL_ISA is {given!r}, but this processor offers only "
+            f"{', '.join(known.instruction_sets)}. Choose one of those, or unset it."
+        )
+    return wanted

@@ -1,0 +1,81 @@
+"""Which tensors native code may be pointed at."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+_dtype_of = attrgetter("dtype")
+_is_cpu = attrgetter("is_cpu")
+
+
+class DeviceError(ValueError, AssertionError):
+    """A tensor is on the wrong device. DeepSpeed asserts there, and its callers catch that."""
+
+
+class Column(NamedTuple):
+    """What native code needs to know of a list of tensors."""
+
+    addresses: list[int]
+    sizes: list[int]
+    dtypes: list[int]
+
+
+def _owns_its_values(kind: type) -> bool:
+    """False for DTensor and other wrappers, whose address means nothing."""
+    return issubclass(kind, Tensor) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def describe(tensors: Sequence[Tensor]) -> Column:
+    # map() over C functions: with thousands of small tensors this costs as much as the kernel.
+    return Column(
+        list(map(Tensor.data_ptr, tensors)),
+        list(map(Tensor.numel, tensors)),
+        list(map(DTYPE_CODES.__getitem__, map(_dtype_of, tensors))),
+    )
+
+
+def describe_if_ready(tensors: Sequence[Tensor]) -> Column | None:
+    """The quick check, which passes only what check_dense() would and needs no copy."""
+    if not all(map(_owns_its_values, set(map(type, tensors)))):
+        return None
+    try:
+        if not (all(map(_is_cpu, tensors)) and all(map(Tensor.is_contiguous, tensors))):
+            return None
+        column = describe(tensors)
+    except (KeyError, RuntimeError):  # another dtype; a layout with no strides
+        return None
+    if 0 in column.addresses and any(n and not at for at, n in zip(column.addresses, column.sizes)):
+        return None
+    return column
+
+
+def check_dense(name: str, tensor: object) -> None:
+    """Raises, naming the argument, unless this is a float tensor with memory of its own."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if not _owns_its_values(type(tensor)):
+        raise TypeError(
+            f"{name} is a {type(tensor).__name__}, which has no dense storage of its own. "
+            "Pass the plain tensor inside it (for a DTensor, .to_local())."
+        )
+    if tensor.is_nested or tensor.layout != torch.strided:
+        layout = "nested" if tensor.is_nested else tensor.layout
+        raise TypeError(f"{name} is not dense: its layout is {layout}. Make it a dense tensor.")
+    if tensor.is_meta:
+        raise DeviceError(f"{name} is on the meta device, and has no values. Load them first.")
+    if tensor.dtype not in DTYPE_CODES:
+        raise TypeError(f"{name} is {tensor.dtype}. Convert it to float32, float16 or bfloat16.")
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError(f"{name} has had its storage freed. Gather or allocate it first.")
+
+
+def check_writable(name: str, tensor: Tensor) -> None:
+    if any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride())):
+        raise ValueError(f"{name} is an expanded view, whose values share memory. Clone it first.")

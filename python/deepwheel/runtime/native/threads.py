@@ -1,0 +1,50 @@
+"""Finds torch's OpenMP runtime, since a second pool would fight its spinning threads."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+from typing import NamedTuple
+
+import torch
+
+from .. import FIRST_PROCESS
+
+
+class ThreadSource(NamedTuple):
+    code: int
+    entry: int
+    description: str
+
+
+OWN_POOL = ThreadSource(0, 0, "deepwheel's own pool")
+
+
+def _address(library: ctypes.CDLL, function: str) -> int:
+    return ctypes.cast(library[function], ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def _torch_openmp() -> ThreadSource:
+    """Looks only among libraries that are already loaded."""
+    try:
+        if sys.platform == "win32":
+            find = ctypes.WinDLL("kernel32").GetModuleHandleW
+            find.restype = ctypes.c_void_p
+            if not (handle := find("libiomp5md.dll")):
+                return OWN_POOL
+            entry = _address(ctypes.CDLL("libiomp5md.dll", handle=handle), "__kmpc_fork_call")
+            return ThreadSource(2, entry, "torch's OpenMP runtime")
+        else:  # noqa: RET505, so that mypy sees each platform's branch alone
+            # A symbol looked up through torch's own module is the copy that torch uses.
+            module = ctypes.CDLL(torch._C.__file__, mode=os.RTLD_NOLOAD)
+            return ThreadSource(1, _address(module, "GOMP_parallel"), "torch's OpenMP runtime")
+    except (OSError, AttributeError):
+        return OWN_POOL
+
+
+def thread_source() -> ThreadSource:
+    # In a forked child GNU OpenMP waits forever for threads that only the parent has.
+    return _torch_openmp() if os.getpid() == FIRST_PROCESS else OWN_POOL

@@ -1,0 +1,24 @@
+"""One module for each DeepSpeed op, with the functions that DeepSpeed's Python calls on it."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+# Each op's name, which is also its module's, and DeepSpeed's builder for it.
+SUPPLIED = {
+    "cpu_adagrad": "CPUAdagradBuilder",
+    "cpu_adam": "CPUAdamBuilder",
+    "cpu_lion": "CPULionBuilder",
+    "fused_adam": "FusedAdamBuilder",
+    "fused_lamb": "FusedLambBuilder",
+    "fused_lion": "FusedLionBuilder",
+}
+
+
+def load(name: str) -> ModuleType:
+    """Loads the library too, so that a broken install fails here and not in mid-training."""
+    from ..native import library
+
+    library.instruction_set()
+    return importlib.import_module(f".{name}", __name__)

@@ -1,0 +1,35 @@
+"""DeepSpeed's two calling conventions for optimizer ops, as batches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ..native import optimizer
+from ..native.batch import Batch, Options, Rule
+
+
+def update_one(
+    rule: Rule,
+    options: Options,
+    step: int,
+    tensors: Sequence[Tensor],
+    copy: Tensor | None = None,
+) -> Tensor | None:
+    """`tensors` is the parameter, its gradient and its moments."""
+    batch = Batch(rule, cpu_only=rule is not Rule.LAMB, label=lambda row: "the update")
+    batch.add(options, [[tensor] for tensor in tensors], [int(step)], [copy])
+    return optimizer.run(batch)
+
+
+def update_lists(
+    rule: Rule, options: Options, step: int, tensor_lists: Sequence[Sequence[Tensor]]
+) -> None:
+    """`tensor_lists` is the gradients, the parameters and each of the moments."""
+    if len(tensor_lists) < 2:
+        raise ValueError("tensor_lists must hold the gradients, the parameters and the moments")
+    grads, params, *moments = tensor_lists
+    batch = Batch(rule)
+    batch.add(options, [params, grads, *moments], [int(step)] * len(params))
+    optimizer.run(batch)
