@@ -1,0 +1,64 @@
+"""The text files in a DeepSpeed wheel's .dist-info folder."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from email.parser import HeaderParser
+
+from packaging.requirements import Requirement
+
+from .sdist import Sdist
+
+_KEPT_FIELDS = ("Home-page", "Author", "Author-email", "Project-URL", "Provides-Extra")
+_LAUNCHER, _REPORT = "deepspeed.launcher.runner:main", "deepspeed.env_report:cli_main"
+
+# Scripts with code of their own, which the runtime carries and runs.
+CARRIED_SCRIPTS = ("ds_elastic", "ds_nvme_tune")
+
+# By the script in the sdist's bin folder. Not ds_bench: it imports what the sdist leaves out.
+_COMMANDS = {
+    **dict.fromkeys(("deepspeed", "deepspeed.pt", "ds"), _LAUNCHER),
+    **dict.fromkeys(("ds_report", "dsr"), _REPORT),
+    "ds_io": "deepspeed.nvme:ds_io_main",
+    **{name: f"_deepwheel.compat.commands:{name}" for name in CARRIED_SCRIPTS},
+}
+
+
+def _needed(requirement: str) -> bool:
+    return Requirement(requirement).name != "ninja"  # It served only to compile ops.
+
+
+def core_metadata(sdist: Sdist, version: str, licence_files: Iterable[str]) -> str:
+    upstream = HeaderParser().parsestr(sdist.files["PKG-INFO"].decode())
+    requirements = [*sdist.release.undeclared, *upstream.get_all("Requires-Dist", [])]
+    fields = [
+        ("Metadata-Version", "2.4"),
+        ("Name", "deepspeed"),
+        ("Version", version),
+        ("Summary", "DeepSpeed with deepwheel's prebuilt ops"),
+        ("License", "Apache-2.0; the licence files cover the parts under other terms"),
+        *(("License-File", name) for name in licence_files),
+        ("Requires-Python", ">=3.9"),
+        *((name, value) for name, value in upstream.items() if name in _KEPT_FIELDS),
+        *(("Requires-Dist", each) for each in requirements if _needed(each)),
+    ]
+    description = (
+        f"DeepSpeed {sdist.release.version}, repackaged by deepwheel with ops that need no "
+        "compiler. It is not a release of the DeepSpeed project. `ds_doctor` checks an install."
+    )
+    return "".join(f"{name}: {value}\n" for name, value in fields) + f"\n{description}\n"
+
+
+def entry_points(sdist: Sdist) -> str:
+    commands = {name: to for name, to in _COMMANDS.items() if f"bin/{name}" in sdist.files}
+    commands["ds_doctor"] = "_deepwheel.doctor.command:main"
+    scripts = "".join(f"{name} = {function}\n" for name, function in sorted(commands.items()))
+    upstream = sdist.files.get("deepspeed.egg-info/entry_points.txt", b"").decode()
+    return f"[console_scripts]\n{scripts}\n{upstream}"
+
+
+def wheel_metadata(tag: str, generator_version: str) -> str:
+    return (
+        f"Wheel-Version: 1.0\nGenerator: deepwheel {generator_version}\n"
+        f"Root-Is-Purelib: false\nTag: {tag}\n"
+    )

@@ -1,0 +1,56 @@
+"""The runtime package that goes into a DeepSpeed wheel."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..runtime import __version__
+from . import archives
+from .errors import ReleaseError
+
+
+@dataclass(frozen=True)
+class Runtime:
+    version: str
+    platform: str  # a wheel's platform tag
+    files: archives.Files
+
+
+def _installed_files(folder: Path) -> archives.Files:
+    return {
+        path.relative_to(folder).as_posix(): path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file() and path.parent.name != "__pycache__"
+    }
+
+
+def get_runtime(wheel: Path | None) -> Runtime:
+    """From a deepwheel wheel, or else the one that is running."""
+    if wheel:
+        what = str(wheel)
+        files = archives.inside(
+            archives.read_zip(archives.read_file(wheel), what), "deepwheel/runtime"
+        )
+    else:
+        folder = Path(__file__).parent.parent / "runtime"
+        what, files = str(folder), _installed_files(folder)
+
+    try:
+        manifest = json.loads(files["manifest.json"])
+        version, platform = manifest["version"], manifest["platform"]
+        if not re.fullmatch(r"[a-z0-9_.]+", platform):  # It becomes part of a file name.
+            raise ValueError(platform)
+    except (KeyError, TypeError, ValueError):
+        raise ReleaseError(
+            f"{what} holds no built deepwheel runtime. Use a wheel named "
+            f"deepwheel-{__version__}-py3-none-PLATFORM.whl, as `pip wheel` makes it."
+        ) from None
+    if version != __version__:
+        raise ReleaseError(
+            f"{what} is deepwheel {version!r}, but this command is {__version__}. "
+            "Use the same version for both."
+        )
+    return Runtime(version, platform, files)

@@ -1,0 +1,39 @@
+"""A DeepSpeed source release, checked against its pinned checksum."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import archives
+from .download import download
+from .errors import ReleaseError
+from .matrix import RELEASES, VERSIONS, Release, find_release
+
+
+@dataclass(frozen=True)
+class Sdist:
+    release: Release
+    files: archives.Files  # named from the archive's top folder
+
+
+def get_sdist(version: str | None, path: Path | None) -> Sdist:
+    """A file given without a version may be any supported release."""
+    release = find_release(version)
+    data = archives.read_file(path) if path else download(release)
+    what = str(path) if path else f"The downloaded {release.sdist_name}"
+    digest = hashlib.sha256(data).hexdigest()
+    actual = next((each for each in RELEASES if each.sha256 == digest), None)
+    if actual is None:
+        raise ReleaseError(
+            f"{what} has the wrong checksum: its SHA-256 is {digest} ({len(data)} bytes), but "
+            f"DeepSpeed {release.version}'s is {release.sha256}. It is incomplete, altered or none "
+            f"of the releases {VERSIONS}. Get it again from PyPI, and pass --sdist FILE."
+        )
+    if actual != release and (version or not path):
+        raise ReleaseError(
+            f"{what} is DeepSpeed {actual.version}, not {release.version}. Ask for that version."
+        )
+    files = archives.read_tar(data, what)
+    return Sdist(actual, archives.inside(files, f"deepspeed-{actual.version}"))
