@@ -112,6 +112,25 @@ typedef struct dw_step {
  * Parameters that share memory are updated one after another. */
 DW_API dw_status dw_optimizer_step(const dw_step* step, const dw_executor* executor);
 
+/* Python lists of tensors, with the two functions that read them. The library links to neither
+ * Python nor torch: it only calls these. */
+typedef struct dw_tensor_lists {
+  void* (*get_item)(void* list, intptr_t index); /* PyList_GetItem */
+  const void* dlpack_exchange_api;               /* a DLPackExchangeAPI */
+  void* params;
+  void* grads;
+  void* means;   /* null if the rule has none */
+  void* squares; /* likewise */
+  const int64_t* steps;
+  const int64_t* groups;
+  int64_t count;
+} dw_tensor_lists;
+
+/* Fills in `count` parameters, several times faster than Python can. Returns 0, perhaps with a
+ * Python exception set, unless all tensors are dense, on the CPU and fit together. Needs the GIL.
+ */
+DW_API int32_t dw_read_parameters(const dw_tensor_lists* lists, dw_parameter* parameters);
+
 #ifdef __cplusplus
 }
 #endif

@@ -37,7 +37,9 @@ bool has(const dw_options& options, int64_t flag) { return (options.flags & flag
 
 Gradient gradient(const dw_options& options, bool penalize) {
   const float decay = not_negative("weight_decay", options.weight_decay);
-  return {.scale = finite("grad_scale", options.grad_scale), .penalty = penalize ? decay : 0.0F};
+  const float scale = finite("grad_scale", options.grad_scale);
+  const float penalty = penalize ? decay : 0.0F;
+  return {.scale = scale, .penalty = penalty, .is_plain = scale == 1 && penalty == 0};
 }
 
 float keep(const dw_options& options) {

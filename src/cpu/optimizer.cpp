@@ -1,5 +1,4 @@
-// Spreads a step over threads. Where tensors are cut depends only on their sizes, so the result
-// does not depend on the number of threads.
+// Spreads a step over threads. The result does not depend on how many there are.
 #include "cpu/optimizer.h"
 
 #include <algorithm>
@@ -15,19 +14,29 @@
 namespace dw::cpu {
 namespace {
 
-// Long enough for the prefetcher to get going, short enough to stay in the L2 cache for `copy`.
-constexpr int64_t kChunkSize = 32768;
+constexpr int64_t kShortChunk = 32768;
+
+// Longer chunks suit the prefetcher, if there are still enough for every thread.
+constexpr int64_t kLongChunk = 8 * kShortChunk;
+constexpr int64_t kChunksPerThread = 8;
+
+template <class Rule>
+int64_t total_size(std::span<const Update<Rule>> updates) {
+  int64_t total = 0;
+  for (const auto& [rule, operands] : updates) total = std::min(total + operands.size, kMaxSize);
+  return total;
+}
 
 // All tensors of a step, as one numbered sequence of chunks.
 template <class Rule>
 class Chunks {
  public:
-  explicit Chunks(std::span<const Update<Rule>> updates) : updates_(updates) {
+  Chunks(std::span<const Update<Rule>> updates, int64_t chunk_size)
+      : updates_(updates), chunk_size_(chunk_size) {
     starts_.reserve(updates.size() + 1);
     starts_.push_back(0);
     for (const auto& [rule, operands] : updates) {
-      starts_.push_back(starts_.back() + divide_up(operands.size, kChunkSize));
-      values_ = std::min(values_ + operands.size, kMaxSize);
+      starts_.push_back(starts_.back() + divide_up(operands.size, chunk_size_));
     }
   }
 
@@ -38,20 +47,25 @@ class Chunks {
 
   // Calls visit(tensor's index, chunk's index, chunk's operands).
   template <class Visit>
-  void for_each(dw_executor executor, const Visit& visit) const {
-    if (values_ <= kChunkSize) executor.threads = 1;  // Waking threads would take longer.
-    platform::parallel_for(executor, starts_.back(), [&](int64_t chunk) {
-      const auto start = std::ranges::upper_bound(starts_, chunk) - 1;
-      const auto tensor = static_cast<size_t>(start - starts_.begin());
-      visit(tensor, static_cast<size_t>(chunk),
-            updates_[tensor].operands.slice((chunk - *start) * kChunkSize, kChunkSize));
+  void for_each(const dw_executor& executor, const Visit& visit) const {
+    // Small tensors go to a thread in runs: they tend to lie side by side in memory.
+    const int64_t chunks = starts_.back();
+    const int64_t mean_size = divide_up(total_size(updates_), std::max<int64_t>(chunks, 1));
+    const int64_t run = std::max<int64_t>(chunk_size_ / std::max<int64_t>(mean_size, 1), 1);
+    platform::parallel_for(executor, divide_up(chunks, run), [&](int64_t task) {
+      for (int64_t chunk = task * run; chunk < std::min((task + 1) * run, chunks); ++chunk) {
+        const auto start = std::ranges::upper_bound(starts_, chunk) - 1;
+        const auto tensor = static_cast<size_t>(start - starts_.begin());
+        visit(tensor, static_cast<size_t>(chunk),
+              updates_[tensor].operands.slice((chunk - *start) * chunk_size_, chunk_size_));
+      }
     });
   }
 
  private:
   std::span<const Update<Rule>> updates_;
+  int64_t chunk_size_;
   std::vector<int64_t> starts_;
-  int64_t values_ = 0;
 };
 
 template <class Rule>
@@ -64,7 +78,9 @@ auto update_kernel(const dw_executor& executor) {
 template <class Rule>
 void update(std::span<const Update<Rule>> updates, const dw_executor& executor) {
   const auto kernel = update_kernel<Rule>(executor);
-  Chunks(updates).for_each(executor, [&](size_t tensor, size_t, const Operands& operands) {
+  const bool is_large = total_size(updates) > kLongChunk * kChunksPerThread * executor.threads;
+  const Chunks chunks(updates, is_large ? kLongChunk : kShortChunk);
+  chunks.for_each(executor, [&](size_t tensor, size_t, const Operands& operands) {
     kernel(updates[tensor].rule, operands);
   });
 }
@@ -77,7 +93,8 @@ template void update(std::span<const Update<Lion>>, const dw_executor&);
 void update(std::span<const Update<Lamb>> updates, float* trust, const dw_executor& executor) {
   const auto measure =
       with_isa(executor, [](auto isa) { return &measure_chunk<decltype(isa)::value>; });
-  const Chunks chunks(updates);
+  // Always the same cuts, since they decide how the sums round.
+  const Chunks chunks(updates, kShortChunk);
   std::vector<LambNorms> partial(chunks.count());
   chunks.for_each(executor, [&](size_t tensor, size_t chunk, const Operands& operands) {
     partial[chunk] = measure(updates[tensor].rule, operands);

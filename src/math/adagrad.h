@@ -13,10 +13,15 @@ struct Adagrad {
   float eps;
 
   template <class F>
-  DW_INLINE void apply(Element<F>& element) const {
+  DW_INLINE Quotient<F> advance(Element<F>& element) const {
     const F grad = gradient.of(element);
     element.square = fma(grad, grad, element.square);
-    element.param = fma(F(-rate), grad / (sqrt(element.square) + F(eps)), element.param);
+    return {grad, sqrt(element.square) + F(eps)};
+  }
+
+  template <class F>
+  [[nodiscard]] DW_INLINE F moved(F param, const Quotient<F>& step) const {
+    return fma(F(-rate), step.value(), param);
   }
 };
 

@@ -17,16 +17,21 @@ struct Adam {
   float eps;
 
   template <class F>
-  [[nodiscard]] DW_INLINE F direction(const Element<F>& element) const {
-    return element.mean / fma(sqrt(element.square), F(root_scale), F(eps));
+  [[nodiscard]] DW_INLINE Quotient<F> direction(const Element<F>& element) const {
+    return {element.mean, fma(sqrt(element.square), F(root_scale), F(eps))};
   }
 
   template <class F>
-  DW_INLINE void apply(Element<F>& element) const {
+  DW_INLINE Quotient<F> advance(Element<F>& element) const {
     const F grad = gradient.of(element);
     element.mean = first.next(element.mean, grad);
     element.square = second.next(element.square, grad * grad);
-    element.param = fma(F(-rate), direction(element), element.param * F(keep));
+    return direction(element);
+  }
+
+  template <class F>
+  [[nodiscard]] DW_INLINE F moved(F param, const Quotient<F>& step) const {
+    return fma(F(-rate), step.value(), param * F(keep));
   }
 };
 
@@ -37,15 +42,22 @@ struct AdamRollback {
 
   Adam forward;
 
+  // Returns the earlier parameter, which an L2 penalty needs already here.
   template <class F>
-  DW_INLINE void apply(Element<F>& element) const {
-    element.param =
-        fma(F(forward.rate), forward.direction(element), element.param) / F(forward.keep);
+  DW_INLINE F advance(Element<F>& element) const {
+    const F undone = fma(F(forward.rate), forward.direction(element).value(), element.param);
+    element.param = undone / F(forward.keep);
     const F grad = forward.gradient.of(element);
     element.mean = forward.first.previous(element.mean, grad);
     // Rounding can leave a tiny negative value, whose root would be NaN in the next step.
     const F square = forward.second.previous(element.square, grad * grad);
     element.square = select(square < F(0.0F), F(0.0F), square);
+    return element.param;
+  }
+
+  template <class F>
+  [[nodiscard]] DW_INLINE F moved(F /*param*/, F earlier) const {
+    return earlier;
   }
 };
 

@@ -1,7 +1,8 @@
 // What an optimizer rule works on.
 //
-// A rule is a plain struct of coefficients with apply(Element<F>&), where F is float on a GPU and
-// a vector of floats on a CPU. It uses only arithmetic, comparisons, fma, sqrt and select.
+// A rule is a plain struct of coefficients with two halves. advance(element) moves the moments on,
+// and moved(param, what advance returned) is the new parameter. F is float on a GPU and a vector of
+// floats on a CPU. Rules use only arithmetic, comparisons, fma, sqrt and select.
 #pragma once
 
 #include "math/scalar.h"
@@ -14,6 +15,15 @@ struct Element {
   F grad;
   F mean;
   F square;
+};
+
+// A division left for later, so that a CPU need not wait for the root and then for the quotient.
+template <class F>
+struct Quotient {
+  F numerator;
+  F denominator;
+
+  [[nodiscard]] DW_INLINE F value() const { return numerator / denominator; }
 };
 
 // An exponential moving average. `rest` is 1 - beta, taken in double: float would lose its digits.
@@ -36,11 +46,12 @@ struct Average {
 struct Gradient {
   float scale;
   float penalty;
+  bool is_plain;  // neither applies
 
   template <class F>
   [[nodiscard]] DW_INLINE F of(const Element<F>& element) const {
-    const F scaled = element.grad * F(scale);
-    return penalty == 0.0F ? scaled : fma(F(penalty), element.param, scaled);
+    if (is_plain) return element.grad;
+    return fma(F(penalty), element.param, element.grad * F(scale));
   }
 };
 

@@ -18,17 +18,12 @@ DW_INLINE F widen_bfloat16(U code) {
   return Lanes<F>::from_bits(code << 16);
 }
 
-// Leaves the code in the high half. A NaN survives only if its low half is zero.
-template <class U>
-DW_INLINE U round_to_high_half(U bits) {
-  return bits + U(0x7fffU) + ((bits >> 16) & U(1U));
-}
-
 template <class F, class U = typename Lanes<F>::Bits>
 DW_INLINE U narrow_bfloat16(F value) {
   const U bits = Lanes<F>::bits(value);
   const U magnitude = bits & U(0x7fffffffU);
-  return Lanes<F>::below(U(0x7f800000U), magnitude, U(0x7fc0U), round_to_high_half(bits) >> 16);
+  const U rounded = (bits + U(0x7fffU) + ((bits >> 16) & U(1U))) >> 16;
+  return Lanes<F>::below(U(0x7f800000U), magnitude, U(0x7fc0U), rounded);
 }
 
 template <class F, class U = typename Lanes<F>::Bits>

@@ -11,7 +11,7 @@ struct LambNorms {
 };
 
 // LAMB takes two passes. The first only reads, and sums the squares of the parameter and of
-// advance(). The second applies trusting(trust(sums)).
+// direction(). The second applies trusting(trust(sums)).
 struct Lamb {
   static constexpr bool kHasMean = true;
   static constexpr bool kHasSquare = true;
@@ -26,14 +26,17 @@ struct Lamb {
   float min_trust;
   float max_trust;
 
-  // Moves the moments on, and returns the direction of the step.
   template <class F>
-  DW_INLINE F advance(Element<F>& element) const {
+  DW_INLINE Quotient<F> advance(Element<F>& element) const {
     const F grad = gradient.of(element);
     element.mean = first.next(element.mean, grad);
     element.square = second.next(element.square, grad * grad);
-    const F root = sqrt(element.square + F(eps_inside)) + F(eps_outside);
-    return fma(F(weight_decay), element.param, element.mean / root);
+    return {element.mean, sqrt(element.square + F(eps_inside)) + F(eps_outside)};
+  }
+
+  template <class F>
+  [[nodiscard]] DW_INLINE F direction(F param, const Quotient<F>& step) const {
+    return fma(F(weight_decay), param, step.value());
   }
 
   [[nodiscard]] DW_INLINE float trust(const LambNorms& sums) const {
@@ -49,9 +52,8 @@ struct Lamb {
   }
 
   template <class F>
-  DW_INLINE void apply(Element<F>& element) const {
-    const F direction = advance(element);
-    element.param = fma(F(-rate), direction, element.param);
+  [[nodiscard]] DW_INLINE F moved(F param, const Quotient<F>& step) const {
+    return fma(F(-rate), direction(param, step), param);
   }
 };
 

@@ -15,13 +15,17 @@ struct Lion {
   float rate;
 
   template <class F>
-  DW_INLINE void apply(Element<F>& element) const {
+  DW_INLINE F advance(Element<F>& element) const {
     const F grad = gradient.of(element);
     const F blended = blend.next(element.mean, grad);
-    // Zero stays zero, and NaN stays visible.
-    const F sign = select(blended > F(0.0F), F(1.0F), select(blended < F(0.0F), F(-1.0F), blended));
-    element.param = fma(F(-rate), sign, element.param * F(keep));
     element.mean = momentum.next(element.mean, grad);
+    // The sign. Zero stays zero, and NaN stays visible.
+    return select(blended > F(0.0F), F(1.0F), select(blended < F(0.0F), F(-1.0F), blended));
+  }
+
+  template <class F>
+  [[nodiscard]] DW_INLINE F moved(F param, F sign) const {
+    return fma(F(-rate), sign, param * F(keep));
   }
 };
 

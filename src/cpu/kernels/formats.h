@@ -3,6 +3,7 @@
 // A format has bytes(), load() and store(), and moves a Block at a time.
 #pragma once
 
+#include <array>
 #include <cstring>
 
 #include "core/dtype.h"
@@ -11,13 +12,19 @@
 namespace dw::cpu {
 inline namespace DW_ISA {
 
-// Two vectors, so that 16-bit values fill a register.
-struct Block {
-  Floats first;
-  Floats second;
-};
+// With AVX2 a block of 16-bit values is one cache line, which is then read or written in one go.
+// Arrays a power of two apart evict each other from AMD's L1 cache, so coming back costs a miss.
+constexpr size_t kBlockVectors = 4;
+constexpr int64_t kBlockSize = kBlockVectors * kLanes;
 
-constexpr int64_t kBlockSize = 2 * kLanes;
+using Block = std::array<Floats, kBlockVectors>;
+
+// {make(0), make(1), ...}, unrolled so that it can live in registers.
+template <class Make>
+DW_INLINE auto per_vector(const Make& make) {
+  static_assert(kBlockVectors == 4);
+  return std::array{make(size_t{0}), make(size_t{1}), make(size_t{2}), make(size_t{3})};
+}
 
 using Codes = uint16_t __attribute__((vector_size(kLanes * 2)));
 using WideCodes = uint32_t __attribute__((vector_size(kLanes * 4)));
@@ -42,27 +49,26 @@ DW_INLINE Codes truncate(Bits bits) {
   return __builtin_convertvector(__builtin_bit_cast(WideCodes, bits), Codes);
 }
 
-struct Float32 {
-  DW_INLINE static constexpr int64_t bytes() { return 4; }
+// A format that converts each vector on its own.
+template <class Coding>
+struct Plain {
+  using Stored = decltype(Coding::narrow(Floats{}));
+
+  DW_INLINE static constexpr int64_t bytes() { return sizeof(Stored) / kLanes; }
   DW_INLINE static Block load(const char* from) {
-    return {read<Floats>(from), read<Floats>(from + sizeof(Floats))};
+    return per_vector(
+        [&](size_t i) { return Coding::widen(read<Stored>(from + (i * sizeof(Stored)))); });
   }
   DW_INLINE static void store(char* to, const Block& block) {
-    write(to, block.first);
-    write(to + sizeof(Floats), block.second);
+    for (size_t i = 0; i < kBlockVectors; ++i) {
+      write(to + (i * sizeof(Stored)), Coding::narrow(block[i]));
+    }
   }
 };
 
-template <class Coding>
-struct Narrow {
-  DW_INLINE static constexpr int64_t bytes() { return 2; }
-  DW_INLINE static Block load(const char* from) {
-    return {Coding::widen(read<Codes>(from)), Coding::widen(read<Codes>(from + sizeof(Codes)))};
-  }
-  DW_INLINE static void store(char* to, const Block& block) {
-    write(to, Coding::narrow(block.first));
-    write(to + sizeof(Codes), Coding::narrow(block.second));
-  }
+struct Float32Coding {
+  DW_INLINE static Floats widen(Floats values) { return values; }
+  DW_INLINE static Floats narrow(Floats values) { return values; }
 };
 
 struct Bfloat16Coding {
@@ -96,10 +102,11 @@ struct Float16Coding {
   }
 };
 
-using Float16 = Narrow<Float16Coding>;
-using Bfloat16 = Narrow<Bfloat16Coding>;
+using Float32 = Plain<Float32Coding>;
+using Float16 = Plain<Float16Coding>;
+using Bfloat16 = Plain<Bfloat16Coding>;
 
-// bfloat16 without shuffles: even values go to the first vector and odd ones to the second.
+// bfloat16 without shuffles: even values go to one vector and odd ones to the next.
 // Only for element-wise work whose operands all have this format. Every NaN then comes from a
 // bfloat16 or is the processor's own, so rounding cannot carry it into another value.
 struct InterleavedBfloat16 {
@@ -107,12 +114,20 @@ struct InterleavedBfloat16 {
 
   DW_INLINE static constexpr int64_t bytes() { return 2; }
   DW_INLINE static Block load(const char* from) {
-    const auto pairs = read<Bits>(from);
-    return {L::from_bits(pairs << 16), L::from_bits(pairs & Bits(0xffff0000U))};
+    return per_vector([&](size_t i) {
+      const auto pairs = read<Bits>(from + (i / 2 * sizeof(Bits)));
+      return L::from_bits(i % 2 == 0 ? pairs << 16 : pairs & Bits(0xffff0000U));
+    });
   }
   DW_INLINE static void store(char* to, const Block& block) {
-    write(to, (round_to_high_half(L::bits(block.first)) >> 16) |
-                  (round_to_high_half(L::bits(block.second)) & Bits(0xffff0000U)));
+    for (size_t i = 0; i < kBlockVectors; i += 2) {
+      // Round half up, then clear the last bit of the ties, whose low half is now zero.
+      const Bits even = L::bits(block[i]) + Bits(0x8000U);
+      const Bits odd = L::bits(block[i + 1]) + Bits(0x8000U);
+      const auto high = xsimd::bitwise_cast<uint16_t>((even >> 16) | (odd & Bits(0xffff0000U)));
+      const auto low = xsimd::bitwise_cast<uint16_t>((even & Bits(0xffffU)) | (odd << 16));
+      write(to + (i / 2 * sizeof(Bits)), high & xsimd::sadd(low, decltype(low)(0xfffeU)));
+    }
   }
 };
 
@@ -136,6 +151,23 @@ struct AnyFormat {
   }
 };
 
+// Past the array's end this is harmless: a prefetch never faults.
+template <class Format>
+DW_INLINE void prefetch_ahead(Format format, const char* array, int64_t index) {
+  constexpr int64_t kDistance = 1024;
+  constexpr int64_t kLine = 64;
+  for (int64_t line = 0; line < kBlockSize * format.bytes(); line += kLine) {
+    const auto offset = static_cast<uintptr_t>((index * format.bytes()) + kDistance + line);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the array.
+    const auto* ahead = reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(array) + offset);
+    __builtin_prefetch(ahead, /*write=*/0, /*into L2=*/2);
+  }
+}
+
+DW_INLINE Block zero_block() {
+  return per_vector([](size_t) { return Floats(0.0F); });
+}
+
 // How much of a block exists: all of it, or the ragged end of an array.
 struct Whole {
   template <class Format>
@@ -154,7 +186,7 @@ struct Partial {
 
   template <class Format>
   DW_INLINE Block load(Format format, const char* array, int64_t index) const {
-    Block padded{Floats(0.0F), Floats(0.0F)};
+    Block padded = zero_block();
     std::memcpy(static_cast<void*>(&padded), array + (index * format.bytes()),
                 static_cast<size_t>(count * format.bytes()));
     return format.load(reinterpret_cast<const char*>(&padded));

@@ -1,5 +1,9 @@
 #include "cpu/kernels/optimizer.h"
 
+#include <array>
+#include <type_traits>
+#include <utility>
+
 #include "cpu/kernels/formats.h"
 #include "math/adagrad.h"
 #include "math/adam.h"
@@ -8,10 +12,7 @@
 namespace dw::cpu {
 namespace {
 
-struct Elements {
-  Element<Floats> first;
-  Element<Floats> second;
-};
+using Elements = std::array<Element<Floats>, kBlockVectors>;
 
 // A chunk's arrays, with their formats.
 template <class Rule, class Param, class Grad, class State>
@@ -22,20 +23,29 @@ struct Arrays {
   State state;
 
   [[nodiscard]] DW_INLINE Elements load(int64_t index, auto extent) const {
-    const Block zero{Floats(0.0F), Floats(0.0F)};
+    const Block zero = zero_block();
     const Block params = extent.load(param, at.param, index);
     const Block grads = extent.load(grad, at.grad, index);
     const Block means = Rule::kHasMean ? extent.load(state, at.mean, index) : zero;
     const Block squares = Rule::kHasSquare ? extent.load(state, at.square, index) : zero;
-    return {{params.first, grads.first, means.first, squares.first},
-            {params.second, grads.second, means.second, squares.second}};
+    return per_vector(
+        [&](size_t i) { return Element<Floats>{params[i], grads[i], means[i], squares[i]}; });
   }
 
-  DW_INLINE void store(int64_t index, auto extent, const Elements& values) const {
-    const auto& [first, second] = values;
-    extent.store(param, at.param, index, {first.param, second.param});
-    if (Rule::kHasMean) extent.store(state, at.mean, index, {first.mean, second.mean});
-    if (Rule::kHasSquare) extent.store(state, at.square, index, {first.square, second.square});
+  // The processor's own prefetcher stops at each page, and the long chain through sqrt and
+  // divide keeps it from running ahead to the next loads.
+  DW_INLINE void prefetch(int64_t index) const {
+    prefetch_ahead(param, at.param, index);
+    prefetch_ahead(grad, at.grad, index);
+    if (Rule::kHasMean) prefetch_ahead(state, at.mean, index);
+    if (Rule::kHasSquare) prefetch_ahead(state, at.square, index);
+  }
+
+  DW_INLINE void store_moments(int64_t index, auto extent, const Elements& values) const {
+    const Block means = per_vector([&](size_t i) { return values[i].mean; });
+    const Block squares = per_vector([&](size_t i) { return values[i].square; });
+    if (Rule::kHasMean) extent.store(state, at.mean, index, means);
+    if (Rule::kHasSquare) extent.store(state, at.square, index, squares);
   }
 };
 
@@ -59,6 +69,44 @@ DW_INLINE auto with_arrays(const Operands& operands, const Body& body) {
              AnyFormat{operands.state_type});
 }
 
+// Two short loops over a tile, not one long one: a processor looks ahead only so far, and would
+// sit out the chain from load through root and quotient to store.
+template <class Rule, class Arrays>
+DW_INLINE void update_arrays(const Rule& rule, const Arrays& arrays) {
+  // float32 waits for memory instead, and does best with its four streams kept in step.
+  constexpr int64_t kTileBlocks = std::is_same_v<decltype(arrays.param), Float32> ? 1 : 4;
+  using Step = decltype(rule.advance(std::declval<Element<Floats>&>()));
+  std::array<std::array<Step, kBlockVectors>, kTileBlocks>
+      steps;  // NOLINT(*-member-init): written first
+
+  const auto update_tile = [&](int64_t start, int64_t blocks, auto extent) {
+    for (int64_t block = 0; block < blocks; ++block) {
+      const int64_t index = start + (block * kBlockSize);
+      arrays.prefetch(index);
+      Elements values = arrays.load(index, extent);
+      steps[static_cast<size_t>(block)] =
+          per_vector([&](size_t i) { return rule.advance(values[i]); });
+      arrays.store_moments(index, extent, values);
+    }
+    for (int64_t block = 0; block < blocks; ++block) {
+      const int64_t index = start + (block * kBlockSize);
+      const auto& step = steps[static_cast<size_t>(block)];
+      const Block params = extent.load(arrays.param, arrays.at.param, index);
+      extent.store(arrays.param, arrays.at.param, index,
+                   per_vector([&](size_t i) { return rule.moved(params[i], step[i]); }));
+    }
+  };
+
+  const int64_t whole = arrays.at.size / kBlockSize;
+  for (int64_t block = 0; block < whole; block += kTileBlocks) {
+    update_tile(block * kBlockSize, whole - block < kTileBlocks ? whole - block : kTileBlocks,
+                Whole{});
+  }
+  if (const int64_t rest = arrays.at.size % kBlockSize; rest > 0) {
+    update_tile(whole * kBlockSize, 1, Partial{rest});
+  }
+}
+
 void write_copy(const Operands operands) {
   for_each_block(operands.size, [&](int64_t index, auto extent) {
     const Block params = extent.load(AnyFormat{operands.param_type}, operands.param, index);
@@ -73,7 +121,9 @@ DW_INLINE Block within(Partial extent, const Block& block) {
 }
 
 DW_INLINE Floats add_squares(Floats sum, const Block& block) {
-  return sum + xsimd::fma(block.first, block.first, block.second * block.second);
+  Floats squares(0.0F);
+  for (const Floats& values : block) squares = xsimd::fma(values, values, squares);
+  return sum + squares;
 }
 
 }  // namespace
@@ -81,14 +131,8 @@ DW_INLINE Floats add_squares(Floats sum, const Block& block) {
 template <Isa kIsa, class Rule>
 [[gnu::flatten]] void update_chunk(const Rule& rule, const Operands& operands) {
   const Rule local = rule;  // Stores through char* would otherwise force it to be read again.
-  with_arrays<Rule, InterleavedBfloat16>(operands, [&](const auto arrays) {
-    for_each_block(arrays.at.size, [&](int64_t index, auto extent) {
-      Elements values = arrays.load(index, extent);
-      local.apply(values.first);
-      local.apply(values.second);
-      arrays.store(index, extent, values);
-    });
-  });
+  with_arrays<Rule, InterleavedBfloat16>(operands,
+                                         [&](const auto arrays) { update_arrays(local, arrays); });
   if (operands.copy != nullptr) write_copy(operands);
 }
 
@@ -98,10 +142,12 @@ template <Isa kIsa>
   Floats directions(0.0F);
   with_arrays<Lamb, Bfloat16>(operands, [&](const auto arrays) {
     for_each_block(arrays.at.size, [&](int64_t index, auto extent) {
-      auto [first, second] = arrays.load(index, extent);
-      params = add_squares(params, {first.param, second.param});
-      directions =
-          add_squares(directions, within(extent, {rule.advance(first), rule.advance(second)}));
+      arrays.prefetch(index);
+      Elements values = arrays.load(index, extent);
+      params = add_squares(params, per_vector([&](size_t i) { return values[i].param; }));
+      const Block direction = per_vector(
+          [&](size_t i) { return rule.direction(values[i].param, rule.advance(values[i])); });
+      directions = add_squares(directions, within(extent, direction));
     });
   });
   return {.param = xsimd::reduce_add(params), .direction = xsimd::reduce_add(directions)};

@@ -29,14 +29,14 @@ def wrap(owner: object, name: str) -> Callable[[Function], None]:
 def optimizer_class(module: ModuleType) -> Any:
     """The one optimizer that the module defines."""
     for value in vars(module).values():
-        if isinstance(value, type) and value.__module__ == module.__name__:
-            if hasattr(value, "add_param_group"):
-                return value
+        is_own_class = isinstance(value, type) and value.__module__ == module.__name__
+        if is_own_class and hasattr(value, "add_param_group"):
+            return value
     raise LookupError("it defines no optimizer")
 
 
 def substitute_import(module: Any, name: str, substitute: object) -> None:
-    """Makes `import name` give `substitute`, in this module alone. Call it before the module runs."""
+    """Makes `import name` give `substitute`, in this module alone, which has not run yet."""
     if name.encode() not in marshal.dumps(module.__loader__.get_code(module.__name__)):
         raise LookupError(f"it does not import {name}")
 

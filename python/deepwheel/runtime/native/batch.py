@@ -78,7 +78,7 @@ class Batch:
         steps: Sequence[int],
         copies: Sequence[Tensor | None] | None = None,
     ) -> None:
-        """`operands` is the lists of parameters, of gradients, and of each of the rule's moments."""
+        """`operands` has a list of parameters, one of gradients, and one for each moment."""
         if len(operands) != len(self.operands):
             raise ValueError(
                 f"got {len(operands)} lists of tensors, but need one each for "

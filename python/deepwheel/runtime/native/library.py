@@ -9,6 +9,7 @@ import struct
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 ABI_VERSION = 1
 PATH = Path(__file__).with_name("deepwheel.dll" if sys.platform == "win32" else "libdeepwheel.so")
@@ -47,6 +48,10 @@ def check(status: int) -> None:
 def address_of(data: bytes) -> int:
     """Valid while the caller keeps `data` alive."""
     return ctypes.c_void_p.from_buffer(ctypes.c_char_p(data)).value or 0
+
+
+def address_of_function(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 @dataclass(frozen=True)

@@ -2,65 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from operator import attrgetter
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-
-_dtype_of = attrgetter("dtype")
-_is_cpu = attrgetter("is_cpu")
 
 
 class DeviceError(ValueError, AssertionError):
     """A tensor is on the wrong device. DeepSpeed asserts there, and its callers catch that."""
 
 
-class Column(NamedTuple):
-    """What native code needs to know of a list of tensors."""
-
-    addresses: list[int]
-    sizes: list[int]
-    dtypes: list[int]
-
-
-def _owns_its_values(kind: type) -> bool:
+def owns_its_values(kind: type) -> bool:
     """False for DTensor and other wrappers, whose address means nothing."""
     return issubclass(kind, Tensor) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
-
-
-def describe(tensors: Sequence[Tensor]) -> Column:
-    # map() over C functions: with thousands of small tensors this costs as much as the kernel.
-    return Column(
-        list(map(Tensor.data_ptr, tensors)),
-        list(map(Tensor.numel, tensors)),
-        list(map(DTYPE_CODES.__getitem__, map(_dtype_of, tensors))),
-    )
-
-
-def describe_if_ready(tensors: Sequence[Tensor]) -> Column | None:
-    """The quick check, which passes only what check_dense() would and needs no copy."""
-    if not all(map(_owns_its_values, set(map(type, tensors)))):
-        return None
-    try:
-        if not (all(map(_is_cpu, tensors)) and all(map(Tensor.is_contiguous, tensors))):
-            return None
-        column = describe(tensors)
-    except (KeyError, RuntimeError):  # another dtype; a layout with no strides
-        return None
-    if 0 in column.addresses and any(n and not at for at, n in zip(column.addresses, column.sizes)):
-        return None
-    return column
 
 
 def check_dense(name: str, tensor: object) -> None:
     """Raises, naming the argument, unless this is a float tensor with memory of its own."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if not _owns_its_values(type(tensor)):
+    if not owns_its_values(type(tensor)):
         raise TypeError(
             f"{name} is a {type(tensor).__name__}, which has no dense storage of its own. "
             "Pass the plain tensor inside it (for a DTensor, .to_local())."

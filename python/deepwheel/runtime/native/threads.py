@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from .. import FIRST_PROCESS
+from .library import address_of_function
 
 
 class ThreadSource(NamedTuple):
@@ -22,10 +23,6 @@ class ThreadSource(NamedTuple):
 OWN_POOL = ThreadSource(0, 0, "deepwheel's own pool")
 
 
-def _address(library: ctypes.CDLL, function: str) -> int:
-    return ctypes.cast(library[function], ctypes.c_void_p).value or 0
-
-
 @functools.cache
 def _torch_openmp() -> ThreadSource:
     """Looks only among libraries that are already loaded."""
@@ -35,12 +32,16 @@ def _torch_openmp() -> ThreadSource:
             find.restype = ctypes.c_void_p
             if not (handle := find("libiomp5md.dll")):
                 return OWN_POOL
-            entry = _address(ctypes.CDLL("libiomp5md.dll", handle=handle), "__kmpc_fork_call")
+            entry = address_of_function(
+                ctypes.CDLL("libiomp5md.dll", handle=handle)["__kmpc_fork_call"]
+            )
             return ThreadSource(2, entry, "torch's OpenMP runtime")
         else:  # noqa: RET505, so that mypy sees each platform's branch alone
             # A symbol looked up through torch's own module is the copy that torch uses.
             module = ctypes.CDLL(torch._C.__file__, mode=os.RTLD_NOLOAD)
-            return ThreadSource(1, _address(module, "GOMP_parallel"), "torch's OpenMP runtime")
+            return ThreadSource(
+                1, address_of_function(module.GOMP_parallel), "torch's OpenMP runtime"
+            )
     except (OSError, AttributeError):
         return OWN_POOL
 

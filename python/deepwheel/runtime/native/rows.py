@@ -1,0 +1,129 @@
+"""Turns a batch's tensors into an array of dw_parameter.
+
+With thousands of small tensors, asking each for its address, size, type, layout and device takes
+longer than the step. So where torch offers DLPack's C interface, the library does the asking.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
+from operator import attrgetter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import library
+from .batch import Batch
+from .tensors import DTYPE_CODES, owns_its_values
+
+_PARAMETER = struct.Struct("=5Qqqi4B")
+_TENSOR_LISTS = struct.Struct("=8Qq")
+_OPERANDS = ("param", "grad", "exp_avg", "exp_avg_sq")
+
+
+class _Column(NamedTuple):
+    addresses: list[int]
+    sizes: list[int]
+    dtypes: list[int]
+
+
+def _describe(tensors: Sequence[Tensor]) -> _Column:
+    return _Column(
+        list(map(Tensor.data_ptr, tensors)),
+        list(map(Tensor.numel, tensors)),
+        list(map(DTYPE_CODES.__getitem__, map(attrgetter("dtype"), tensors))),
+    )
+
+
+def _pack_columns(batch: Batch, columns: dict[str, _Column]) -> bytes:
+    def addresses(name: str) -> Iterable[int]:
+        return columns[name].addresses if name in columns else repeat(0)
+
+    return b"".join(
+        map(
+            _PARAMETER.pack,
+            *map(addresses, (*_OPERANDS, "copy")),
+            columns["param"].sizes,
+            batch.steps,
+            batch.groups,
+            columns["param"].dtypes,
+            columns["grad"].dtypes,
+            columns[batch.rule.moments[0]].dtypes,
+            columns["copy"].dtypes if "copy" in columns else repeat(0),
+        )
+    )
+
+
+def pack(batch: Batch, operands: dict[str, list[Tensor]], copies: Sequence[Tensor | None]) -> bytes:
+    """For tensors that have been checked. They take the place of the batch's own."""
+    columns = {name: _describe(tensors) for name, tensors in operands.items()}
+    columns["copy"] = _Column(
+        [0 if copy is None else copy.data_ptr() for copy in copies],
+        [],
+        [0 if copy is None else DTYPE_CODES[copy.dtype] for copy in copies],
+    )
+    return _pack_columns(batch, columns)
+
+
+def _read_in_python(batch: Batch) -> bytes | None:
+    columns: dict[str, _Column] = {}
+    for name, tensors in batch.operands.items():
+        if not all(map(attrgetter("is_cpu"), tensors)):
+            return None
+        if not all(map(Tensor.is_contiguous, tensors)):
+            return None
+        columns[name] = column = _describe(tensors)
+        if column.sizes != columns["param"].sizes:
+            return None
+        if 0 in column.addresses and any(n and not at for at, n, _ in zip(*column)):
+            return None
+    moments = [columns[name].dtypes for name in batch.rule.moments]
+    return _pack_columns(batch, columns) if moments[0] == moments[-1] else None
+
+
+def _read_in_library(api: int, batch: Batch) -> bytes | None:
+    steps, groups = array("q", batch.steps), array("q", batch.groups)
+    lists = _TENSOR_LISTS.pack(
+        library.address_of_function(ctypes.pythonapi.PyList_GetItem),
+        api,
+        *(id(batch.operands[name]) if name in batch.operands else 0 for name in _OPERANDS),
+        *(steps.buffer_info()[0], groups.buffer_info()[0], len(batch)),
+    )
+    rows = bytearray(_PARAMETER.size * len(batch) + 1)  # An empty buffer has no address.
+    is_ready = _dw_read_parameters()(lists, ctypes.addressof(ctypes.c_char.from_buffer(rows)))
+    return bytes(rows) if is_ready else None
+
+
+@functools.cache
+def _dw_read_parameters() -> Callable[[bytes, int], int]:
+    holding_the_gil = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_void_p)
+    return holding_the_gil(("dw_read_parameters", library.library()))
+
+
+@functools.cache
+def _reader() -> Callable[[Batch], bytes | None]:
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    open_capsule = signature(("PyCapsule_GetPointer", ctypes.pythonapi))
+    try:
+        api = open_capsule(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+    except (AttributeError, ValueError):  # an older torch
+        return _read_in_python
+    major_version = ctypes.c_uint32.from_address(api).value
+    return functools.partial(_read_in_library, api) if major_version == 1 else _read_in_python
+
+
+def pack_if_ready(batch: Batch) -> bytes | None:
+    """None if some tensor needs a copy or is wrong, which Staging then sorts out."""
+    kinds = set().union(*(map(type, tensors) for tensors in batch.operands.values()))
+    if set(map(type, batch.copies)) - {type(None)} or not all(map(owns_its_values, kinds)):
+        return None
+    try:
+        return _reader()(batch)
+    except (BufferError, KeyError, RuntimeError):  # another dtype, or a layout with no strides
+        return None
