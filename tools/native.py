@@ -66,6 +66,10 @@ def library_units(target: Target) -> list[Unit]:
     ]
 
 
+def test_units() -> list[Unit]:
+    return [Unit(path) for path in sources("tests/native/*.cpp")]
+
+
 @dataclass(frozen=True)
 class Compiler:
     command: tuple[str, ...]
@@ -114,6 +118,13 @@ class Compiler:
             flags += ["-Wl,--version-script=src/api/exports.map"]
         objects = self.compile(library_units(self.target))
         return self.link(self.target.library_name, [*flags, *objects])
+
+    def test_program(self) -> Path:
+        """The native tests, linked to the library that lies beside them."""
+        library, objects = self.library(), self.compile(test_units())
+        if self.target.is_windows:
+            return self.link("tests.exe", [*objects, library])
+        return self.link("tests", [*objects, library, "-Wl,-rpath,$ORIGIN"])
 
 
 def zig(target: Target, build: Path) -> Compiler:

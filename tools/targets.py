@@ -11,7 +11,7 @@ _AVX512 = (*_AVX2, "-mavx512f", "-mavx512cd", "-mavx512dq", "-mavx512bw", "-mavx
 X86_SETS = {"sse2": (), "avx2": _AVX2, "avx512": _AVX512}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Target:
     name: str
     wheel_tag: str

@@ -40,7 +40,6 @@ class NativeHook(BuildHookInterface):  # type: ignore[type-arg]
         if version == "editable":
             raise SystemExit("An editable install would lack the native library: drop the -e.")
         target = find_target(os.environ.get("DEEPWHEEL_TARGET"))
-        print(f"Compiling for {target.name}. The first time takes minutes.", flush=True)
         library = native.zig(target, BUILD).library()
         manifest = library.with_name("manifest.json")
         manifest.write_text(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 _ADAM, _LION = "deepspeed.ops.adam", "deepspeed.ops.lion"
 _CPU_ADAM, _CPU_LION = f"{_ADAM}.cpu_adam", f"{_LION}.cpu_lion"
 _CPU_ADAGRAD = "deepspeed.ops.adagrad.cpu_adagrad"
+_REFLOW = "deepspeed.runtime.reflow.reflow_cpu"
 _BUILDERS = "deepspeed.ops.op_builder"
 
 
@@ -16,7 +17,8 @@ class Fix:
     function: str  # file.function in this package; imported only when it is needed
     modules: tuple[str, ...]
     releases: str = ""  # a version specifier; empty for all
-    before_import: bool = False  # run on the empty module, not the finished one
+    # Runs on the empty module, and may return a function to call once the module has run.
+    before_import: bool = False
 
 
 FIXES = (
@@ -25,7 +27,12 @@ FIXES = (
     Fix("op-list", "report.list_ops", (f"{_BUILDERS}.all_ops",)),
     Fix("installed-ops", "report.mark_installed", ("deepspeed.git_version_info",)),
     Fix("report", "report.drop_compiler_checks", ("deepspeed.env_report",)),
-    Fix("no-cpuinfo", "probes.skip_cpuinfo", (_CPU_ADAM, _CPU_LION), before_import=True),
+    Fix(
+        "no-cpuinfo",
+        "probes.skip_cpuinfo",
+        (_CPU_ADAM, _CPU_LION, f"{_REFLOW}_adam", f"{_REFLOW}_lion"),
+        before_import=True,
+    ),
     Fix(
         "no-df",
         "probes.skip_df",
@@ -45,6 +52,17 @@ FIXES = (
         "checkpoints.keep_fp32_state",
         (_CPU_ADAM, _CPU_ADAGRAD, _CPU_LION),
         releases="<0.20.3",
+    ),
+    Fix(
+        "jit-script",
+        "newer_torch.lend_jit_script",
+        (
+            "deepspeed.moe.sharded_moe",
+            "deepspeed.runtime.zero.mics_utils",
+            "deepspeed.sequence.fpdt_layer",
+        ),
+        releases="<0.18",
+        before_import=True,
     ),
     Fix("safe-del", "lifetime.guard_del", (_CPU_ADAM, _CPU_ADAGRAD, _CPU_LION), releases="<0.20.3"),
 )

@@ -9,6 +9,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -18,6 +19,8 @@ from .fixes import FIXES, Fix
 
 # The first line of deepspeed/__init__.py in our wheels.
 HOOK_LINE = b"import _deepwheel.compat.boot  # added by deepwheel\n"
+
+_CHECKOUT_FOLDERS = {"op_builder": "deepspeed.ops", "accelerator": "deepspeed"}
 
 
 def installed() -> Hook | None:
@@ -82,15 +85,15 @@ def _release() -> str:
     return match[1]
 
 
-def _apply(fix: Fix, module: ModuleType) -> None:
+def _apply(fix: Fix, module: ModuleType) -> Any:
     from packaging.specifiers import SpecifierSet
 
     if fix.releases and _release() not in SpecifierSet(fix.releases):
-        return
+        return None
     file, function = fix.function.split(".")
     repair = getattr(importlib.import_module(f".{file}", __package__), function)
     try:
-        repair(module)
+        return repair(module)
     except (AttributeError, LookupError) as error:
         # Not ImportError, which DeepSpeed catches in many places.
         raise RuntimeError(
@@ -107,21 +110,23 @@ class _FixingLoader:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
-        for fix in self._fixes:
-            if fix.before_import:
-                _apply(fix, module)
-        self._loader.exec_module(module)
+        with ExitStack() as afterwards:
+            for fix in self._fixes:
+                if fix.before_import and (undo := _apply(fix, module)):
+                    afterwards.callback(undo)
+            self._loader.exec_module(module)
         for fix in self._fixes:
             if not fix.before_import:
                 _apply(fix, module)
 
 
 def _name_in_package(name: str, path: Sequence[str] | None) -> str:
-    """In a source checkout, DeepSpeed prefers the op_builder folder that lies beside it."""
-    if name.startswith("op_builder.") and path and "deepspeed" in sys.modules:
+    """In a source checkout, DeepSpeed prefers two folders that lie beside its package."""
+    home = _CHECKOUT_FOLDERS.get(name.partition(".")[0])
+    if home and path and "deepspeed" in sys.modules:
         checkout = Path(sys.modules["deepspeed"].__path__[0]).parent
         if Path(next(iter(path))).parent == checkout:
-            return f"deepspeed.ops.{name}"
+            return f"{home}.{name}"
     return name
 
 

@@ -35,10 +35,15 @@ def optimizer_class(module: ModuleType) -> Any:
     raise LookupError("it defines no optimizer")
 
 
+def require_mention(module: Any, name: str) -> None:
+    """For a module that has not run yet, and so has no attributes to look at."""
+    if name.encode() not in marshal.dumps(module.__loader__.get_code(module.__name__)):
+        raise LookupError(f"it does not use {name}")
+
+
 def substitute_import(module: Any, name: str, substitute: object) -> None:
     """Makes `import name` give `substitute`, in this module alone, which has not run yet."""
-    if name.encode() not in marshal.dumps(module.__loader__.get_code(module.__name__)):
-        raise LookupError(f"it does not import {name}")
+    require_mention(module, name)
 
     def import_(wanted: str, *args: Any, **kwargs: Any) -> object:
         return substitute if wanted == name else builtins.__import__(wanted, *args, **kwargs)

@@ -1,0 +1,26 @@
+"""Times several contenders side by side, so that the machine's moods hit them all alike."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+ROUNDS = 31
+
+Times = dict[str, list[float]]
+
+
+def race(contenders: Mapping[str, Callable[[], object]]) -> Times:
+    """Seconds in each round. The order reverses from one round to the next."""
+    times: Times = {name: [] for name in contenders}
+    for index in range(ROUNDS):
+        for name in reversed(times) if index % 2 else times:
+            start = time.perf_counter()
+            contenders[name]()
+            times[name].append(time.perf_counter() - start)
+    return times
+
+
+def speedup(times: Times, ours: str, peer: str) -> float:
+    return statistics.median(theirs / own for own, theirs in zip(times[ours], times[peer]))

@@ -1,0 +1,175 @@
+"""For each fix, a check that holds only with it. Each runs in a fresh process."""
+
+import copy
+import gc
+import io
+import logging
+import sys
+from contextlib import contextmanager, redirect_stdout
+from functools import partial
+
+import pytest
+import torch
+
+SUPPLIED = {"cpu_adagrad", "cpu_adam", "cpu_lion", "fused_adam", "fused_lamb", "fused_lion"}
+OPTIMIZERS = {
+    "cpu-adam": "adam.DeepSpeedCPUAdam",
+    "cpu-adagrad": "adagrad.DeepSpeedCPUAdagrad",
+    "cpu-lion": "lion.DeepSpeedCPULion",
+    "fused-adam": "adam.FusedAdam",
+    "fused-lion": "lion.FusedLion",
+    "fused-lamb": "lamb.FusedLamb",
+}
+
+
+def optimizer_class(name):
+    import deepspeed
+
+    package, class_name = OPTIMIZERS[name].split(".")
+    return getattr(getattr(deepspeed.ops, package), class_name)
+
+
+def parameters(count=2, dtype=torch.float32):
+    params = [torch.nn.Parameter(torch.ones(8, dtype=dtype)) for _ in range(count)]
+    for param in params:
+        param.grad = torch.full_like(param, 0.123)
+    return params
+
+
+@contextmanager
+def starting_no_program():
+    started = []
+    events = ("subprocess.Popen", "os.system", "os.exec", "os.spawn", "os.posix_spawn", "os.fork")
+    sys.addaudithook(lambda event, details: event in events and started.append(repr(details[:2])))
+    yield
+    assert not started
+
+
+def builders():
+    from deepspeed.ops.op_builder import CPUAdamBuilder
+
+    # Asked first, so that a stock builder fails here instead of compiling.
+    assert not sys.modules["deepspeed"].ops.__compatible_ops__["deepspeed_shm_comm"]
+    assert CPUAdamBuilder().load().__name__.endswith("ops.cpu_adam")
+
+
+def cpu_builders():
+    from deepspeed.ops import op_builder
+
+    assert op_builder.FusedLambBuilder.NAME == "fused_lamb"
+    with pytest.raises(ValueError, match="'quantizer'"):
+        op_builder.QuantizerBuilder().load()
+
+
+def op_list():
+    import deepspeed
+
+    assert {name for name, yes in deepspeed.ops.__compatible_ops__.items() if yes} == SUPPLIED
+
+
+def installed_ops():
+    from deepspeed import git_version_info as info
+
+    assert {name for name, yes in info.installed_ops.items() if yes} == SUPPLIED
+    assert torch.__version__.startswith(info.torch_info["version"] + ".")
+
+
+def report():
+    from deepspeed import env_report
+
+    with redirect_stdout(io.StringIO()) as output:
+        env_report.main()
+    rows = [line.split() for line in output.getvalue().splitlines()]
+    assert {row[0] for row in rows if "[YES]" in row and "[OKAY]" in row} == SUPPLIED
+    assert "JIT" not in output.getvalue()
+    assert env_report.nvcc_version() == "not needed"
+
+
+def no_cpuinfo():
+    with starting_no_program():
+        optimizer_class("cpu-adam")(parameters())
+        optimizer_class("cpu-lion")(parameters())
+    import cpuinfo
+
+    assert hasattr(cpuinfo, "get_cpu_info_json"), "Others must still get the real module."
+
+
+def no_df():
+    import deepspeed.ops.transformer.inference.triton  # noqa: F401
+
+    with starting_no_program():
+        from deepspeed.ops.transformer.inference.triton.matmul_ext import is_nfs_path
+
+        assert not is_nfs_path("/proc/self")
+
+
+def quiet_cpu():
+    messages = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = messages.append
+    logging.getLogger("DeepSpeed").addHandler(handler)
+    import deepspeed
+
+    assert deepspeed.get_accelerator()._name == "cpu"
+    assert not messages
+
+
+def all_or_nothing(name):
+    good, bad = parameters()
+    bad.grad.data = torch.ones(3)
+    optimizer = optimizer_class(name)([good, bad])
+    with pytest.raises(ValueError, match="has 3 values"):
+        optimizer.step()
+    assert good.eq(1).all()
+    assert not optimizer.state
+
+
+def fused_adam_counts():
+    optimizer = optimizer_class("fused-adam")(params := parameters())
+    optimizer.step()
+    saved = copy.deepcopy(optimizer.state_dict())
+    saved["param_groups"][0].pop("deepwheel_steps", None)
+    saved["state"][0]["step"] = 0  # as stock DeepSpeed leaves it
+    optimizer.load_state_dict(saved)
+    assert optimizer.state[params[0]]["step"] == 1
+
+
+def fp32_state():
+    for name in ("cpu-adam", "cpu-adagrad", "cpu-lion"):
+        optimizer = optimizer_class(name)(params := parameters(1, torch.bfloat16))
+        optimizer.step()
+        saved = copy.deepcopy(optimizer.state_dict())
+        optimizer.load_state_dict(saved)
+        torch.testing.assert_close(optimizer.state[params[0]], saved["state"][0], rtol=0, atol=0)
+
+
+def safe_del():
+    ignored = []
+    sys.unraisablehook = lambda details: ignored.append(str(details.exc_value))
+    for name in ("cpu-adam", "cpu-adagrad", "cpu-lion"):
+        with pytest.raises(ValueError, match="empty"):
+            optimizer_class(name)([])
+    gc.collect()
+    assert not ignored
+
+
+def jit_script():
+    vars(torch.jit).pop("script", None)
+    try:
+        from deepspeed.sequence.fpdt_layer import bias_gelu
+    except AttributeError as error:
+        raise AssertionError(error) from error
+    assert bias_gelu(torch.tensor(10.0)) == 10
+    assert not hasattr(torch.jit, "script")
+
+
+CHECKS = {
+    **{f"{name}-step": partial(all_or_nothing, name) for name in OPTIMIZERS},
+    **{
+        check.__name__.replace("_", "-"): check
+        for check in (
+            *(builders, cpu_builders, op_list, installed_ops, report),
+            *(no_cpuinfo, no_df, quiet_cpu, fused_adam_counts, fp32_state, safe_del, jit_script),
+        )
+    },
+}

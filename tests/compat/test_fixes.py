@@ -1,0 +1,62 @@
+import importlib
+import importlib.util
+import shutil
+
+import pytest
+from packaging.specifiers import SpecifierSet
+
+from deepwheel.runtime.compat.fixes import FIXES
+from deepwheel.runtime.compat.probes import has_nvidia_driver
+
+from ..support import installs
+from ..support.processes import in_fresh_process
+from . import symptoms
+
+CASES = [
+    pytest.param(fix.name, version, id=f"{fix.name}-{version}")
+    for fix in FIXES
+    for version in installs.VERSIONS
+    if version in SpecifierSet(fix.releases)
+]
+
+
+@pytest.mark.parametrize(("name", "version"), CASES)
+def test_a_fix_repairs_what_is_broken_without_it(name, version, tmp_path):
+    if name == "no-df" and not importlib.util.find_spec("triton"):
+        pytest.skip("needs triton")
+    if name == "quiet-cpu" and has_nvidia_driver():
+        pytest.skip("needs a machine with no NVIDIA driver")
+
+    def check(skipped):
+        variables = {"DS_ACCELERATOR": None} if name == "quiet-cpu" else {}
+        variables.update(DEEPWHEEL_SKIP_FIXES=skipped, TRITON_CACHE_DIR=str(tmp_path))
+        in_fresh_process(symptoms.CHECKS[name], path=installs.our_wheel(version), **variables)
+
+    check(skipped="")
+    with pytest.raises(AssertionError):
+        check(skipped=name)
+
+
+def import_deepspeed():
+    importlib.import_module("deepspeed")
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "fix"),
+    [
+        ("ops/op_builder/builder.py", "def jit_load(", "def compile(", "builders"),
+        ("ops/lamb/fused_lamb.py", "def step(self,", "def step(self, novel=1,", "fused-lamb-step"),
+        ("ops/lion/cpu_lion.py", "from cpuinfo import", "from os import name as", "no-cpuinfo"),
+    ],
+)
+def test_a_fix_whose_target_is_gone_fails_loudly(tmp_path, file, old, new, fix):
+    shutil.copytree(installs.our_wheel(installs.NEWEST), tmp_path / "site")
+    path = tmp_path / "site" / "deepspeed" / file
+    path.write_text(path.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
+    with pytest.raises(RuntimeError, match=f"fix '{fix}' does not fit"):
+        in_fresh_process(import_deepspeed, path=tmp_path / "site")
+
+
+def test_skipping_an_unknown_fix_is_an_error():
+    with pytest.raises(ValueError, match="names no-such, but the fixes are builders"):
+        in_fresh_process(import_deepspeed, DEEPWHEEL_SKIP_FIXES=" Report, NO-SUCH")

@@ -1,0 +1,122 @@
+// What holds for a call as a whole: refusals, threads, shared memory.
+#include <cmath>
+#include <functional>
+#include <string>
+#include <thread>
+
+#include "model.h"
+
+namespace test {
+namespace {
+
+Model mixed_sizes() {
+  auto random = seeded(6);
+  Model model;
+  for (const size_t size : {70001U, 0U, 5U, 4096U, 33000U}) {
+    model.emplace_back(size, Types{}).randomize(random);
+  }
+  return model;
+}
+
+struct Mistake {
+  const char* named;
+  int64_t rule;
+  std::function<void(Call&)> make;
+};
+
+const Case kRefusals("a bad argument is named, and nothing changes", [](const auto& executor) {
+  const std::vector<Mistake> mistakes{
+      {"rule", 99, [](Call&) {}},
+      {"size", DW_ADAM, [](Call& call) { call.rows.back().size = -1; }},
+      {"size", DW_ADAM, [](Call& call) { call.rows.back().size = INT64_MAX; }},
+      {"param", DW_LION, [](Call& call) { call.rows.back().param = nullptr; }},
+      {"grad", DW_LAMB, [](Call& call) { call.rows.back().grad = nullptr; }},
+      {"mean", DW_LION, [](Call& call) { call.rows.back().mean = nullptr; }},
+      {"square", DW_ADAGRAD, [](Call& call) { call.rows.back().square = nullptr; }},
+      {"state_type", DW_ADAM, [](Call& call) { call.rows.back().state_type = 3; }},
+      {"group", DW_ADAM, [](Call& call) { call.rows.back().group = 1; }},
+      {"step", DW_ADAM, [](Call& call) { call.rows.back().step = 0; }},
+      {"lr", DW_ADAM, [](Call& call) { call.groups[0].lr = std::nan(""); }},
+      {"lr", DW_LION, [](Call& call) { call.groups[0].lr = 1e39; }},
+      {"beta1", DW_ADAM, [](Call& call) { call.groups[0].beta1 = 1; }},
+      {"beta2", DW_LION, [](Call& call) { call.groups[0].beta2 = -0.1; }},
+      {"beta1", DW_ADAM_ROLLBACK, [](Call& call) { call.groups[0].beta1 = 0; }},
+      {"eps", DW_ADAGRAD, [](Call& call) { call.groups[0].eps = -1; }},
+      {"weight_decay", DW_LAMB, [](Call& call) { call.groups[0].weight_decay = -1; }},
+      {"grad_scale", DW_ADAM, [](Call& call) { call.groups[0].grad_scale = HUGE_VAL; }},
+      {"max_coeff", DW_LAMB, [](Call& call) { call.groups[0].max_trust = 0; }},
+  };
+  const Model before = mixed_sizes();
+  for (const auto& [named, rule, make] : mistakes) {
+    Model model = before;
+    Call call(rule, model);
+    make(call);
+    expect(call.attempt(executor) == DW_BAD_ARGUMENT, named);
+    expect(std::string(dw_last_error()).starts_with(named), named);
+    expect(model == before, "no change");
+  }
+  expect(dw_optimizer_step(nullptr, &executor) == DW_BAD_ARGUMENT, "a null step refused");
+});
+
+const Case kMissingIsa("an instruction set that is missing is refused", [](const auto& executor) {
+  dw_info info{};
+  dw_describe(&info);
+  Model model{Parameter(1, Types{})};
+  dw_executor other{};
+  other.threads = executor.threads;
+  for (other.isa = DW_ISA_SSE2; other.isa <= DW_ISA_NEON + 1; ++other.isa) {
+    const bool is_usable = (info.usable_isas & (1 << other.isa)) != 0;
+    expect((Call(DW_ADAM, model).attempt(other) == DW_OK) == is_usable, "only usable sets run");
+  }
+});
+
+const Case kThreadCounts("the result does not depend on the threads", [](const auto& executor) {
+  const Model before = mixed_sizes();
+  for (const int64_t rule : kRules) {
+    const auto stepped_on = [&](int32_t threads) {
+      Model model = before;
+      dw_executor changed = executor;
+      changed.threads = threads;
+      Call(rule, model).run(changed);
+      return model;
+    };
+    const Model alone = stepped_on(1);
+    expect(alone != before && stepped_on(2) == alone && stepped_on(7) == alone, "equal bits");
+  }
+});
+
+const Case kConcurrent("several threads may call at once", [](const auto& executor) {
+  std::vector<Model> models(4, mixed_sizes());
+  const auto train = [&](Model& model) {
+    for (int step = 0; step < 3; ++step) Call(DW_ADAM, model).run(executor);
+  };
+  std::vector<std::thread> threads;
+  for (size_t i = 1; i < models.size(); ++i) threads.emplace_back(train, std::ref(models[i]));
+  for (auto& thread : threads) thread.join();
+  train(models[0]);
+  expect(std::ranges::count(models, models[0]) == 4, "equal bits");
+});
+
+const Case kSharedMemory("parameters that share memory take turns", [](const auto& executor) {
+  auto random = seeded(7);
+  const Model before(4, Parameter(40000, Types{}).randomize(random));
+  for (const int64_t rule : {DW_ADAM, DW_LAMB}) {
+    const auto tied = [&](Model& model) {
+      Call call(rule, model);
+      for (dw_parameter& row : call.rows) row.param = model[0].param.data();
+      return call;
+    };
+    Model at_once = before;
+    tied(at_once).run(executor);
+    Model in_turn = before;
+    for (size_t i = 0; i < before.size(); ++i) {
+      Call call = tied(in_turn);
+      call.rows = {call.rows[i]};
+      call.run(executor);
+    }
+    expect(at_once == in_turn, "equal bits");
+  }
+});
+
+}  // namespace
+}  // namespace test

@@ -1,0 +1,37 @@
+"""What the libraries that ship need from the system, and what they offer."""
+
+import re
+
+import pefile
+import pytest
+from elftools.elf.elffile import ELFFile
+
+from tools import native
+from tools.paths import BUILD, ROOT
+from tools.targets import LINUX, LINUX_ARM, WINDOWS
+
+API = set(re.findall(r"^DW_API .*?(dw_\w+)\(", (ROOT / "include/deepwheel.h").read_text(), re.M))
+
+
+@pytest.mark.parametrize("target", [LINUX, LINUX_ARM], ids=lambda target: target.name)
+def test_linux_needs_only_glibc_2_17(target):
+    with native.zig(target, BUILD).library().open("rb") as file:
+        elf = ELFFile(file)
+        needed = [tag.needed for tag in elf.get_section_by_name(".dynamic").iter_tags("DT_NEEDED")]
+        versions = [
+            tuple(map(int, version.name.removeprefix("GLIBC_").split(".")))
+            for _, versions in elf.get_section_by_name(".gnu.version_r").iter_versions()
+            for version in versions
+        ]
+        symbols = elf.get_section_by_name(".dynsym").iter_symbols()
+        exported = {symbol.name for symbol in symbols if symbol["st_shndx"] != "SHN_UNDEF"}
+    assert [name for name in needed if not re.match(r"lib(c|m|dl|pthread)\.|ld-linux", name)] == []
+    assert max(versions) <= (2, 17)
+    assert exported == API
+
+
+def test_windows_needs_only_the_kernel_and_its_c_runtime():
+    dll = pefile.PE(data=native.zig(WINDOWS, BUILD).library().read_bytes())
+    needed = {entry.dll.decode().lower() for entry in dll.DIRECTORY_ENTRY_IMPORT}
+    assert {name for name in needed if not name.startswith("api-ms-win-crt-")} == {"kernel32.dll"}
+    assert {symbol.name.decode() for symbol in dll.DIRECTORY_ENTRY_EXPORT.symbols} == API

@@ -1,0 +1,48 @@
+"""The Windows wheels, on Windows Python and Windows torch, under Wine."""
+
+import json
+
+import pytest
+
+from tools import wheels, wine
+from tools.targets import WINDOWS
+
+from ..support.installs import NEWEST
+from ..support.machine import require_program, require_x86_linux
+
+SCRIPTS = wine.PYTHON_HOME / "Scripts"
+
+
+def succeeds(*command):
+    result = wine.call(*command)
+    assert result.returncode == 0, result.stdout
+    return result.stdout
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _installed():
+    require_x86_linux()
+    require_program("wine")
+    runtime = wine.windows_path(wheels.runtime_wheel(WINDOWS))
+    succeeds(wine.python(), "-m", "pip", "install", "--force-reinstall", "--no-deps", runtime)
+    succeeds(SCRIPTS / "deepwheel.exe", "install", "--sdist", wine.windows_path(wheels.sdist()))
+
+
+def test_the_doctor():
+    report = json.loads(succeeds(SCRIPTS / "ds_doctor.exe", "--json"))
+    assert (report["platform"], report["deepspeed"].partition("+")[0]) == ("win-amd64", NEWEST)
+    assert report["thread_source"] == "torch's OpenMP runtime"
+
+
+def test_windows_builds_the_same_wheel(tmp_path):
+    sdist = wine.windows_path(wheels.sdist())
+    succeeds(
+        SCRIPTS / "deepwheel.exe", "build", "--sdist", sdist, "-o", wine.windows_path(tmp_path)
+    )
+    [wheel] = tmp_path.iterdir()
+    assert wheel.read_bytes() == wheels.deepspeed_wheel(WINDOWS).read_bytes()
+
+
+def test_the_optimizer_and_engine_tests():
+    tests = ("tests/optimizers", "tests/training/test_engine.py")
+    succeeds(wine.PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests)

@@ -1,0 +1,88 @@
+"""From a git URL to a working DeepSpeed, with no compiler and no activated environment."""
+
+import json
+import shutil
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+from deepwheel.release.wheel import Wheel, write
+from tools import wheels
+from tools.paths import ROOT
+from tools.targets import find_target
+
+from ..support.installs import OLDEST
+from ..support.machine import linux_only, require_program
+from ..support.processes import run
+
+pytestmark = linux_only
+UV = Path(sys.executable).with_name("uv")
+
+
+def folder_of_links(folder, targets):
+    folder.mkdir()
+    for target in targets:
+        (folder / Path(target).name).symlink_to(target)
+    return folder
+
+
+def lend_torch(environment):
+    """Links to our own packages, which saves installing gigabytes again."""
+    [site] = environment.glob("lib/*/site-packages")
+    for package in Path(sysconfig.get_path("purelib")).iterdir():
+        if "deep" not in package.name and not list(site.glob(package.name.partition("-")[0] + "*")):
+            (site / package.name).symlink_to(package)
+    for package in Path(sysconfig.get_path("purelib")).glob("*.dist-info"):
+        name = package.name.partition("-")[0]
+        if "deep" not in name and not list(site.glob(f"{name}-*.dist-info")):
+            (site / package.name).symlink_to(package)
+    return site
+
+
+def another_deepspeed(folder):
+    """Its local version sorts above ours."""
+    stem = f"deepspeed-{OLDEST}+unknown"
+    files = {
+        "deepspeed/stale.py": b"",
+        f"{stem}.dist-info/METADATA": f"Metadata-Version: 2.1\nName: deepspeed\nVersion: {stem[10:]}\n".encode(),
+        f"{stem}.dist-info/WHEEL": b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    }  # fmt: skip
+    return write(Wheel(stem, "py3-none-any", files), folder)
+
+
+def check_install(environment, site, **where):
+    install = (environment / "bin/deepwheel", "install", OLDEST, "--sdist", wheels.sdist(OLDEST))
+    output = run(*install, **where)
+    assert not (site / "deepspeed/stale.py").exists()
+
+    (site / "deepspeed/constants.py").unlink()
+    run(*install, **where)  # The same version again repairs it.
+    report = json.loads(run(environment / "bin/ds_doctor", "--json", **where).stdout)
+    assert report["deepspeed"].startswith(f"{OLDEST}+dw.")
+    return output.stdout + output.stderr
+
+
+def test_with_pip_from_git(tmp_path):
+    git, clone, environment = require_program("git"), tmp_path / "clone", tmp_path / "my env"
+    shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".git", "build", "dist"))
+    run(git, "init", "-q", cwd=clone)
+    run(git, "add", ".", cwd=clone)
+    run(git, "-c", "user.name=test", "-c", "user.email=", "commit", "-qm", "test", cwd=clone)
+
+    venv.create(environment, with_pip=True, symlinks=True)
+    where = {"cwd": tmp_path, "PATH": folder_of_links(tmp_path / "path", [git])}
+    sources = (f"git+{clone.as_uri()}", another_deepspeed(tmp_path))
+    run(environment / "bin/pip", "install", *sources, **where)
+    assert "Uninstalling deepspeed" in check_install(environment, lend_torch(environment), **where)
+
+
+def test_with_uv(tmp_path):
+    environment = tmp_path / "env"
+    run(UV, "venv", "--python", sys.executable, environment)
+    sources = (wheels.runtime_wheel(find_target()), another_deepspeed(tmp_path))
+    run(UV, "pip", "install", "--python", environment, *sources)
+    where = {"cwd": tmp_path, "PATH": folder_of_links(tmp_path / "path", [UV]), "UV_OFFLINE": 1}
+    site = lend_torch(environment)
+    check_install(environment, site, **where)
+    assert next(site.glob("deepspeed-*/INSTALLER")).read_text().strip() == "uv"

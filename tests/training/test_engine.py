@@ -1,0 +1,24 @@
+"""Whole training runs through DeepSpeed's engine, with nothing on PATH."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ..support.machine import linux_only
+from ..support.processes import in_fresh_process
+from . import runs
+
+
+def test_every_optimizer_follows_torch_and_resumes(tmp_path):
+    in_fresh_process(runs.follow_and_resume, tmp_path, list(runs.RUNS), PATH="")
+
+
+@linux_only
+def test_two_ranks_follow_one_process_with_the_whole_batch(tmp_path):
+    def losses_of(rank):
+        return in_fresh_process(runs.one_of_two_ranks, tmp_path, rank, PATH="", OMP_NUM_THREADS="1")
+
+    with ThreadPoolExecutor(2) as pool:
+        means = [sum(pair) / 2 for pair in zip(*pool.map(losses_of, (0, 1)))]
+    expected = runs.reference_losses("zero2", runs.batches(2 * runs.BATCH))
+    assert means == pytest.approx(expected, abs=1e-4)

@@ -1,0 +1,27 @@
+import re
+import sys
+
+from ..support.machine import require
+from ..support.processes import run
+
+
+def test_the_demo_learns():
+    output = run(sys.executable, "examples/train_gpt2.py", "--steps", "25", PATH="")
+    first, last = re.search(r"loss (\S+) -> (\S+) .* DeepSpeedCPUAdam", output.stdout).groups()
+    assert float(last) < float(first) - 2
+    assert "25/25" in output.stderr
+
+
+def test_distilgpt2_follows_plain_torch():
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download("distilbert/distilgpt2", "config.json")
+    except Exception as error:
+        require(False, f"distilgpt2 from Hugging Face ({error})")
+    output = run(sys.executable, "examples/finetune_distilgpt2.py", "--steps", "8").stdout
+    rows = re.findall(r"^ +\d+ +(\S+) +(\S+)$", output, re.MULTILINE)
+    ours, plain = ([float(loss) for loss in column] for column in zip(*rows))
+    assert len(ours) == 8
+    assert max(abs(a - b) for a, b in zip(ours, plain)) < 1e-3
+    assert ours[7] < ours[0] - 0.5  # The eighth batch is the first one again.

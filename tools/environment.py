@@ -1,0 +1,63 @@
+"""The virtual environments under build/. Standard library only."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import subprocess
+import sys
+import venv
+from dataclasses import dataclass
+from pathlib import Path
+
+from .paths import BUILD, ROOT
+
+REQUIREMENTS = ROOT / "requirements-dev.txt"
+
+
+def run(*command: str | Path, **variables: str) -> None:
+    """Ends the task if the command fails, which has then said why."""
+    words = list(map(str, command))
+    if status := subprocess.run(words, cwd=ROOT, env={**os.environ, **variables}).returncode:
+        raise SystemExit(f"Failed with status {status}: {' '.join(words[:6])}")
+
+
+@dataclass(frozen=True)
+class Environment:
+    folder: Path
+
+    @property
+    def scripts(self) -> Path:
+        return self.folder / ("Scripts" if os.name == "nt" else "bin")
+
+    @property
+    def python(self) -> Path:
+        return self.scripts / ("python.exe" if os.name == "nt" else "python")
+
+    def module(self, name: str, *arguments: str | Path) -> None:
+        run(self.python, "-m", name, *arguments)
+
+    def install(self, *arguments: str | Path) -> None:
+        self.module("pip", "install", *arguments)
+
+    def create(self) -> None:
+        ready = self.folder / "created"
+        if ready.exists() and self.python.exists():
+            return
+        # Debian's Python can have pip but not ensurepip.
+        has_ensurepip = importlib.util.find_spec("ensurepip") is not None
+        venv.create(self.folder, clear=True, symlinks=os.name != "nt", with_pip=has_ensurepip)
+        if not has_ensurepip:
+            run(sys.executable, "-m", "pip", "--python", self.python, "install", "pip")
+        ready.touch()
+
+
+def development() -> Environment:
+    environment = Environment(BUILD / "env")
+    environment.create()
+    installed, wanted = environment.folder / REQUIREMENTS.name, REQUIREMENTS.read_bytes()
+    if not installed.exists() or installed.read_bytes() != wanted:
+        print("Installing the development environment into build/env", flush=True)
+        environment.install("--quiet", "-r", REQUIREMENTS)
+        installed.write_bytes(wanted)
+    return environment

@@ -1,0 +1,68 @@
+"""What dev.py runs. Standard library only: each task sets up the environment that it needs."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+
+from .environment import Environment, development, run
+from .paths import BUILD, ROOT
+
+
+def _with_our_wheels() -> Environment:
+    environment = development()
+    environment.module("tools.wheels", "--install")
+    return environment
+
+
+def demo(arguments: list[str]) -> None:
+    """build and install the wheel as a user would, then train a small GPT-2"""
+    environment = Environment(BUILD / "demo")
+    environment.create()
+    print("1/3 Building deepwheel. The first time takes minutes.", flush=True)
+    environment.install("--quiet", ROOT, "transformers")
+    print("2/3 Installing DeepSpeed and torch into build/demo", flush=True)
+    environment.module("deepwheel", "install")
+    print("3/3 Training", flush=True)
+    run(environment.python, "examples/train_gpt2.py", *arguments)
+
+
+def test(arguments: list[str]) -> None:
+    """run the tests; further arguments go to pytest"""
+    _with_our_wheels().module("pytest", *arguments)
+
+
+def lint(arguments: list[str]) -> None:
+    """run ruff, mypy, clang-format and clang-tidy; --fix reformats"""
+    development().module("tools.lint", *arguments)
+
+
+def bench(arguments: list[str]) -> None:
+    """time the optimizers beside torch's; further arguments name benchmarks"""
+    _with_our_wheels().module("bench.optimizers", *arguments)
+
+
+def wheels(arguments: list[str]) -> None:
+    """write the deepwheel and DeepSpeed wheels of every platform into dist/"""
+    development().module("tools.wheels", *arguments)
+
+
+TASKS: dict[str, Callable[[list[str]], None]] = {
+    task.__name__.replace("_", "-"): task for task in (demo, test, lint, bench, wheels)
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="dev.py",
+        epilog="\n".join(f"{name:11}{task.__doc__}" for name, task in TASKS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("arguments", nargs=argparse.REMAINDER)
+    options = parser.parse_args()
+    try:
+        TASKS[options.task](options.arguments)
+    except KeyboardInterrupt:
+        return 130
+    return 0

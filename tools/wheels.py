@@ -1,0 +1,66 @@
+"""Builds wheels from the checkout, in the development environment."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import shutil
+import sys
+from pathlib import Path
+
+from .environment import run
+from .paths import BUILD, ROOT
+from .targets import TARGETS, Target, find_target
+
+sys.path.append(str(ROOT / "python"))  # for the release tooling, before it is installed
+
+from deepwheel.release.build import build
+from deepwheel.release.download import download
+from deepwheel.release.matrix import RELEASES, find_release
+
+WHEELS = BUILD / "wheels"
+
+
+def sdist(version: str | None = None) -> Path:
+    release = find_release(version)
+    path = BUILD / "downloads" / release.sdist_name
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(".part")
+        partial.write_bytes(download(release))
+        partial.replace(path)
+    return path
+
+
+@functools.cache
+def runtime_wheel(target: Target) -> Path:
+    folder = WHEELS / target.name
+    shutil.rmtree(folder, ignore_errors=True)
+    command = (sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder)
+    run(*command, DEEPWHEEL_TARGET=target.name)
+    [wheel] = folder.glob("deepwheel-*.whl")
+    return wheel
+
+
+@functools.cache
+def deepspeed_wheel(target: Target, version: str | None = None) -> Path:
+    runtime = runtime_wheel(target)
+    return build(version, folder=runtime.parent, runtime=runtime, sdist=sdist(version))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="dev.py wheels")
+    parser.add_argument("--install", action="store_true", help="install this platform's instead")
+    if parser.parse_args().install:
+        ours = runtime_wheel(find_target()), deepspeed_wheel(find_target())
+        run(sys.executable, "-m", "pip", "install", "-q", "--force-reinstall", "--no-deps", *ours)
+        return
+    (ROOT / "dist").mkdir(exist_ok=True)
+    for target in TARGETS.values():
+        deepspeeds = [deepspeed_wheel(target, release.version) for release in RELEASES]
+        for wheel in (runtime_wheel(target), *deepspeeds):
+            print(shutil.copy(wheel, ROOT / "dist"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""A Windows Python with Windows torch, run by Wine."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from .environment import REQUIREMENTS, run
+from .paths import BUILD, ROOT
+
+FOLDER = BUILD / "wine"
+PYTHON_HOME = FOLDER / "python"
+PYTHON = PYTHON_HOME / "python.exe"
+PYTHON_VERSION = "3.11"
+PACKAGES = (
+    *("accelerate", "pytest", "torch", "transformers", "unearth", "pip"),
+    *("einops", "hjson", "msgpack", "numpy", "psutil", "py-cpuinfo", "pydantic", "setuptools"),
+)
+
+
+def windows_path(path: Path) -> str:
+    return "Z:" + str(path).replace("/", "\\")
+
+
+def _variables() -> dict[str, str]:
+    return {
+        "WINEPREFIX": str(FOLDER / "prefix"),
+        "WINEARCH": "win64",
+        "WINEDEBUG": "-all",
+        "WINEPATH": windows_path(PYTHON_HOME / "Library/bin"),
+        # Wine's own C runtime lacks functions that numpy calls; the others hang or open windows.
+        "WINEDLLOVERRIDES": "ucrtbase=n,b;wbemprox=d;mscoree,mshtml=;winedbg.exe=d",
+        "LC_ALL": "C.UTF-8",
+        "KMP_AFFINITY": "disabled",  # Intel's OpenMP asks for NUMA data that Wine lacks.
+    }
+
+
+@functools.cache
+def _prefix() -> None:
+    ready = FOLDER / "prefix" / "created"
+    if not ready.exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        run("wine", "wineboot", "-i", **_variables())
+        run("wine", "winecfg", "-v", "win10", **_variables())
+        ready.touch()
+
+
+def call(
+    *command: str | Path, variables: Mapping[str, str] | None = None, timeout: float = 1200
+) -> subprocess.CompletedProcess[str]:
+    """Output goes through a pipe: Python dies under Wine 8 if it goes straight to a file."""
+    _prefix()
+    return subprocess.run(
+        ["wine", *map(str, command)],
+        cwd=ROOT,
+        env={**os.environ, **_variables(), **(variables or {})},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        timeout=timeout,
+    )
+
+
+async def _install_python() -> None:
+    import rattler
+
+    windows = rattler.Subdir("win-64")
+    records = await rattler.solve(
+        ["conda-forge"],
+        [f"python {PYTHON_VERSION}.*"],
+        platforms=[windows, rattler.Subdir("noarch")],
+    )
+    await rattler.install(records, PYTHON_HOME, platform=windows, show_progress=False)
+
+
+def python() -> Path:
+    """CPython comes from conda-forge, and the packages from the index, at our pinned versions."""
+    ready, wanted = PYTHON_HOME / "created", repr(PACKAGES).encode() + REQUIREMENTS.read_bytes()
+    if not ready.exists() or ready.read_bytes() != wanted:
+        shutil.rmtree(PYTHON_HOME, ignore_errors=True)
+        asyncio.run(_install_python())
+        # uv, because pip would read the requirements' markers for this machine.
+        run(
+            *(sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", sys.executable),
+            *("--python-platform", "x86_64-pc-windows-msvc", "--python-version", PYTHON_VERSION),
+            *("--target", PYTHON_HOME / "Lib/site-packages", "-c", REQUIREMENTS, *PACKAGES),
+        )
+        ready.write_bytes(wanted)
+    return PYTHON
