@@ -134,5 +134,5 @@ def zig(target: Target, build: Path) -> Compiler:
 
 
 def sanitizing(program: str, target: Target, build: Path) -> Compiler:
-    command = (program, "-O1", "-g1", "-fPIC", "-pthread", *SANITIZERS)
+    command = (program, "-O1", "-fno-inline", "-g1", "-fPIC", "-pthread", *SANITIZERS)
     return Compiler(command, target, build / "sanitized", is_zig=False)

@@ -13,8 +13,14 @@ using uint64_t = unsigned long long;
 }  // namespace dw
 #else
 #include <cstdint>
+#ifdef __SANITIZE_ADDRESS__  // Instrumented, the inlined kernels take many minutes to compile.
+#define DW_INLINE inline
+#define DW_FLATTEN
+#else
 // Forced, since the linker could otherwise give baseline code a copy compiled for AVX.
 #define DW_INLINE [[gnu::always_inline]] inline
+#define DW_FLATTEN [[gnu::flatten]]
+#endif
 namespace dw {
 using std::int32_t;
 using std::int64_t;

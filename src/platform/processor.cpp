@@ -21,9 +21,9 @@ Leaf cpuid(unsigned number) {
 
 // Which register files the operating system saves when it switches threads.
 unsigned saved_registers() {
-  Leaf result;
-  __asm__ volatile("xgetbv" : "=a"(result.eax), "=d"(result.edx) : "c"(0));
-  return result.eax;
+  unsigned low = 0;
+  __asm__ volatile("xgetbv" : "=a"(low) : "c"(0) : "edx");
+  return low;
 }
 
 bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }

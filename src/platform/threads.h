@@ -16,8 +16,8 @@ void run_on_threads(const dw_executor& executor, Work work, void* context);
 template <class Task>
 void parallel_for(const dw_executor& executor, std::int64_t count, const Task& task) {
   struct Queue {
-    const Task* task;
-    std::int64_t count;
+    const Task* task = nullptr;
+    std::int64_t count = 0;
     std::atomic<std::int64_t> next;
   } queue{&task, count, 0};
 

@@ -46,8 +46,8 @@ def test_importing_and_stepping_start_nothing_and_print_nothing(version, monkeyp
 
 def every_builder_loads_or_is_refused_by_name(accelerator):
     with (
-        mock.patch.object(torch.cuda, "is_available", lambda: accelerator == "cuda"),
-        mock.patch.object(torch.cuda, "get_device_capability", lambda *_: (8, 6)),
+        mock.patch.object(torch.cuda, "is_available", return_value=accelerator == "cuda"),
+        mock.patch.object(torch.cuda, "get_device_capability", return_value=(8, 6)),
         mock.patch.dict(sys.modules, triton=None),
         symptoms.starting_no_program(),
     ):

@@ -143,6 +143,7 @@ const Case kRandomModels("random models and settings", [](const auto& executor) 
     return std::uniform_real_distribution<double>(low, high)(random);
   };
   std::vector<dw_options> groups;
+  groups.reserve(8);
   for (int64_t flags = 0; flags < 8; ++flags) {
     groups.push_back({between(0, 0.1), between(0, 0.9), between(0.5, 0.999), between(0, 0.01),
                       between(0, 0.2), between(0.2, 1), between(0, 1), between(1, 2), flags});

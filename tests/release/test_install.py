@@ -7,6 +7,7 @@ import sysconfig
 import venv
 from pathlib import Path
 
+from deepwheel.release.metadata import wheel_metadata
 from deepwheel.release.wheel import Wheel, write
 from tools import wheels
 from tools.paths import ROOT
@@ -31,11 +32,9 @@ def lend_torch(environment):
     """Links to our own packages, which saves installing gigabytes again."""
     [site] = environment.glob("lib/*/site-packages")
     for package in Path(sysconfig.get_path("purelib")).iterdir():
-        if "deep" not in package.name and not list(site.glob(package.name.partition("-")[0] + "*")):
-            (site / package.name).symlink_to(package)
-    for package in Path(sysconfig.get_path("purelib")).glob("*.dist-info"):
-        name = package.name.partition("-")[0]
-        if "deep" not in name and not list(site.glob(f"{name}-*.dist-info")):
+        name, is_metadata, _ = package.name.partition("-")
+        is_there = list(site.glob(f"{name}-*" if is_metadata else name))
+        if "deep" not in name and not is_there:
             (site / package.name).symlink_to(package)
     return site
 
@@ -43,11 +42,12 @@ def lend_torch(environment):
 def another_deepspeed(folder):
     """Its local version sorts above ours."""
     stem = f"deepspeed-{OLDEST}+unknown"
+    metadata = f"Metadata-Version: 2.1\nName: deepspeed\nVersion: {OLDEST}+unknown\n"
     files = {
         "deepspeed/stale.py": b"",
-        f"{stem}.dist-info/METADATA": f"Metadata-Version: 2.1\nName: deepspeed\nVersion: {stem[10:]}\n".encode(),
-        f"{stem}.dist-info/WHEEL": b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-    }  # fmt: skip
+        f"{stem}.dist-info/METADATA": metadata.encode(),
+        f"{stem}.dist-info/WHEEL": wheel_metadata("py3-none-any", "0").encode(),
+    }
     return write(Wheel(stem, "py3-none-any", files), folder)
 
 

@@ -10,6 +10,7 @@ from ..support.reference import Lamb, Lion
 STEPS, BATCH = 6, 4
 ADAMW = {"lr": 3e-3, "eps": 1e-6, "weight_decay": 0.1}
 LION = {"lr": 5e-4, "betas": (0.9, 0.99), "weight_decay": 0.1}
+ADAGRAD = {"lr": 5e-3, "eps": 1e-6}
 BUCKETS = {"reduce_bucket_size": 100_000, "allgather_bucket_size": 100_000}
 ZERO2 = {"stage": 2, "offload_optimizer": {"device": "cpu", "pin_memory": True}, **BUCKETS}
 ZERO3 = {**ZERO2, "stage": 3, "offload_param": {"device": "cpu", "pin_memory": True}}
@@ -19,12 +20,12 @@ RUNS = {
     "zero2": (ZERO2, "AdamW", ADAMW, "DeepSpeedCPUAdam", torch.optim.AdamW),
     "zero3": (ZERO3, "AdamW", ADAMW, "DeepSpeedCPUAdam", torch.optim.AdamW),
     "lion": (ZERO2, "Lion", LION, "DeepSpeedCPULion", Lion),
-    "adagrad": (ZERO2, "Adagrad", {"lr": 5e-3, "eps": 1e-6}, "DeepSpeedCPUAdagrad", torch.optim.Adagrad),
+    "adagrad": (ZERO2, "Adagrad", ADAGRAD, "DeepSpeedCPUAdagrad", torch.optim.Adagrad),
     "fused-adam": ({"stage": 0}, "AdamW", ADAMW, "FusedAdam", torch.optim.AdamW),
     "fused-adam-zero3": ({"stage": 3, **BUCKETS}, "AdamW", ADAMW, "FusedAdam", torch.optim.AdamW),
     "fused-lion": ({"stage": 0}, "Lion", LION, "FusedLion", Lion),
     "fused-lamb": ({"stage": 0}, "Lamb", {**ADAMW, "lr": 2e-2}, "FusedLamb", Lamb),
-}  # fmt: skip
+}
 
 
 def model(seed=0):

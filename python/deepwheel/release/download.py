@@ -70,7 +70,7 @@ def _try_source(config: pip_config.PipConfig, source: str, release: Release) -> 
     is_index = source in config.index_urls
     with _client(config) as client, _finder_warnings() as warnings:
         finder = PackageFinder(
-            client,
+            client,  # type: ignore[arg-type]
             index_urls=[source] if is_index else [],
             find_links=[] if is_index else [source],
             ignore_compatibility=True,

@@ -9,8 +9,7 @@
 #include "core/dtype.h"
 #include "cpu/kernels/vector.h"
 
-namespace dw::cpu {
-inline namespace DW_ISA {
+namespace dw::cpu::inline DW_ISA {
 
 // With AVX2 a block of 16-bit values is one cache line, which is then read or written in one go.
 // Arrays a power of two apart evict each other from AMD's L1 cache, so coming back costs a miss.
@@ -208,5 +207,4 @@ DW_INLINE void for_each_block(int64_t size, const Body& body) {
   if (index < size) body(index, Partial{size - index});
 }
 
-}  // namespace DW_ISA
-}  // namespace dw::cpu
+}  // namespace dw::cpu::inline DW_ISA

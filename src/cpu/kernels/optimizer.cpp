@@ -76,8 +76,8 @@ DW_INLINE void update_arrays(const Rule& rule, const Arrays& arrays) {
   // float32 waits for memory instead, and does best with its four streams kept in step.
   constexpr int64_t kTileBlocks = std::is_same_v<decltype(arrays.param), Float32> ? 1 : 4;
   using Step = decltype(rule.advance(std::declval<Element<Floats>&>()));
-  std::array<std::array<Step, kBlockVectors>, kTileBlocks>
-      steps;  // NOLINT(*-member-init): written first
+  // NOLINTNEXTLINE(*-member-init): each is written before it is read.
+  std::array<std::array<Step, kBlockVectors>, kTileBlocks> steps;
 
   const auto update_tile = [&](int64_t start, int64_t blocks, auto extent) {
     for (int64_t block = 0; block < blocks; ++block) {
@@ -129,7 +129,7 @@ DW_INLINE Floats add_squares(Floats sum, const Block& block) {
 }  // namespace
 
 template <Isa kIsa, class Rule>
-[[gnu::flatten]] void update_chunk(const Rule& rule, const Operands& operands) {
+DW_FLATTEN void update_chunk(const Rule& rule, const Operands& operands) {
   const Rule local = rule;  // Stores through char* would otherwise force it to be read again.
   with_arrays<Rule, InterleavedBfloat16>(operands,
                                          [&](const auto arrays) { update_arrays(local, arrays); });
@@ -137,7 +137,7 @@ template <Isa kIsa, class Rule>
 }
 
 template <Isa kIsa>
-[[gnu::flatten]] LambNorms measure_chunk(const Lamb& rule, const Operands& operands) {
+DW_FLATTEN LambNorms measure_chunk(const Lamb& rule, const Operands& operands) {
   Floats params(0.0F);
   Floats directions(0.0F);
   with_arrays<Lamb, Bfloat16>(operands, [&](const auto arrays) {

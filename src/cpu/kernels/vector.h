@@ -23,8 +23,7 @@
 #define DW_XSIMD_ARCH xsimd::neon64
 #endif
 
-namespace dw::cpu {
-inline namespace DW_ISA {
+namespace dw::cpu::inline DW_ISA {
 
 constexpr Isa kThisIsa = Isa::DW_ISA;
 
@@ -33,8 +32,7 @@ using Bits = xsimd::batch<uint32_t, DW_XSIMD_ARCH>;
 
 constexpr int64_t kLanes = Floats::size;
 
-}  // namespace DW_ISA
-}  // namespace dw::cpu
+}  // namespace dw::cpu::inline DW_ISA
 
 template <>
 struct dw::Lanes<dw::cpu::Floats> {

@@ -27,8 +27,8 @@ def _lion(param: Tensor, grad: Tensor) -> Tensor:
 def _lamb(param: Tensor, grad: Tensor) -> Tensor:
     mean, root = 0.1, 0.001**0.5  # what the default betas leave of the first gradient
     direction = mean * grad / (root * grad.abs() + EPS)
-    trust: Tensor = param.norm() / direction.norm()
-    return trust * root / mean * direction
+    step: Tensor = param.norm() / direction.norm() * root / mean * direction
+    return step
 
 
 # Each op's optimizer in deepspeed.ops, its settings, and the direction of its first step.
