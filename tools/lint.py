@@ -9,7 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import native
+from . import native, wine
 from .paths import ROOT
 from .targets import LINUX, LINUX_ARM, WINDOWS, Target
 
@@ -51,7 +51,7 @@ def tidy_jobs() -> list[tuple[Target, native.Unit]]:
     jobs += [
         (WINDOWS, unit) for unit in native.library_units(WINDOWS) if "platform" in unit.source.parts
     ]
-    return jobs
+    return [*jobs, (WINDOWS, wine.PROCESS_PRNG)]
 
 
 def tidy(job: tuple[Target, native.Unit]) -> bool:

@@ -11,13 +11,16 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from . import native
 from .environment import REQUIREMENTS, run
 from .paths import BUILD, ROOT
+from .targets import WINDOWS
 
 FOLDER = BUILD / "wine"
 PYTHON_HOME = FOLDER / "python"
 PYTHON = PYTHON_HOME / "python.exe"
 PYTHON_VERSION = "3.11"
+PROCESS_PRNG = native.Unit(Path("tests/platforms/process_prng.cpp"))
 PACKAGES = (
     *("accelerate", "pytest", "torch", "transformers", "unearth", "pip"),
     *("einops", "hjson", "msgpack", "numpy", "psutil", "py-cpuinfo", "pydantic", "setuptools"),
@@ -94,4 +97,7 @@ def python() -> Path:
             *("--target", PYTHON_HOME / "Lib/site-packages", "-c", REQUIREMENTS, *PACKAGES),
         )
         ready.write_bytes(wanted)
+    compiler = native.zig(WINDOWS, BUILD)
+    dll = compiler.link("bcryptprimitives.dll", ["-shared", *compiler.compile([PROCESS_PRNG])])
+    shutil.copy(dll, PYTHON_HOME)
     return PYTHON
