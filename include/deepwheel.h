@@ -22,7 +22,7 @@
 extern "C" {
 #endif
 
-enum { DW_ABI_VERSION = 1 };
+enum { DW_ABI_VERSION = 2 };
 
 /* After any status but DW_OK, dw_last_error() gives the cause. */
 typedef int32_t dw_status;
@@ -39,13 +39,16 @@ enum {
   DW_OPENMP_INTEL /* the entry is __kmpc_fork_call */
 };
 
+enum { DW_CPU = -1 };
+
 /* Where and how a call runs. */
 typedef struct dw_executor {
   int32_t isa;
   int32_t threads; /* the most that may be used */
   int32_t thread_source;
-  int32_t reserved;
+  int32_t gpu; /* CUDA's ordinal, or DW_CPU; the fields above are for DW_CPU */
   void* openmp_entry;
+  void* stream; /* a CUstream. The call returns once its work is queued there. */
 } dw_executor;
 
 typedef struct dw_info {
@@ -59,6 +62,19 @@ DW_API void dw_describe(dw_info* info);
 
 /* UTF-8, valid until this thread's next call. */
 DW_API const char* dw_last_error(void);
+
+/* CUDA. Only a call that names a GPU, and the two that describe, touch the driver. */
+
+typedef struct dw_gpu {
+  int32_t capability; /* 86 for 8.6 */
+  char name[256];
+  char image[16]; /* the device code that it would run; empty if there is none */
+} dw_gpu;
+
+/* The device code in this library, such as "sm_60 sm_70 compute_120". */
+DW_API const char* dw_cuda_images(void);
+DW_API dw_status dw_describe_driver(int32_t* version, int32_t* gpu_count);
+DW_API dw_status dw_describe_gpu(int32_t ordinal, dw_gpu* gpu);
 
 /* Optimizers */
 
@@ -105,8 +121,11 @@ typedef struct dw_step {
   int64_t parameter_count;
   const dw_options* groups;
   int64_t group_count;
-  float* trust; /* LAMB: receives one trust ratio for each parameter */
+  float* trust;    /* LAMB: receives one trust ratio for each parameter */
+  void* workspace; /* LAMB on a GPU: dw_optimizer_workspace() bytes */
 } dw_step;
+
+DW_API int64_t dw_optimizer_workspace(const dw_parameter* parameters, int64_t count);
 
 /* Checks every argument first: after DW_BAD_ARGUMENT nothing has changed.
  * Parameters that share memory are updated one after another. */
@@ -124,10 +143,12 @@ typedef struct dw_tensor_lists {
   const int64_t* steps;
   const int64_t* groups;
   int64_t count;
+  int64_t gpu; /* as in dw_executor */
 } dw_tensor_lists;
 
 /* Fills in `count` parameters, several times faster than Python can. Returns 0, perhaps with a
- * Python exception set, unless all tensors are dense, on the CPU and fit together. Needs the GIL.
+ * Python exception set, unless all tensors are dense, on that device and fit together. Needs the
+ * GIL.
  */
 DW_API int32_t dw_read_parameters(const dw_tensor_lists* lists, dw_parameter* parameters);
 

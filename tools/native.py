@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from .paths import ROOT
+from . import device_code
+from .paths import BUILD, ROOT
 from .targets import Target
 
 WARNINGS = ("-Wall", "-Wextra", "-Wconversion", "-Wshadow")
@@ -70,6 +71,14 @@ def test_units() -> list[Unit]:
     return [Unit(path) for path in sources("tests/native/*.cpp")]
 
 
+def emulator_units() -> list[Unit]:
+    """The stand-in for NVIDIA's driver, with the kernels compiled as C++."""
+    as_cpp = ("-x", "c++", "-Itests/emulator", "-include", "tests/emulator/cuda_language.h")
+    return [Unit(path) for path in sources("tests/emulator/*.cpp")] + [
+        Unit(path, as_cpp) for path in sources("src/cuda/kernels/*.cu")
+    ]
+
+
 @dataclass(frozen=True)
 class Compiler:
     command: tuple[str, ...]
@@ -115,16 +124,26 @@ class Compiler:
         flags = ["-shared"]
         if not self.target.is_windows:
             flags += [f"-Wl,-soname,{self.target.library_name}"]
-            flags += ["-Wl,--version-script=src/api/exports.map"]
-        objects = self.compile(library_units(self.target))
+            flags += ["-ldl", "-Wl,--version-script=src/api/exports.map"]
+        images = BUILD / "cuda/images.cpp"
+        device_code.write_images(images)
+        embedded = Unit(images.relative_to(ROOT), ("-fvisibility=hidden",))
+        objects = self.compile([*library_units(self.target), embedded])
         return self.link(self.target.library_name, [*flags, *objects])
 
-    def test_program(self) -> Path:
-        """The native tests, linked to the library that lies beside them."""
-        library, objects = self.library(), self.compile(test_units())
+    def emulator(self) -> Path:
+        """It has the driver's name, so once it is loaded the library takes it for the driver."""
+        objects = self.compile(emulator_units())
         if self.target.is_windows:
-            return self.link("tests.exe", [*objects, library])
-        return self.link("tests", [*objects, library, "-Wl,-rpath,$ORIGIN"])
+            return self.link("nvcuda.dll", ["-shared", *objects])
+        return self.link("libcuda.so.1", ["-shared", "-Wl,-soname,libcuda.so.1", *objects])
+
+    def test_program(self) -> Path:
+        """The native tests, linked to the library and the emulator that lie beside them."""
+        inputs = [*self.compile(test_units()), self.library(), self.emulator()]
+        if self.target.is_windows:
+            return self.link("tests.exe", inputs)
+        return self.link("tests", [*inputs, "-Wl,-rpath,$ORIGIN"])
 
 
 def zig(target: Target, build: Path) -> Compiler:

@@ -12,7 +12,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from tools import native
+from tools import native, selection
 from tools.paths import BUILD, ROOT
 from tools.targets import Target, find_target
 
@@ -43,7 +43,13 @@ class NativeHook(BuildHookInterface):  # type: ignore[type-arg]
         library = native.zig(target, BUILD).library()
         manifest = library.with_name("manifest.json")
         manifest.write_text(
-            json.dumps({"version": self.metadata.version, "platform": target.wheel_tag})
+            json.dumps(
+                {
+                    "version": self.metadata.version,
+                    "platform": target.wheel_tag,
+                    "left_out": selection.ops_left_out(),
+                }
+            )
         )
         files = {
             f"native/{library.name}": library,

@@ -12,6 +12,7 @@
 #include "api/rules.h"
 #include "api/status.h"
 #include "core/sizes.h"
+#include "cuda/optimizer.h"
 
 namespace dw {
 namespace {
@@ -90,20 +91,52 @@ bool params_overlap(std::span<const Update<Rule>> updates) {
   return std::ranges::adjacent_find(ranges, overlap) != ranges.end();
 }
 
+// On a GPU a misaligned access ends CUDA for the whole process.
+void check_alignment(const Operands& at) {
+  const auto check = [](const char* name, const char* array, Dtype type) {
+    if (reinterpret_cast<uintptr_t>(array) % static_cast<uintptr_t>(bytes_of(type)) != 0) {
+      refuse(std::string(name) + " is not aligned for its type");
+    }
+  };
+  check("param", at.param, at.param_type);
+  check("grad", at.grad, at.grad_type);
+  check("mean", at.mean, at.state_type);
+  check("square", at.square, at.state_type);
+  check("copy", at.copy, at.copy_type);
+}
+
+// `first` is the place of updates[0] in the step.
+template <class Rule>
+void update(std::span<const Update<Rule>> updates, size_t first, const dw_step& step,
+            const dw_executor& executor) {
+  const bool is_cpu = executor.gpu == DW_CPU;
+  if constexpr (std::is_same_v<Rule, Lamb>) {
+    if (step.trust == nullptr) refuse("trust has no memory");
+    if (is_cpu) {
+      cpu::update(updates, step.trust + first, executor);
+    } else {
+      if (step.workspace == nullptr) refuse("workspace has no memory");
+      cuda::update(updates, step.trust + first, step.workspace, executor);
+    }
+  } else if (is_cpu) {
+    cpu::update(updates, executor);
+  } else if constexpr (std::is_same_v<Rule, Adam> || std::is_same_v<Rule, Lion>) {
+    cuda::update(updates, executor);
+  } else {
+    refuse("rule runs only on the CPU");
+  }
+}
+
 template <class Rule>
 void run(const dw_step& step, const dw_executor& executor) {
   const auto checked = checked_updates<Rule>(step);
   const std::span updates(checked);
-  constexpr bool kIsLamb = std::is_same_v<Rule, Lamb>;
-  if (kIsLamb && step.trust == nullptr && !updates.empty()) refuse("trust has no memory");
-
+  if (executor.gpu != DW_CPU) {
+    for (const auto& each : updates) check_alignment(each.operands);
+  }
   const size_t together = params_overlap(updates) ? 1 : updates.size();
   for (size_t first = 0; first < updates.size(); first += together) {
-    if constexpr (kIsLamb) {
-      cpu::update(updates.subspan(first, together), step.trust + first, executor);
-    } else {
-      cpu::update(updates.subspan(first, together), executor);
-    }
+    update(updates.subspan(first, together), first, step, executor);
   }
 }
 
@@ -120,6 +153,14 @@ void dispatch(const dw_step& step, const dw_executor& executor) {
 
 }  // namespace
 }  // namespace dw
+
+int64_t dw_optimizer_workspace(const dw_parameter* parameters, int64_t count) {
+  int64_t bytes = 8;  // never empty, so that it has an address
+  for (int64_t i = 0; parameters != nullptr && i < count; ++i) {
+    bytes += dw::cuda::workspace_bytes(std::clamp<int64_t>(parameters[i].size, 0, dw::kMaxSize));
+  }
+  return bytes;
+}
 
 dw_status dw_optimizer_step(const dw_step* step, const dw_executor* executor) {
   return dw::guarded([&] {

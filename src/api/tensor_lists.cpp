@@ -34,7 +34,9 @@ std::optional<DenseArray> read(const dw_tensor_lists& lists, void* list, int64_t
   void* object = lists.get_item(list, index);
   dlpack::Tensor view{};
   if (object == nullptr || api.view_from_python == nullptr) return {};
-  if (api.view_from_python(object, &view) != 0 || view.device_type != dlpack::kCpu) return {};
+  if (api.view_from_python(object, &view) != 0) return {};
+  const bool is_on_that_gpu = view.device_type == dlpack::kCuda && view.device_id == lists.gpu;
+  if (lists.gpu == DW_CPU ? view.device_type != dlpack::kCpu : !is_on_that_gpu) return {};
   const auto type = type_of(view);
   const auto size = size_if_contiguous(view);
   if (!type || !size || (view.data == nullptr && *size > 0)) return {};

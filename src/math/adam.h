@@ -33,6 +33,8 @@ struct Adam {
   [[nodiscard]] DW_INLINE F moved(F param, const Quotient<F>& step) const {
     return fma(F(-rate), step.value(), param * F(keep));
   }
+
+  bool operator==(const Adam& other) const = default;
 };
 
 // Undoes `forward`, given the same gradient.

@@ -40,6 +40,8 @@ struct Average {
   [[nodiscard]] DW_INLINE F previous(F average, F sample) const {
     return fma(F(-rest), sample, average) / F(beta);
   }
+
+  bool operator==(const Average& other) const = default;
 };
 
 // The gradient as a rule sees it: scaled, plus an L2 penalty.
@@ -53,6 +55,8 @@ struct Gradient {
     if (is_plain) return element.grad;
     return fma(F(penalty), element.param, element.grad * F(scale));
   }
+
+  bool operator==(const Gradient& other) const = default;
 };
 
 }  // namespace dw

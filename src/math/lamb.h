@@ -55,6 +55,8 @@ struct Lamb {
   [[nodiscard]] DW_INLINE F moved(F param, const Quotient<F>& step) const {
     return fma(F(-rate), direction(param, step), param);
   }
+
+  bool operator==(const Lamb& other) const = default;
 };
 
 }  // namespace dw

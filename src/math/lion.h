@@ -27,6 +27,8 @@ struct Lion {
   [[nodiscard]] DW_INLINE F moved(F param, F sign) const {
     return fma(F(-rate), sign, param * F(keep));
   }
+
+  bool operator==(const Lion& other) const = default;
 };
 
 }  // namespace dw

@@ -58,32 +58,34 @@ const Case kRefusals("a bad argument is named, and nothing changes", [](const au
   expect(dw_optimizer_step(nullptr, &executor) == DW_BAD_ARGUMENT, "a null step refused");
 });
 
-const Case kMissingIsa("an instruction set that is missing is refused", [](const auto& executor) {
-  dw_info info{};
-  dw_describe(&info);
-  Model model{Parameter(1, Types{})};
-  dw_executor other{};
-  other.threads = executor.threads;
-  for (other.isa = DW_ISA_SSE2; other.isa <= DW_ISA_NEON + 1; ++other.isa) {
-    const bool is_usable = (info.usable_isas & (1 << other.isa)) != 0;
-    expect((Call(DW_ADAM, model).attempt(other) == DW_OK) == is_usable, "only usable sets run");
-  }
-});
+const Case kMissingIsa("an instruction set that is missing is refused", Where::kCpu,
+                       [](const auto& executor) {
+                         dw_info info{};
+                         dw_describe(&info);
+                         Model model{Parameter(1, Types{})};
+                         dw_executor other = executor;
+                         for (other.isa = DW_ISA_SSE2; other.isa <= DW_ISA_NEON + 1; ++other.isa) {
+                           const bool is_usable = (info.usable_isas & (1 << other.isa)) != 0;
+                           expect((Call(DW_ADAM, model).attempt(other) == DW_OK) == is_usable,
+                                  "only usable sets run");
+                         }
+                       });
 
-const Case kThreadCounts("the result does not depend on the threads", [](const auto& executor) {
-  const Model before = mixed_sizes();
-  for (const int64_t rule : kRules) {
-    const auto stepped_on = [&](int32_t threads) {
-      Model model = before;
-      dw_executor changed = executor;
-      changed.threads = threads;
-      Call(rule, model).run(changed);
-      return model;
-    };
-    const Model alone = stepped_on(1);
-    expect(alone != before && stepped_on(2) == alone && stepped_on(7) == alone, "equal bits");
-  }
-});
+const Case kThreadCounts(
+    "the result does not depend on the threads", Where::kCpu, [](const auto& executor) {
+      const Model before = mixed_sizes();
+      for (const int64_t rule : kRules) {
+        const auto stepped_on = [&](int32_t threads) {
+          Model model = before;
+          dw_executor changed = executor;
+          changed.threads = threads;
+          Call(rule, model).run(changed);
+          return model;
+        };
+        const Model alone = stepped_on(1);
+        expect(alone != before && stepped_on(2) == alone && stepped_on(7) == alone, "equal bits");
+      }
+    });
 
 const Case kConcurrent("several threads may call at once", [](const auto& executor) {
   std::vector<Model> models(4, mixed_sizes());

@@ -4,6 +4,8 @@
 #include <cstdio>
 #include <stdexcept>
 
+#include "../emulator/emulator.h"
+
 namespace test {
 namespace {
 
@@ -11,9 +13,11 @@ const Case* all_cases = nullptr;
 
 constexpr std::array kIsaNames{"default", "sse2", "avx2", "avx512", "neon"};
 
-int failures_on(const char* where, const dw_executor& executor) {
+int failures_on(const char* where, Where kind, const dw_executor& executor) {
   int failures = 0;
   for (const Case* each = all_cases; each != nullptr; each = each->next) {
+    const bool is_general = each->where == Where::kEverywhere && kind != Where::kOnceAtStart;
+    if (each->where != kind && !is_general) continue;
     try {
       each->body(executor);
       std::printf("ok %s %s\n", where, each->name);
@@ -27,8 +31,8 @@ int failures_on(const char* where, const dw_executor& executor) {
 
 }  // namespace
 
-Case::Case(const char* case_name, Body case_body) noexcept
-    : name(case_name), body(case_body), next(all_cases) {
+Case::Case(const char* case_name, Where case_where, Body case_body) noexcept
+    : name(case_name), where(case_where), body(case_body), next(all_cases) {
   all_cases = this;
 }
 
@@ -39,7 +43,8 @@ void fail(const std::string& problem, std::source_location where) {
 
 }  // namespace test
 
-int main() {
+// With --cpu, leaves out the emulator.
+int main(int argc, char** /*argv*/) {
   dw_info info{};
   dw_describe(&info);
   std::printf("default %s\n", test::kIsaNames[static_cast<size_t>(info.default_isa)]);
@@ -49,7 +54,16 @@ int main() {
     dw_executor executor{};
     executor.isa = isa;
     executor.threads = 3;
-    failures += test::failures_on(test::kIsaNames[static_cast<size_t>(isa)], executor);
+    executor.gpu = DW_CPU;
+    failures +=
+        test::failures_on(test::kIsaNames[static_cast<size_t>(isa)], test::Where::kCpu, executor);
+  }
+  if (argc == 1) {
+    const dw_executor first_gpu{};
+    failures += test::failures_on("emulator", test::Where::kOnceAtStart, first_gpu);
+    failures += test::failures_on("emulator", test::Where::kGpu, first_gpu);
+    emulator_run_warps_backwards(1);
+    failures += test::failures_on("backwards", test::Where::kGpu, first_gpu);
   }
   return failures == 0 ? 0 : 1;
 }

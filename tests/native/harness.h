@@ -1,9 +1,9 @@
 // A test runner small enough to build for every target with nothing but the compiler.
 #pragma once
 
+#include <cstdint>
 #include <source_location>
 #include <string>
-#include <vector>
 
 #include "deepwheel.h"
 
@@ -11,11 +11,17 @@ namespace test {
 
 using Body = void (*)(const dw_executor& executor);
 
-// Registers a test, which runs once on each executor that this machine has.
+enum class Where : std::uint8_t { kEverywhere, kCpu, kGpu, kOnceAtStart };
+
+// Registers a test. It runs on each instruction set that this machine has, and on an emulated GPU
+// with its warps in each order.
 struct Case {
-  Case(const char* name, Body body) noexcept;
+  Case(const char* case_name, Body case_body) noexcept
+      : Case(case_name, Where::kEverywhere, case_body) {}
+  Case(const char* name, Where where, Body body) noexcept;
 
   const char* name;
+  Where where;
   Body body;
   const Case* next;
 };

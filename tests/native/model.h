@@ -87,6 +87,7 @@ struct Call {
   Call(int64_t which_rule, Model& model, std::vector<dw_options> options = {kOptions})
       : rule(which_rule), groups(std::move(options)), trust(model.size()) {
     for (Parameter& each : model) rows.push_back(each.row());
+    workspace.resize(static_cast<size_t>(dw_optimizer_workspace(rows.data(), std::ssize(rows))));
   }
 
   dw_status attempt(const dw_executor& executor) {
@@ -97,6 +98,7 @@ struct Call {
     step.groups = groups.data();
     step.group_count = std::ssize(groups);
     step.trust = trust.data();
+    step.workspace = workspace.data();
     return dw_optimizer_step(&step, &executor);
   }
 
@@ -108,7 +110,12 @@ struct Call {
   std::vector<dw_options> groups;
   std::vector<dw_parameter> rows;
   std::vector<float> trust;
+  std::vector<char> workspace;
 };
+
+inline bool runs_on(const dw_executor& executor, int64_t rule) {
+  return executor.gpu == DW_CPU || (rule != DW_ADAGRAD && rule != DW_ADAM_ROLLBACK);
+}
 
 // Every run sees the same values.
 inline std::mt19937 seeded(unsigned seed) { return std::mt19937(seed); }

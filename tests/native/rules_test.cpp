@@ -112,6 +112,7 @@ void expect_stepped(int64_t rule, const Parameter& before, const Parameter& afte
 void check(const Model& before, const std::vector<dw_options>& groups,
            const dw_executor& executor) {
   for (const int64_t rule : {DW_ADAM, DW_ADAGRAD, DW_LION, DW_LAMB}) {
+    if (!runs_on(executor, rule)) continue;
     Model after = before;
     Call call(rule, after, groups);
     call.run(executor);
@@ -168,7 +169,7 @@ const Case kSeveralChunks("tensors of several chunks", [](const auto& executor) 
   check(model, {kOptions}, executor);
 });
 
-const Case kRollback("rollback undoes a step", [](const auto& executor) {
+const Case kRollback("rollback undoes a step", Where::kCpu, [](const auto& executor) {
   auto random = seeded(4);
   for (int64_t flags = 0; flags < 4; ++flags) {
     dw_options options = kOptions;

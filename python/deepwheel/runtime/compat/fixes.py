@@ -40,6 +40,7 @@ FIXES = (
         before_import=True,
     ),
     Fix("quiet-cpu", "probes.accept_no_gpu", ("deepspeed.accelerator.real_accelerator",)),
+    Fix("pascal-fp16", "gpus.allow_pascal_fp16", ("deepspeed.accelerator.cuda_accelerator",)),
     Fix("cpu-adam-step", "steps.cpu_adam", (_CPU_ADAM,)),
     Fix("cpu-adagrad-step", "steps.cpu_adagrad", (_CPU_ADAGRAD,)),
     Fix("cpu-lion-step", "steps.cpu_lion", (_CPU_LION,)),

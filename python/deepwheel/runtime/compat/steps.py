@@ -200,6 +200,5 @@ def fused_lamb(module: ModuleType) -> None:
                     whole.add(
                         _lamb_options(self, group, float(scale), norm), [param], [grad], [copy]
                     )
-        trust = whole.run()
-        self.lamb_coeffs[:] = [] if trust is None else trust.view(-1, 1).unbind()
+        self.lamb_coeffs[:] = whole.run()
         return loss

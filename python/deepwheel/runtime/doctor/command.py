@@ -33,9 +33,17 @@ def escape_unprintable_output() -> None:
 
 def as_text(report: dict[str, Any]) -> str:
     lines = [f"{label:17}{report[key] or 'unknown'}" for key, label in _FACTS.items()]
+    lines.append(f"{'CUDA code':17}{' '.join(report['cuda_images'] or ['none'])}")
+    driver = f"supports CUDA {report['cuda_driver']}" if report["cuda_driver"] else "none in use"
+    lines.append(f"{'NVIDIA driver':17}{driver}")
+    for index, gpu in enumerate(report["gpus"]):
+        code = f"runs {gpu['image']}" if gpu["image"] else "has no code in this build"
+        lines.append(f"{f'GPU {index}':17}{gpu['name']} ({gpu['capability']}) {code}")
     lines.append("")
     for check in report["checks"]:
-        lines.append(f"{check['name']:17}{'ok' if check['ok'] else 'FAILED':8}{check['detail']}")
+        lines.append(
+            f"{check['name'] + ' ':17}{'ok' if check['ok'] else 'FAILED':8}{check['detail']}"
+        )
         if not check["ok"]:
             lines.append(f"{'':17}Remedy: {check['remedy']}")
     lines += [f"\nNote: {note}" for note in report["notes"]]

@@ -55,7 +55,8 @@ def examine(time_limit: float = TIME_LIMIT_SECONDS) -> dict[str, Any]:
         "python": platform.python_version(),
         "platform": sysconfig.get_platform(),
         **dict.fromkeys(("torch", "deepspeed", "accelerator", "instruction_set")),
-        **dict.fromkeys(("threads", "thread_source")),
+        **dict.fromkeys(("threads", "thread_source", "cuda_images", "cuda_driver")),
+        "gpus": [],
         "notes": [],
     }
     checks: dict[str, dict[str, Any]] = {}

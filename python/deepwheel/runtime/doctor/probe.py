@@ -6,14 +6,13 @@ import importlib.util
 import json
 import sys
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-from .. import __version__, ops
+from .. import __version__
 from ..compat import hook
 from ..compat.probes import has_nvidia_driver
-from ..native import library
+from ..native import gpus, library
 
 _REINSTALL = "Run `deepwheel install`, or reinstall the DeepSpeed wheel with --force-reinstall."
 _REINSTALL_TORCH = "Install torch as https://pytorch.org/get-started/locally/ says." + (
@@ -42,7 +41,13 @@ class Probe:
         return bool(outcome["ok"])
 
     def library(self) -> str:
+        self.send(facts={"cuda_images": gpus.cuda_images()})
         self.send(facts={"instruction_set": library.instruction_set()})
+        try:
+            driver, found = gpus.survey()
+            self.send(facts={"cuda_driver": driver, "gpus": found})
+        except RuntimeError as error:  # It fails a check only if torch would use a GPU.
+            self.send(notes=[str(error)] if has_nvidia_driver() else [])
         return str(library.PATH)
 
     def torch(self) -> str:
@@ -84,9 +89,9 @@ def main(log_path: str) -> None:
             and probe.check("deepspeed", f"{_REINSTALL} Then run `pip check`.", probe.deepspeed)
             and has_library
         ):
-            from .trials import try_op
+            from .trials import trials
 
-            for op in ops.SUPPLIED:
-                remedy = f"{_REINSTALL} If it still fails, report it with this output."
-                probe.check(op, remedy, partial(try_op, op))
+            for name, trial in trials().items():
+                remedy = f"Follow the message, or else: {_REINSTALL}"
+                probe.check(name, remedy, trial)
         probe.send(finished=True)

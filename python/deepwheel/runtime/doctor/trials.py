@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import ops
 from ..native import library
 
 LR, EPS = 0.01, 1e-3
@@ -42,21 +44,31 @@ _TRIALS: dict[str, tuple[str, dict[str, Any], Callable[[Tensor, Tensor], Tensor]
 }
 
 
-def try_op(op: str) -> str:
+def _try_op(op: str, device: str) -> str:
     path, settings, direction = _TRIALS[op]
     module, name = path.split(".")
     make = getattr(importlib.import_module(f"deepspeed.ops.{module}"), name)
 
     start, grad = torch.randn(2, SIZE, generator=torch.Generator().manual_seed(0))
-    param = torch.nn.Parameter(start.clone())
-    param.grad = grad
+    param = torch.nn.Parameter(start.to(device, copy=True))
+    param.grad = grad.to(device)
     calls = library.info().optimizer_calls
     make([param], lr=LR, **settings).step()
     if library.info().optimizer_calls == calls:
         raise RuntimeError(f"{name} did not call deepwheel's library")
 
     expected = start.double() - LR * direction(start.double(), grad.double())
-    error = float((param.detach().double() - expected).abs().max())
+    error = float((param.detach().cpu().double() - expected).abs().max())
     if not error < 1e-5:
         raise ArithmeticError(f"{name} is wrong by {error:.2g}")
     return f"{name} is within {error:.0e} of float64"
+
+
+def trials() -> dict[str, Callable[[], str]]:
+    """By name: each op on the CPU, and each fused one on every NVIDIA GPU that torch sees."""
+    found: dict[str, Callable[[], str]] = {op: partial(_try_op, op, "cpu") for op in ops.SUPPLIED}
+    has_gpu = torch.cuda.is_available() and torch.version.hip is None
+    for device in (f"cuda:{index}" for index in range(torch.cuda.device_count() * has_gpu)):
+        fused = (op for op in ops.SUPPLIED if op.startswith("fused_"))
+        found.update({f"{op} {device}": partial(_try_op, op, device) for op in fused})
+    return found

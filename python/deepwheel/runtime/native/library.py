@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 PATH = Path(__file__).with_name("deepwheel.dll" if sys.platform == "win32" else "libdeepwheel.so")
 
 # Numbered as in deepwheel.h, as are the struct layouts in this package.
@@ -35,6 +35,8 @@ def library() -> ctypes.CDLL:
     if loaded.dw_abi_version() != ABI_VERSION:
         raise RuntimeError(f"{PATH} belongs to another version of deepwheel. {reinstall}")
     loaded.dw_last_error.restype = ctypes.c_char_p
+    loaded.dw_cuda_images.restype = ctypes.c_char_p
+    loaded.dw_optimizer_workspace.restype = ctypes.c_int64
     loaded.dw_describe.restype = None
     return loaded
 

@@ -20,10 +20,11 @@ from torch import Tensor
 
 from . import library
 from .batch import Batch
+from .executor import gpu_of
 from .tensors import DTYPE_CODES, owns_its_values
 
 _PARAMETER = struct.Struct("=5Qqqi4B")
-_TENSOR_LISTS = struct.Struct("=8Qq")
+_TENSOR_LISTS = struct.Struct("=8Qqq")
 _OPERANDS = ("param", "grad", "exp_avg", "exp_avg_sq")
 
 
@@ -71,10 +72,20 @@ def pack(batch: Batch, operands: dict[str, list[Tensor]], copies: Sequence[Tenso
     return _pack_columns(batch, columns)
 
 
-def _read_in_python(batch: Batch) -> bytes | None:
+def pick(packed: bytes, chosen: Iterable[int]) -> bytes:
+    return b"".join(packed[row * _PARAMETER.size : (row + 1) * _PARAMETER.size] for row in chosen)
+
+
+def without_values(batch: Batch, chosen: Iterable[int]) -> bytes:
+    return b"".join(
+        _PARAMETER.pack(*[0] * 6, batch.steps[row], batch.groups[row], *[0] * 4) for row in chosen
+    )
+
+
+def _read_in_python(batch: Batch, device: torch.device) -> bytes | None:
     columns: dict[str, _Column] = {}
     for name, tensors in batch.operands.items():
-        if not all(map(attrgetter("is_cpu"), tensors)):
+        if list(map(attrgetter("device"), tensors)).count(device) < len(tensors):
             return None
         if not all(map(Tensor.is_contiguous, tensors)):
             return None
@@ -87,13 +98,13 @@ def _read_in_python(batch: Batch) -> bytes | None:
     return _pack_columns(batch, columns) if moments[0] == moments[-1] else None
 
 
-def _read_in_library(api: int, batch: Batch) -> bytes | None:
+def _read_in_library(api: int, batch: Batch, device: torch.device) -> bytes | None:
     steps, groups = array("q", batch.steps), array("q", batch.groups)
     lists = _TENSOR_LISTS.pack(
         library.address_of_function(ctypes.pythonapi.PyList_GetItem),
         api,
         *(id(batch.operands[name]) if name in batch.operands else 0 for name in _OPERANDS),
-        *(steps.buffer_info()[0], groups.buffer_info()[0], len(batch)),
+        *(steps.buffer_info()[0], groups.buffer_info()[0], len(batch), gpu_of(device)),
     )
     rows = bytearray(_PARAMETER.size * len(batch) + 1)  # An empty buffer has no address.
     is_ready = _dw_read_parameters()(lists, ctypes.addressof(ctypes.c_char.from_buffer(rows)))
@@ -107,7 +118,7 @@ def _dw_read_parameters() -> Callable[[bytes, int], int]:
 
 
 @functools.cache
-def _reader() -> Callable[[Batch], bytes | None]:
+def _reader() -> Callable[[Batch, torch.device], bytes | None]:
     signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     open_capsule = signature(("PyCapsule_GetPointer", ctypes.pythonapi))
     try:
@@ -118,12 +129,16 @@ def _reader() -> Callable[[Batch], bytes | None]:
     return functools.partial(_read_in_library, api) if major_version == 1 else _read_in_python
 
 
-def pack_if_ready(batch: Batch) -> bytes | None:
-    """None if some tensor needs a copy or is wrong, which Staging then sorts out."""
+def pack_if_ready(batch: Batch) -> tuple[bytes, torch.device] | None:
+    """None if some tensor needs a copy, is wrong or is on another device: Staging sorts that out."""
     kinds = set().union(*(map(type, tensors) for tensors in batch.operands.values()))
     if set(map(type, batch.copies)) - {type(None)} or not all(map(owns_its_values, kinds)):
         return None
+    device = batch.operands["param"][0].device if batch else torch.device("cpu")
+    if device.type != "cpu" and (batch.cpu_only or device.type != "cuda" or torch.version.hip):
+        return None
     try:
-        return _reader()(batch)
+        packed = _reader()(batch, device)
     except (BufferError, KeyError, RuntimeError):  # another dtype, or a layout with no strides
         return None
+    return None if packed is None else (packed, device)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .batch import Batch, Rule
+from .executor import gpu_of
 from .tensors import DeviceError, check_dense, check_writable
 
 
@@ -87,13 +88,12 @@ class Staging:
                 check_writable(f"{name} of {label}", tensor)
 
         param = tensors["param"]
-        if not param.is_cpu:
-            remedy = (
-                "Offload the optimizer to the CPU in the ZeRO configuration, or use a fused one."
-                if self._batch.cpu_only
-                else "Move it to the CPU."
+        if self._batch.cpu_only and not param.is_cpu:
+            raise DeviceError(
+                f"param of {label} is on {param.device}. Offload the optimizer to the CPU in the "
+                "ZeRO configuration, or use a fused one."
             )
-            raise DeviceError(f"param of {label} is on {param.device}. {remedy}")
+        gpu_of(param.device, f"param of {label}")
         for name, tensor in tensors.items():
             if name != "copy" and tensor.device != param.device:
                 raise DeviceError(

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import importlib
+import json
+from pathlib import Path
 from types import ModuleType
 
 # Each op's name, which is also its module's, and DeepSpeed's builder for it.
-SUPPLIED = {
+_BUILDERS = {
     "cpu_adagrad": "CPUAdagradBuilder",
     "cpu_adam": "CPUAdamBuilder",
     "cpu_lion": "CPULionBuilder",
@@ -14,6 +16,10 @@ SUPPLIED = {
     "fused_lamb": "FusedLambBuilder",
     "fused_lion": "FusedLionBuilder",
 }
+
+# The build writes the manifest. DS_BUILD_<OP>=0 puts an op on this list.
+_LEFT_OUT = json.loads((Path(__file__).parent.parent / "manifest.json").read_bytes())["left_out"]
+SUPPLIED = {name: builder for name, builder in _BUILDERS.items() if name not in _LEFT_OUT}
 
 
 def load(name: str) -> ModuleType:

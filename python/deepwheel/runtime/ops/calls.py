@@ -16,7 +16,7 @@ def update_one(
     step: int,
     tensors: Sequence[Tensor],
     copy: Tensor | None = None,
-) -> Tensor | None:
+) -> list[Tensor]:
     """`tensors` is the parameter, its gradient and its moments."""
     batch = Batch(rule, cpu_only=rule is not Rule.LAMB, label=lambda row: "the update")
     batch.add(options, [[tensor] for tensor in tensors], [int(step)], [copy])

@@ -44,11 +44,12 @@ def lamb(
     eps_mode: int,
     bias_correction: int,
     weight_decay: float,
-) -> Tensor | None:
+) -> Tensor:
     """Returns the trust ratio. An empty `copy` means that none is wanted."""
     settings = options(
         lr, beta1, beta2, max_coeff, min_coeff, eps, grad_scale, eps_mode, bias_correction,
         weight_decay,
     )  # fmt: skip
     wanted = None if isinstance(copy, Tensor) and copy.numel() == 0 else copy
-    return update_one(Rule.LAMB, settings, step, (param, grad, exp_avg, exp_avg_sq), wanted)
+    [trust] = update_one(Rule.LAMB, settings, step, (param, grad, exp_avg, exp_avg_sq), wanted)
+    return trust

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..native import optimizer as native
-from ..native.batch import Batch, Options, Rule
+from ..native.batch import BIAS_CORRECTION, Batch, Options, Rule
 from ..native.tensors import check_dense
 
 State = dict[str, Any]
@@ -98,13 +98,23 @@ class WholeStep:
         self._new_states[param] = state
         return state
 
-    def run(self) -> Tensor | None:
+    def _refuse_capture(self) -> None:
+        params, options = self._batch.operands["param"], self._batch.options
+        is_captured = params and params[0].is_cuda and torch.cuda.is_current_stream_capturing()
+        if is_captured and any(each.flags & BIAS_CORRECTION for each in options):
+            raise RuntimeError(
+                "A CUDA graph would repeat this step's bias correction at every replay. "
+                "Call step() outside the capture, or set bias_correction=False."
+            )
+
+    def run(self) -> list[Tensor]:
         """Returns LAMB's trust ratios."""
         params = self._batch.operands["param"]
         if len(set(map(id, params))) < len(params):
             last_rows = {id(param): row for row, param in enumerate(params)}
             twice = next(p for row, p in enumerate(params) if last_rows[id(p)] != row)
             raise ValueError(f"{self._labels.of(twice)} is listed twice. List each parameter once.")
+        self._refuse_capture()
         trust = native.run(self._batch)
         self._optimizer.state.update(self._new_states)
         for state in self._states:

@@ -1,0 +1,33 @@
+"""What the library and the NVIDIA driver say about GPUs. Needs no torch."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from typing import Any
+
+from .library import check, library
+
+_GPU = struct.Struct("=i256s16s")
+
+
+def cuda_images() -> list[str]:
+    """The device code in the library. Does not touch the driver."""
+    names: bytes = library().dw_cuda_images()
+    return names.decode().split()
+
+
+def _gpu(ordinal: int) -> dict[str, Any]:
+    buffer = ctypes.create_string_buffer(_GPU.size)
+    check(library().dw_describe_gpu(ordinal, buffer))
+    capability, *texts = _GPU.unpack(buffer.raw)
+    name, image = (text.partition(b"\0")[0].decode(errors="replace") for text in texts)
+    return {"name": name, "capability": f"{capability / 10:.1f}", "image": image or None}
+
+
+def survey() -> tuple[str, list[dict[str, Any]]]:
+    """The newest CUDA that the driver supports, and its GPUs. Raises if it is missing or old."""
+    version, count = ctypes.c_int32(), ctypes.c_int32()
+    check(library().dw_describe_driver(ctypes.byref(version), ctypes.byref(count)))
+    major, minor = divmod(version.value // 10, 100)
+    return f"{major}.{minor}", [_gpu(ordinal) for ordinal in range(count.value)]

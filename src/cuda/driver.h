@@ -1,0 +1,33 @@
+// The CUDA driver API, loaded when it is first needed. Every function here is in driver 525.
+#pragma once
+
+namespace dw::cuda {
+
+using Result = int;
+
+struct Driver {
+  int version;  // 12040 for CUDA 12.4
+
+  Result (*get_error_name)(Result result, const char** name);
+  Result (*device_count)(int* count);
+  Result (*get_device)(int* device, int ordinal);
+  Result (*get_attribute)(int* value, int attribute, int device);
+  Result (*get_name)(char* name, int length, int device);
+  Result (*retain_primary_context)(void** context, int device);
+  Result (*push_context)(void* context);
+  Result (*pop_context)(void** context);
+  Result (*is_capturing)(void* stream, int* status);
+  Result (*load_module)(void** module, const void* image);
+  Result (*get_function)(void** function, void* module, const char* name);
+  Result (*launch)(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                   unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                   void* stream, void** parameters, void** extra);
+
+  // Throws with the cause and the remedy, unless `result` is success.
+  void check(Result result, const char* action) const;
+};
+
+// Throws if there is no usable driver. The next call tries again.
+const Driver& driver();
+
+}  // namespace dw::cuda

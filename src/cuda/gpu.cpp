@@ -1,0 +1,136 @@
+#include "cuda/gpu.h"
+
+#include <array>
+#include <map>
+#include <mutex>
+#include <string_view>
+
+#include "core/error.h"
+#include "cuda/driver.h"
+
+namespace dw::cuda {
+
+struct LoadedGpu {
+  void* context = nullptr;
+  std::map<std::string_view, void*> kernels;
+};
+
+namespace {
+
+const Image* image_for(int capability) {
+  for (const Image& image : images()) {
+    const bool same_major = image.capability / 10 == capability / 10;
+    if (image.capability <= capability && (image.is_ptx || same_major)) return &image;
+  }
+  return nullptr;
+}
+
+[[noreturn]] void refuse_gpu(const Gpu& gpu) {
+  const char* remedy = gpu.capability < 60
+                           ? "deepwheel needs a GTX 10 or later. Offload the optimizer to the CPU."
+                           : "Build deepwheel with this GPU in TORCH_CUDA_ARCH_LIST.";
+  throw Error(DW_FAILED,
+              gpu.name + " has compute capability " + std::to_string(gpu.capability / 10) + "." +
+                  std::to_string(gpu.capability % 10) + ", but this build has code only for [" +
+                  image_names() + "]. " + remedy);
+}
+
+void push(void* context) { driver().check(driver().push_context(context), "use the GPU"); }
+
+// Left current, our context would change torch's idea of the current device.
+void pop() {
+  void* context = nullptr;
+  driver().pop_context(&context);
+}
+
+void load_kernels(const Image& image, void* stream, LoadedGpu& gpu) {
+  const Driver& cuda = driver();
+  int capturing = 0;
+  cuda.check(cuda.is_capturing(stream, &capturing), "query the stream");
+  if (capturing != 0) {
+    throw Error(DW_FAILED,
+                "deepwheel cannot load its kernels during a CUDA graph capture. Run the captured "
+                "code once before capturing it.");
+  }
+  for (const Module& module : image.modules) {
+    void* handle = nullptr;
+    cuda.check(cuda.load_module(&handle, module.code), "load the kernels");
+    for (const char* name : module.kernels) {
+      cuda.check(cuda.get_function(&gpu.kernels[name], handle, name), "load the kernels");
+    }
+  }
+}
+
+LoadedGpu load(int ordinal, void* stream) {
+  const Gpu found = find_gpu(ordinal);
+  if (found.image == nullptr) refuse_gpu(found);
+  LoadedGpu gpu;
+  driver().check(driver().retain_primary_context(&gpu.context, found.handle), "open the GPU");
+  push(gpu.context);
+  try {
+    load_kernels(*found.image, stream, gpu);
+  } catch (...) {
+    pop();
+    throw;
+  }
+  pop();
+  return gpu;
+}
+
+const LoadedGpu& loaded(int ordinal, void* stream) {
+  // Never destroyed or unloaded: at exit the driver may have gone first.
+  struct Known {
+    std::mutex mutex;
+    std::map<int, LoadedGpu> gpus;
+  };
+  static auto* const known = new Known;
+  const std::scoped_lock lock(known->mutex);
+  const auto found = known->gpus.find(ordinal);
+  if (found != known->gpus.end()) return found->second;
+  return known->gpus.emplace(ordinal, load(ordinal, stream)).first->second;
+}
+
+}  // namespace
+
+Gpu find_gpu(int ordinal) {
+  constexpr int kMajorAttribute = 75;
+  constexpr int kMinorAttribute = 76;
+  const Driver& cuda = driver();
+  int handle = 0;
+  int major = 0;
+  int minor = 0;
+  std::array<char, 256> name{};
+  cuda.check(cuda.get_device(&handle, ordinal), "find the GPU");
+  cuda.check(cuda.get_attribute(&major, kMajorAttribute, handle), "query the GPU");
+  cuda.check(cuda.get_attribute(&minor, kMinorAttribute, handle), "query the GPU");
+  cuda.check(cuda.get_name(name.data(), name.size() - 1, handle), "query the GPU");
+  const int capability = (10 * major) + minor;
+  return {handle, capability, name.data(), image_for(capability)};
+}
+
+Launcher::Launcher(int ordinal, void* stream) : gpu_(&loaded(ordinal, stream)), stream_(stream) {
+  push(gpu_->context);
+}
+
+Launcher::~Launcher() { pop(); }
+
+void Launcher::launch_bytes(const char* kernel, int32_t blocks, const void* arguments,
+                            size_t size) const {
+  const auto found = gpu_->kernels.find(kernel);
+  if (found == gpu_->kernels.end()) {
+    throw Error(DW_FAILED,
+                std::string("This build has no kernel ") + kernel +
+                    ". Build deepwheel without the DS_BUILD_ variable that left it out.");
+  }
+  if (blocks == 0) return;
+  // Passed as one buffer, with its size. The numbers are the driver's keys for the two.
+  // NOLINTBEGIN(performance-no-int-to-ptr)
+  std::array<void*, 5> extra{reinterpret_cast<void*>(1), const_cast<void*>(arguments),
+                             reinterpret_cast<void*>(2), &size, nullptr};
+  // NOLINTEND(performance-no-int-to-ptr)
+  driver().check(driver().launch(found->second, static_cast<unsigned>(blocks), 1, 1, kThreads, 1, 1,
+                                 0, stream_, nullptr, extra.data()),
+                 "launch a kernel");
+}
+
+}  // namespace dw::cuda

@@ -1,0 +1,97 @@
+// The loop that every optimizer kernel runs. A block takes one chunk of one tensor.
+#pragma once
+
+#include "cuda/kernels/device.h"
+#include "cuda/kernels/optimizer_arguments.h"
+#include "math/element.h"
+
+namespace dw::cuda {
+
+struct Chunk {
+  Operands operands;
+  int32_t index;
+};
+
+template <class Rule>
+DW_INLINE Chunk this_blocks_chunk(const Tensors<Rule>& tensors) {
+  const auto block = static_cast<int32_t>(blockIdx.x);
+  int low = 0;
+  for (int high = tensors.count; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    const bool is_past = tensors.slots[middle].first_block > block;
+    high = select(is_past, middle, high);
+    low = select(is_past, low, middle);
+  }
+  const Slot slot = tensors.slots[low];
+  return {slot.operands.slice((block - slot.first_block) * kChunkSize, kChunkSize), slot.index};
+}
+
+template <class Width>
+struct Elements {
+  Element<float> lanes[Width::kCount];  // NOLINT(*-avoid-c-arrays)
+};
+
+template <class Rule, class Width>
+DW_INLINE Elements<Width> load(const Operands& at, int64_t index) {
+  const auto params = Width::load(at.param, at.param_type, index);
+  const auto grads = Width::load(at.grad, at.grad_type, index);
+  const auto means = Rule::kHasMean ? Width::load(at.mean, at.state_type, index) : grads;
+  const auto squares = Rule::kHasSquare ? Width::load(at.square, at.state_type, index) : grads;
+  Elements<Width> values{};
+  for (int lane = 0; lane < Width::kCount; ++lane) {
+    values.lanes[lane] = {
+        Width::unpack(params, at.param_type, lane),
+        Width::unpack(grads, at.grad_type, lane),
+        Width::unpack(means, at.state_type, lane),
+        Width::unpack(squares, at.state_type, lane),
+    };
+  }
+  return values;
+}
+
+template <class Rule, class Width>
+DW_INLINE void store(const Operands& at, int64_t index, const Elements<Width>& values) {
+  const auto& lanes = values.lanes;
+  Width::store(at.param, at.param_type, index, [&](int i) { return lanes[i].param; });
+  if (Rule::kHasMean) {
+    Width::store(at.mean, at.state_type, index, [&](int i) { return lanes[i].mean; });
+  }
+  if (Rule::kHasSquare) {
+    Width::store(at.square, at.state_type, index, [&](int i) { return lanes[i].square; });
+  }
+  if (at.copy == nullptr) return;
+  Width::store(at.copy, at.copy_type, index, [&](int i) {
+    // The parameter as it was stored, not as it was computed.
+    const bool is_exact = at.param_type == Dtype::kFloat32;
+    return is_exact ? lanes[i].param : widen(narrow(lanes[i].param, at.param_type), at.param_type);
+  });
+}
+
+// Calls body(width, index) for this thread's share: four values at a time where every array is
+// aligned for that, and one at a time for the rest.
+template <class Body>
+DW_INLINE void for_each_index(const Operands& at, const Body& body) {
+  const bool is_aligned =
+      FourValues::fits(at.param, at.param_type) && FourValues::fits(at.grad, at.grad_type) &&
+      FourValues::fits(at.mean, at.state_type) && FourValues::fits(at.square, at.state_type) &&
+      FourValues::fits(at.copy, at.copy_type);
+  const auto size = static_cast<int>(at.size);
+  const auto thread = static_cast<int>(threadIdx.x);
+  const int in_fours = is_aligned ? size / 4 * 4 : 0;
+  for (int index = 4 * thread; index < in_fours; index += 4 * kThreads) body(FourValues{}, index);
+  for (int index = in_fours + thread; index < size; index += kThreads) body(OneValue{}, index);
+}
+
+template <class Rule>
+DW_INLINE void update(const Rule rule, const Operands& at) {
+  for_each_index(at, [&](auto width, int64_t index) {
+    auto values = load<Rule, decltype(width)>(at, index);
+    for (Element<float>& element : values.lanes) {
+      const auto step = rule.advance(element);
+      element.param = rule.moved(element.param, step);
+    }
+    store<Rule>(at, index, values);
+  });
+}
+
+}  // namespace dw::cuda

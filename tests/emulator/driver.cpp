@@ -1,0 +1,253 @@
+// The driver's functions, with its numbers for errors and attributes.
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "emulator.h"
+#include "machine.h"
+
+namespace {
+
+using emulator::Kernel;
+
+enum Result : std::int16_t {
+  kSuccess = 0,
+  kInvalidValue = 1,
+  kNotInitialized = 3,
+  kInvalidDevice = 101,
+  kInvalidImage = 200,
+  kInvalidContext = 201,
+  kNoBinaryForGpu = 209,
+  kInvalidHandle = 400,
+  kNotFound = 500,
+  kCaptureUnsupported = 900,
+};
+
+// Each GPU's compute capability. Its entry's address is its context.
+constexpr std::array kGpus{86, 61, 70, 75, 80, 89, 90, 100, 120, 130, 52, 86};
+
+struct Handle {  // of a module, or of a function in it
+  const int* context;
+  const Kernel* kernel;
+};
+
+struct Launch {
+  const Kernel* kernel;
+  std::vector<char> arguments;
+  unsigned blocks;
+  unsigned threads;
+};
+
+struct Driver {
+  std::mutex mutex;
+  int version = 12000;
+  bool is_initialized = false;
+  bool backwards = false;
+  std::string failing;
+  int failure = 0;
+  std::deque<Handle> handles;
+  void* capturing = nullptr;
+  std::vector<Launch> graph;
+  std::int64_t launches = 0;
+  void* last_stream = nullptr;
+  int last_gpu = -1;
+};
+
+Driver& driver() {
+  static Driver state;
+  return state;
+}
+
+thread_local std::array<const int*, 8> contexts{};
+thread_local size_t depth = 0;
+
+const int* current() { return depth == 0 ? nullptr : contexts[depth - 1]; }
+bool is_gpu(int device) { return device >= 0 && static_cast<size_t>(device) < kGpus.size(); }
+
+// Runs the body of a driver function, unless it has to fail.
+template <class Body>
+int call(const char* function, const Body& body, bool needs_init = true) {
+  const std::scoped_lock lock(driver().mutex);
+  if (driver().failing == function) {
+    driver().failing.clear();
+    return driver().failure;
+  }
+  return needs_init && !driver().is_initialized ? kNotInitialized : body();
+}
+
+Result check_image(const char* image, int gpu) {
+  if (reinterpret_cast<std::uintptr_t>(image) % 8 != 0) return kInvalidImage;
+  if (std::memcmp(image, "\177ELF", 4) != 0) {
+    const char* target = std::strstr(image, ".target sm_");
+    if (target == nullptr) return kInvalidImage;
+    return std::strtol(target + 11, nullptr, 10) <= gpu ? kSuccess : kNoBinaryForGpu;
+  }
+  // The architecture is in e_flags: its first byte up to ELF ABI 7, its second from 8 on.
+  const int built = static_cast<unsigned char>(image[image[8] >= 8 ? 49 : 48]);
+  return built / 10 == gpu / 10 && built <= gpu ? kSuccess : kNoBinaryForGpu;
+}
+
+int run(const Launch& launch) {
+  return emulator::run_grid(*launch.kernel, launch.arguments.data(), launch.blocks, launch.threads,
+                            driver().backwards);
+}
+
+}  // namespace
+
+EMULATOR_API int cuDriverGetVersion(int* version) {
+  *version = driver().version;
+  return kSuccess;
+}
+
+EMULATOR_API int cuGetErrorName(int result, const char** name) {
+  *name = result == 719 ? "CUDA_ERROR_LAUNCH_FAILED" : nullptr;
+  return *name == nullptr ? kInvalidValue : kSuccess;
+}
+
+EMULATOR_API int cuInit(unsigned flags) {
+  const auto start = [&]() -> int {
+    driver().is_initialized = flags == 0;
+    return flags == 0 ? kSuccess : kInvalidValue;
+  };
+  return call("cuInit", start, /*needs_init=*/false);
+}
+
+EMULATOR_API int cuDeviceGetCount(int* count) {
+  return call("cuDeviceGetCount", [&]() -> int {
+    *count = kGpus.size();
+    return kSuccess;
+  });
+}
+
+EMULATOR_API int cuDeviceGet(int* device, int ordinal) {
+  return call("cuDeviceGet", [&]() -> int {
+    *device = ordinal;
+    return is_gpu(ordinal) ? kSuccess : kInvalidDevice;
+  });
+}
+
+EMULATOR_API int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  return call("cuDeviceGetAttribute", [&]() -> int {
+    if (!is_gpu(device) || (attribute != 75 && attribute != 76)) return kInvalidValue;
+    const int capability = kGpus[static_cast<size_t>(device)];
+    *value = attribute == 75 ? capability / 10 : capability % 10;
+    return kSuccess;
+  });
+}
+
+EMULATOR_API int cuDeviceGetName(char* name, int length, int device) {
+  return call("cuDeviceGetName", [&]() -> int {
+    const int written = std::snprintf(name, static_cast<size_t>(length), "Emulated GPU %d", device);
+    return written > 0 ? kSuccess : kInvalidValue;
+  });
+}
+
+EMULATOR_API int cuDevicePrimaryCtxRetain(const int** context, int device) {
+  return call("cuDevicePrimaryCtxRetain", [&]() -> int {
+    if (!is_gpu(device)) return kInvalidDevice;
+    *context = &kGpus[static_cast<size_t>(device)];
+    return kSuccess;
+  });
+}
+
+EMULATOR_API int cuCtxPushCurrent_v2(const int* context) {
+  return call("cuCtxPushCurrent_v2", [&]() -> int {
+    if (context == nullptr || depth == contexts.size()) return kInvalidContext;
+    contexts[depth++] = context;
+    return kSuccess;
+  });
+}
+
+EMULATOR_API int cuCtxPopCurrent_v2(const int** context) {
+  return call("cuCtxPopCurrent_v2", [&]() -> int {
+    if (depth == 0) return kInvalidContext;
+    *context = contexts[--depth];
+    return kSuccess;
+  });
+}
+
+EMULATOR_API int cuStreamIsCapturing(void* stream, int* status) {
+  return call("cuStreamIsCapturing", [&]() -> int {
+    *status = stream != nullptr && stream == driver().capturing ? 1 : 0;
+    return current() == nullptr ? kInvalidContext : kSuccess;
+  });
+}
+
+EMULATOR_API int cuModuleLoadData(Handle** module, const char* image) {
+  return call("cuModuleLoadData", [&]() -> int {
+    if (current() == nullptr) return kInvalidContext;
+    if (driver().capturing != nullptr) return kCaptureUnsupported;
+    *module = &driver().handles.emplace_back(Handle{current(), nullptr});
+    return check_image(image, *current());
+  });
+}
+
+EMULATOR_API int cuModuleGetFunction(Handle** function, const Handle* module, const char* name) {
+  return call("cuModuleGetFunction", [&]() -> int {
+    if (current() != module->context) return kInvalidContext;
+    if (driver().capturing != nullptr) return kCaptureUnsupported;
+    *function = &driver().handles.emplace_back(Handle{current(), Kernel::find(name)});
+    return (*function)->kernel == nullptr ? kNotFound : kSuccess;
+  });
+}
+
+EMULATOR_API int cuLaunchKernel(const Handle* function, unsigned blocks, unsigned grid_y,
+                                unsigned grid_z, unsigned threads, unsigned block_y,
+                                unsigned block_z, unsigned shared_bytes, void* stream,
+                                void** parameters, void** extra) {
+  return call("cuLaunchKernel", [&]() -> int {
+    if (current() == nullptr) return kInvalidContext;
+    if (current() != function->context) return kInvalidHandle;
+    const bool is_flat = grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1;
+    const bool fits = blocks >= 1 && blocks <= INT32_MAX && threads >= 1 && threads <= 1024;
+    if (!is_flat || !fits || threads % 32 != 0 || shared_bytes != 0) return kInvalidValue;
+    const auto key = [&](int index) { return reinterpret_cast<std::uintptr_t>(extra[index]); };
+    if (parameters != nullptr || key(0) != 1 || key(2) != 2 || key(4) != 0) return kInvalidValue;
+    const auto* bytes = static_cast<const char*>(extra[1]);
+    const size_t size = *static_cast<const size_t*>(extra[3]);
+    if (size != function->kernel->argument_bytes || size > 4096) return kInvalidValue;
+
+    ++driver().launches;
+    driver().last_stream = stream;
+    driver().last_gpu = static_cast<int>(current() - kGpus.data());
+    const Launch launch{function->kernel, {bytes, bytes + size}, blocks, threads};
+    if (stream == nullptr || stream != driver().capturing) return run(launch);
+    driver().graph.push_back(launch);
+    return kSuccess;
+  });
+}
+
+void emulator_fail_once(const char* function, int result) {
+  driver().failing = function;
+  driver().failure = result;
+}
+
+void emulator_begin_capture(void* stream) {
+  driver().capturing = stream;
+  driver().graph.clear();
+}
+
+int emulator_replay() {
+  for (const Launch& launch : driver().graph) {
+    if (const int result = run(launch); result != kSuccess) return result;
+  }
+  return kSuccess;
+}
+
+std::int64_t emulator_argument_bytes(const char* kernel) {
+  const Kernel* found = Kernel::find(kernel);
+  return found == nullptr ? -1 : static_cast<std::int64_t>(found->argument_bytes);
+}
+
+void emulator_end_capture() { driver().capturing = nullptr; }
+void emulator_set_version(int version) { driver().version = version; }
+void emulator_run_warps_backwards(int backwards) { driver().backwards = backwards != 0; }
+std::int64_t emulator_launches() { return driver().launches; }
+void* emulator_last_stream() { return driver().last_stream; }
+int emulator_last_gpu() { return driver().last_gpu; }
+int emulator_context_depth() { return static_cast<int>(depth); }

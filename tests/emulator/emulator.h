@@ -1,0 +1,32 @@
+// A stand-in for NVIDIA's driver that runs the kernels' source on the CPU, in host memory.
+//
+// It refuses what the real driver or a real GPU would: a missing or wrong context, an image for
+// another card, a wrong argument size, a bad grid, loading during a capture, a misaligned access,
+// and a barrier that not every thread reaches. It says nothing of cubins, inline PTX or speed.
+#pragma once
+
+#include <cstdint>
+
+#ifdef _WIN32
+#define EMULATOR_API extern "C" __declspec(dllexport)
+#else
+#define EMULATOR_API extern "C" __attribute__((visibility("default")))
+#endif
+
+// The next call of that driver function returns `result`.
+EMULATOR_API void emulator_fail_once(const char* function, int result);
+EMULATOR_API void emulator_set_version(int version);
+
+// A missing barrier may show in only one of the two orders.
+EMULATOR_API void emulator_run_warps_backwards(int backwards);
+
+// Launches on a capturing stream are kept, and run by each replay.
+EMULATOR_API void emulator_begin_capture(void* stream);
+EMULATOR_API void emulator_end_capture();
+EMULATOR_API int emulator_replay();
+
+EMULATOR_API std::int64_t emulator_launches();
+EMULATOR_API void* emulator_last_stream();
+EMULATOR_API int emulator_last_gpu();
+EMULATOR_API int emulator_context_depth();  // on this thread
+EMULATOR_API std::int64_t emulator_argument_bytes(const char* kernel);
