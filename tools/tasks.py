@@ -47,8 +47,13 @@ def wheels(arguments: list[str]) -> None:
     development().module("tools.wheels", *arguments)
 
 
+def gpu_check(arguments: list[str]) -> None:
+    """write dist/gpu-check.zip, which tests and times the wheel on a machine with a GPU"""
+    development().module("tools.gpu_bundle", *arguments)
+
+
 TASKS: dict[str, Callable[[list[str]], None]] = {
-    task.__name__.replace("_", "-"): task for task in (demo, test, lint, bench, wheels)
+    task.__name__.replace("_", "-"): task for task in (demo, test, lint, bench, wheels, gpu_check)
 }
 
 

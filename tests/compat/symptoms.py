@@ -7,6 +7,7 @@ import logging
 import sys
 from contextlib import contextmanager, redirect_stdout
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -163,6 +164,15 @@ def jit_script():
     assert not hasattr(torch.jit, "script")
 
 
+def pascal_fp16():
+    from deepspeed.accelerator.cuda_accelerator import CUDA_Accelerator
+
+    with mock.patch.object(torch.cuda, "is_available", return_value=True):
+        for capability, expected in (((5, 2), False), ((6, 1), True), ((7, 0), True)):
+            with mock.patch.object(torch.cuda, "get_device_capability", return_value=capability):
+                assert CUDA_Accelerator.is_fp16_supported(None) == expected
+
+
 CHECKS = {
     **{f"{name}-step": partial(all_or_nothing, name) for name in OPTIMIZERS},
     **{
@@ -170,6 +180,7 @@ CHECKS = {
         for check in (
             *(builders, cpu_builders, op_list, installed_ops, report),
             *(no_cpuinfo, no_df, quiet_cpu, fused_adam_counts, fp32_state, safe_del, jit_script),
+            pascal_fp16,
         )
     },
 }

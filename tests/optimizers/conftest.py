@@ -1,7 +1,8 @@
 import pytest
 import torch
-from _deepwheel.native import rows
+from _deepwheel.native import executor, library, optimizer, rows
 
+from ..support import emulator
 from .kinds import CPU_KINDS, FUSED_KINDS
 
 
@@ -16,9 +17,29 @@ def _reader(request, monkeypatch):
         monkeypatch.setattr(rows, "_reader", lambda: rows._read_in_python)
 
 
-@pytest.fixture(params=CPU_KINDS + FUSED_KINDS, ids=lambda kind: kind.name)
-def kind(request):
-    return request.param
+def _case(kind, place, *marks):
+    return pytest.param((kind, place), id=f"{kind.name}-{place}", marks=marks)
+
+
+@pytest.fixture(
+    params=[_case(kind, "host") for kind in CPU_KINDS + FUSED_KINDS]
+    + [_case(kind, "emulator", emulator.needs_no_gpu) for kind in FUSED_KINDS]
+    + [_case(kind, "cuda", emulator.needs_gpu) for kind in FUSED_KINDS]
+)
+def kind(request, monkeypatch):
+    """Each optimizer in each place where it runs. The test's tensors are made there."""
+    kind, place = request.param
+    if place == "cuda":
+        with torch.device("cuda"):
+            yield kind
+    elif place == "emulator":
+        stand_in = emulator.load()
+        monkeypatch.setattr(optimizer, "executor", lambda device: executor.on_gpu(0, 0))
+        calls, launches = library.info().optimizer_calls, stand_in.emulator_launches()
+        yield kind
+        assert library.info().optimizer_calls == calls or stand_in.emulator_launches() > launches
+    else:
+        yield kind
 
 
 @pytest.fixture(params=CPU_KINDS, ids=lambda kind: kind.name)

@@ -61,7 +61,7 @@ def assert_close(actual, expected, roundings=1):
     """Within that many roundings to the tensor's own type, besides float32 arithmetic."""
     relative = roundings * torch.finfo(actual.dtype).eps / 2
     torch.testing.assert_close(
-        actual.detach().cpu().double(),
+        actual.detach().double(),
         expected.detach(),
         rtol=relative + 2e-6,
         atol=2e-6 + (relative / 4 if roundings > 1 else 0),
@@ -75,7 +75,7 @@ class Pair:
     def __init__(self, kind, groups, **settings):
         groups = groups if isinstance(groups[0], dict) else [{"params": groups}]
         twins = [
-            {**group, "params": [param.detach().cpu().double() for param in group["params"]]}
+            {**group, "params": [param.detach().double() for param in group["params"]]}
             for group in groups
         ]
         self.params = [param for group in groups for param in group["params"]]
@@ -86,7 +86,7 @@ class Pair:
 
     def step_reference(self):
         for param, twin in zip(self.params, self.twins):
-            twin.grad = None if param.grad is None else param.grad.cpu().to_dense().double()
+            twin.grad = None if param.grad is None else param.grad.to_dense().double()
         self.reference.step()
 
     def step(self):

@@ -11,7 +11,7 @@ import torch
 from _deepwheel.native import threads
 
 from ..support.machine import linux_only
-from .kinds import CPU_ADAM, FUSED_LAMB, Pair, native_calls, parameter
+from .kinds import CPU_ADAM, CPU_KINDS, FUSED_KINDS, FUSED_LAMB, Pair, native_calls, parameter
 
 GIB = 1 << 30
 
@@ -19,6 +19,12 @@ GIB = 1 << 30
 @pytest.fixture(autouse=True)
 def _reader():
     """Once is enough for these."""
+
+
+@pytest.fixture(params=CPU_KINDS + FUSED_KINDS, ids=lambda kind: kind.name)
+def kind(request):
+    """These concern the CPU alone."""
+    return request.param
 
 
 def test_torchs_own_threads_do_the_work():

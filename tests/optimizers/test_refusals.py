@@ -16,7 +16,7 @@ class Wrapper(torch.Tensor):
     """Like DTensor, it has a shape but no memory."""
 
     def __new__(cls, size):
-        return torch.Tensor._make_wrapper_subclass(cls, (size,))
+        return torch.Tensor._make_wrapper_subclass(cls, (size,), device="cpu")
 
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):

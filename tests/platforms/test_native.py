@@ -13,6 +13,7 @@ from tools.targets import LINUX, LINUX_ARM, WINDOWS, find_target
 from ..support.machine import linux_only, require, require_program, require_x86_linux
 from ..support.processes import run
 
+EMULATED = {"emulator", "backwards"}
 ARM_ROOT = Path("/usr/aarch64-linux-gnu")
 
 
@@ -32,12 +33,13 @@ def check(result, expected_default=None):
 
 
 def test_on_this_machine():
-    check(run(program_for(find_target())))
+    assert check(run(program_for(find_target()))) >= EMULATED
 
 
 @linux_only
 def test_under_address_and_undefined_behaviour_sanitizers():
-    check(run(native.sanitizing(require_program("g++"), find_target(), BUILD).test_program()))
+    compiler = native.sanitizing(require_program("g++"), find_target(), BUILD)
+    assert check(run(compiler.test_program())) >= EMULATED
 
 
 @pytest.mark.parametrize(
@@ -50,17 +52,17 @@ def test_under_address_and_undefined_behaviour_sanitizers():
 )
 def test_on_an_emulated_x86(processor, default, usable):
     require_x86_linux()
-    result = run(require_program("qemu-x86_64"), "-cpu", processor, program_for(LINUX))
+    result = run(require_program("qemu-x86_64"), "-cpu", processor, program_for(LINUX), "--cpu")
     assert check(result, default) == usable
 
 
 def test_on_emulated_arm():
     qemu = require_program("qemu-aarch64")
     require(ARM_ROOT.exists(), "libc6-arm64-cross")
-    check(run(qemu, "-L", ARM_ROOT, "-cpu", "cortex-a53", program_for(LINUX_ARM)), "neon")
+    check(run(qemu, "-L", ARM_ROOT, "-cpu", "cortex-a53", program_for(LINUX_ARM), "--cpu"), "neon")
 
 
 def test_the_dll_under_wine():
     require_x86_linux()
     require_program("wine")
-    check(wine.call(program_for(WINDOWS)))
+    assert check(wine.call(program_for(WINDOWS))) >= EMULATED

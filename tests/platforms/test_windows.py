@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tools import wheels, wine
+from tools import native, wheels, wine
+from tools.paths import BUILD
 from tools.targets import WINDOWS
 
 from ..support.installs import NEWEST
@@ -13,8 +14,8 @@ from ..support.machine import require_program, require_x86_linux
 SCRIPTS = wine.PYTHON_HOME / "Scripts"
 
 
-def succeeds(*command):
-    result = wine.call(*command)
+def succeeds(*command, **variables):
+    result = wine.call(*command, variables=variables)
     assert result.returncode == 0, result.stdout
     return result.stdout
 
@@ -45,4 +46,5 @@ def test_windows_builds_the_same_wheel(tmp_path):
 
 def test_the_optimizer_and_engine_tests():
     tests = ("tests/optimizers", "tests/training/test_engine.py")
-    succeeds(wine.PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests)
+    emulator = wine.windows_path(native.zig(WINDOWS, BUILD).emulator())
+    succeeds(wine.PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, EMULATOR=emulator)

@@ -1,0 +1,50 @@
+"""Makes dist/gpu-check.zip, which checks a built wheel on a machine with a GPU and no network."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from . import gpu_check, wheels
+from .environment import run
+from .paths import ROOT
+from .targets import LINUX
+
+MAX_BYTES = 50_000_000
+SOURCES = (
+    *("pyproject.toml", "tools/__init__.py", "tools/paths.py", "bench/*.py", "tests/*.py"),
+    *(f"tests/{folder}/*.py" for folder in ("gpu", "optimizers", "support", "training")),
+)
+
+
+def main() -> None:
+    bundle = ROOT / "dist/gpu-check.zip"
+    bundle.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=bundle.parent) as folder:
+        run(
+            *(sys.executable, "-m", "pip", "download", "--quiet", "--dest", folder),
+            *("--python-version", "3.12", "--only-binary", ":all:"),
+            *("--platform", "manylinux2014_x86_64", "--platform", "manylinux_2_28_x86_64"),
+            *gpu_check.CARRIED,
+        )
+        files = {
+            "__main__.py": Path(gpu_check.__file__),
+            "stock.tar.gz": wheels.sdist(),
+            **{f"wheels/{path.name}": path for path in Path(folder).iterdir()},
+            f"wheels/{wheels.deepspeed_wheel(LINUX).name}": wheels.deepspeed_wheel(LINUX),
+            **{p.relative_to(ROOT).as_posix(): p for each in SOURCES for p in ROOT.glob(each)},
+        }
+        partial = Path(folder, bundle.name)
+        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, path in files.items():
+                archive.write(path, name)
+        if (size := partial.stat().st_size) > MAX_BYTES:
+            raise SystemExit(f"The bundle is {size} bytes, and the limit is {MAX_BYTES}.")
+        partial.replace(bundle)
+    print(f"{bundle} ({size / 1e6:.1f} MB). On the GPU machine: python3 {bundle.name}")
+
+
+if __name__ == "__main__":
+    main()
