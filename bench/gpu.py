@@ -40,13 +40,14 @@ def stock_fused_adam(source: Path) -> Callable[..., Any]:
         from torch.utils.cpp_extension import load
 
         flags = ["-O3", "-DVERSION_GE_1_1", "-DVERSION_GE_1_3", "-DVERSION_GE_1_5"]
+        files = ("fused_adam_frontend.cpp", "multi_tensor_adam.cu")
         kernel = load(
             "stock_fused_adam",
-            [str(source / "csrc/adam" / n) for n in ("fused_adam_frontend.cpp", "multi_tensor_adam.cu")],
+            [str(source / "csrc/adam" / name) for name in files],
             extra_cflags=flags,
             extra_cuda_cflags=[*flags, "--use_fast_math"],
             extra_include_paths=[str(source / "csrc" / name) for name in ("includes", "adam")],
-        )  # fmt: skip
+        )
 
     def make(*args: Any, **kwargs: Any) -> Any:
         optimizer = module.FusedAdam(*args, **kwargs)
@@ -84,7 +85,8 @@ def measure(name: str, sizes: list[int], dtype: torch.dtype, makers: dict[str, A
     met = share >= NEAR_THE_LIMIT if len(sizes) == 1 else min(ratios.values()) > 1
     seconds = median(times["ours"]) / REPEATS
     print(
-        f"{name:11}{seconds * 1e3:7.3f} ms {traffic / seconds / 1e9:7.1f} GB/s  {share:4.0%} of copy",
+        f"{name:11}{seconds * 1e3:7.3f} ms {traffic / seconds / 1e9:7.1f} GB/s",
+        f"{share:4.0%} of copy",
         *(f"{ratio:.2f}x {who}" for who, ratio in ratios.items()),
         ("met" if met else "MISSED") if HAS_GPU else "rehearsal",
         sep="  ",

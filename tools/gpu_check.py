@@ -54,12 +54,19 @@ def plan(folder: Path, has_gpu: bool) -> list[Step]:
     on_the_cpu = ["tests/training/test_engine.py", "-k", "not two_ranks"]
     [stock] = folder.glob("deepspeed-*")
     return [
-        Step("requirements", 60, [*pip, "--target", str(site), *missing], "" if missing else "none missing"),
+        Step(
+            "requirements",
+            60,
+            [*pip, "--target", str(site), *missing],
+            "" if missing else "none missing",
+        ),
         Step("install", 60, [*pip, "--no-deps", "--target", str(folder / "ours"), str(wheel)]),
         Step("doctor", 90, [python, str(folder / "ours/bin/ds_doctor")]),
         Step("cases", 120, [*pytest, *cases]),
         Step("streams and graphs", 90, [*pytest, hardware, "-k", "not training"]),
-        Step("training", 180, [*pytest, *([hardware, "-k", "training"] if has_gpu else on_the_cpu)]),
+        Step(
+            "training", 180, [*pytest, *([hardware, "-k", "training"] if has_gpu else on_the_cpu)]
+        ),
         Step("benchmarks", 90, [python, "-m", "bench.gpu"]),
         Step(
             "compute-sanitizer",
@@ -73,7 +80,7 @@ def plan(folder: Path, has_gpu: bool) -> list[Step]:
             [python, "-m", "bench.gpu", "--stock", str(stock)],
             "" if shutil.which("nvcc") or not has_gpu else "there is no nvcc on PATH",
         ),
-    ]  # fmt: skip
+    ]
 
 
 def carry_out(step: Step, folder: Path, seconds: float) -> tuple[str, str]:

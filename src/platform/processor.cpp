@@ -21,7 +21,7 @@ Leaf cpuid(unsigned number) {
 
 // Which register files the operating system saves when it switches threads.
 unsigned saved_registers() {
-  unsigned low = 0;
+  unsigned low = 0;  // NOLINT(misc-const-correctness): the instruction writes it
   __asm__ volatile("xgetbv" : "=a"(low) : "c"(0) : "edx");
   return low;
 }

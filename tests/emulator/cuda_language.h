@@ -11,12 +11,13 @@
 #define threadIdx (::emulator::thread_index())
 #define blockIdx (::emulator::block_index())
 
-#define DW_KERNEL(name, Arguments)                                                              \
-  static void name(const Arguments& arguments);                                                 \
-  static const ::emulator::Kernel name##_entry(#name, sizeof(Arguments), [](const void* data) { \
-    name(*static_cast<const Arguments*>(data));                                                 \
-  });                                                                                           \
-  static void name(const Arguments& arguments)
+#define DW_KERNEL(name, Arguments)                                                        \
+  struct name##_kernel {                                                                  \
+    static void run(const Arguments& arguments);                                          \
+    static void start(const void* data) { run(*static_cast<const Arguments*>(data)); }    \
+  };                                                                                      \
+  const ::emulator::Kernel name##_entry(#name, sizeof(Arguments), &name##_kernel::start); \
+  void name##_kernel::run(const Arguments& arguments)
 
 struct uint2 {
   unsigned x, y;

@@ -110,7 +110,8 @@ const Case kCapture("a step can be captured and replayed", Where::kGpu, [](const
     emulator_end_capture();
     expect(status == DW_OK && model == small_model(), "nothing run yet");
     call.rows.clear();  // A graph must not need the host's arguments again.
-    expect(emulator_replay() == 0 && emulator_replay() == 0 && model == eager, "two steps");
+    for (int replay = 0; replay < 2; ++replay) expect(emulator_replay() == 0, "a replay");
+    expect(model == eager, "two steps");
   }
 });
 

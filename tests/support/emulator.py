@@ -13,6 +13,7 @@ needs_no_gpu = pytest.mark.skipif(
 )
 
 
+@functools.cache
 def path():
     """EMULATOR names one that is built already, where there is no compiler."""
     if given := os.environ.get("EMULATOR"):

@@ -21,7 +21,7 @@ _device_of = attrgetter("device")
 
 
 def _call(batch: Batch, parameters: bytes, count: int, device: torch.device) -> list[Tensor]:
-    """What torch allocates here belongs to the stream that uses it, so it may be dropped at once."""
+    """Memory allocated here belongs to the stream that uses it, so it may be dropped at once."""
     native, options = library.library(), b"".join(_OPTIONS.pack(*each) for each in batch.options)
     ratios: list[Tensor] = []
     lamb_memory = (0, 0)

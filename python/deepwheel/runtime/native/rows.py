@@ -130,7 +130,7 @@ def _reader() -> Callable[[Batch, torch.device], bytes | None]:
 
 
 def pack_if_ready(batch: Batch) -> tuple[bytes, torch.device] | None:
-    """None if some tensor needs a copy, is wrong or is on another device: Staging sorts that out."""
+    """None if a tensor needs a copy, is wrong or is on another device. Staging handles those."""
     kinds = set().union(*(map(type, tensors) for tensors in batch.operands.values()))
     if set(map(type, batch.copies)) - {type(None)} or not all(map(owns_its_values, kinds)):
         return None
