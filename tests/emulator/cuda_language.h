@@ -12,11 +12,13 @@
 #define blockIdx (::emulator::block_index())
 
 #define DW_KERNEL(name, Arguments)                                                        \
+  namespace {                                                                             \
   struct name##_kernel {                                                                  \
     static void run(const Arguments& arguments);                                          \
     static void start(const void* data) { run(*static_cast<const Arguments*>(data)); }    \
   };                                                                                      \
   const ::emulator::Kernel name##_entry(#name, sizeof(Arguments), &name##_kernel::start); \
+  }                                                                                       \
   void name##_kernel::run(const Arguments& arguments)
 
 struct uint2 {
