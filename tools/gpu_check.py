@@ -48,7 +48,9 @@ def plan(folder: Path, has_gpu: bool) -> list[Step]:
     place = "cuda" if has_gpu else "fused and not cuda and not emulator"
     cases = ["tests/optimizers", "-k", place]
     sanitizer = shutil.which("compute-sanitizer") if has_gpu else None
-    only_ours = ["--kernel-name", "regex=adam_|lion_|lamb_", "--error-exitcode", "1"]
+    # Without torch's cache each tensor is its own allocation, so an overrun leaves it.
+    sanitized = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sanitizer or ""]
+    sanitized += ["--error-exitcode", "1", "--report-api-errors", "no"]
     steps_alone = ["tests/optimizers/test_steps.py", "-k", "cuda and newest"]
     hardware = "tests/gpu/test_on_hardware.py"
     on_the_cpu = ["tests/training/test_engine.py", "-k", "not two_ranks"]
@@ -71,7 +73,7 @@ def plan(folder: Path, has_gpu: bool) -> list[Step]:
         Step(
             "compute-sanitizer",
             120,
-            [sanitizer or "", *only_ours, "--report-api-errors", "no", *pytest, *steps_alone],
+            [*sanitized, *pytest, *steps_alone],
             "" if sanitizer else "it needs a GPU and compute-sanitizer on PATH",
         ),
         Step(

@@ -66,7 +66,7 @@ def write(wheel: Wheel, folder: Path) -> Path:
     except OSError as error:
         raise ReleaseError(
             f"Cannot write {path}: {error.strerror}. "
-            "Make room on that disk, or choose another folder with -o."
+            "Make room on that disk, or give `deepwheel build` another folder with -o."
         ) from error
     finally:
         with suppress(OSError):

@@ -73,7 +73,7 @@ def _step_on_cpu(optimizer: Any, rule: Rule, options_of: Callable[[Group], Optio
 
 
 def cpu_adam(module: ModuleType) -> None:
-    """Also refuses amsgrad, which releases before 0.20 accept and ignore."""
+    """Also refuses amsgrad, which 0.17.5 accepts and ignores."""
 
     @_replace_step(module)
     def _(
@@ -104,7 +104,7 @@ def cpu_adagrad(module: ModuleType) -> None:
 
 
 def cpu_lion(module: ModuleType) -> None:
-    """Only what this module's docstring says."""
+    """Keeps DeepSpeed's state layout, with its unused second moment."""
     _plain_cpu_step(module, Rule.LION, _lion_options)
 
 
