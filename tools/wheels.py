@@ -35,7 +35,8 @@ def sdist(version: str | None = None) -> Path:
 @functools.cache
 def runtime_wheel(target: Target) -> Path:
     folder = WHEELS / target.name
-    shutil.rmtree(folder, ignore_errors=True)
+    for earlier in folder.glob("deepwheel-*.whl"):
+        earlier.unlink()
     command = (sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder)
     run(*command, DEEPWHEEL_TARGET=target.name)
     [wheel] = folder.glob("deepwheel-*.whl")
