@@ -20,8 +20,8 @@ from torch import Tensor
 
 from . import library
 from .batch import Batch
-from .executor import gpu_of
-from .tensors import DTYPE_CODES, owns_its_values
+from .executor import CPU, gpu_of
+from .tensors import DTYPE_CODES, DeviceError, owns_its_values
 
 _PARAMETER = struct.Struct("=5Qqqi4B")
 _TENSOR_LISTS = struct.Struct("=8Qqq")
@@ -135,10 +135,10 @@ def pack_if_ready(batch: Batch) -> tuple[bytes, torch.device] | None:
     if set(map(type, batch.copies)) - {type(None)} or not all(map(owns_its_values, kinds)):
         return None
     device = batch.operands["param"][0].device if batch else torch.device("cpu")
-    if device.type != "cpu" and (batch.cpu_only or device.type != "cuda" or torch.version.hip):
-        return None
     try:
+        if gpu_of(device) != CPU and batch.cpu_only:
+            return None
         packed = _reader()(batch, device)
-    except (BufferError, KeyError, RuntimeError):  # another dtype, or a layout with no strides
+    except (BufferError, DeviceError, KeyError, RuntimeError):  # another device, dtype or layout
         return None
     return None if packed is None else (packed, device)
