@@ -23,8 +23,8 @@ class Wrapper(torch.Tensor):
         return args[0]
 
 
-def freed(size):
-    tensor = torch.ones(size)
+def freed(size, offset=0):
+    tensor = torch.ones(offset + size)[offset:]
     tensor.untyped_storage().resize_(0)
     return tensor
 
@@ -38,6 +38,7 @@ BAD_TENSORS = {
     "sparse": (lambda: torch.ones(8).to_sparse(), "is not dense"),
     "wrapper": (lambda: Wrapper(8), "is a Wrapper"),
     "freed": (lambda: freed(8), "has had its storage freed"),
+    "view of freed": (lambda: freed(8, offset=100_000), "has had its storage freed"),
     "expanded": (lambda: torch.ones(1).expand(8), "is an expanded view"),
     "no tensor": (lambda: [1.0] * 8, "must be a tensor"),
 }

@@ -21,11 +21,12 @@ from torch import Tensor
 from . import library
 from .batch import Batch
 from .executor import CPU, gpu_of
-from .tensors import DTYPE_CODES, DeviceError, owns_its_values
+from .tensors import DTYPE_CODES, DeviceError, is_freed, owns_its_values
 
 _PARAMETER = struct.Struct("=5Qqqi4B")
 _TENSOR_LISTS = struct.Struct("=8Qqq")
 _OPERANDS = ("param", "grad", "exp_avg", "exp_avg_sq")
+_LARGEST_OFFSET = 1 << 42  # in bytes: 2^40 values of float32
 
 
 class _Column(NamedTuple):
@@ -92,8 +93,6 @@ def _read_in_python(batch: Batch, device: torch.device) -> bytes | None:
         columns[name] = column = _describe(tensors)
         if column.sizes != columns["param"].sizes:
             return None
-        if 0 in column.addresses and any(n and not at for at, n, _ in zip(*column)):
-            return None
     moments = [columns[name].dtypes for name in batch.rule.moments]
     return _pack_columns(batch, columns) if moments[0] == moments[-1] else None
 
@@ -129,6 +128,16 @@ def _reader() -> Callable[[Batch, torch.device], bytes | None]:
     return functools.partial(_read_in_library, api) if major_version == 1 else _read_in_python
 
 
+def _has_freed_storage(batch: Batch, packed: bytes) -> bool:
+    """The address of such a tensor is its offset from null, so only low ones need asking."""
+    words = memoryview(packed)[: _PARAMETER.size * len(batch)].cast("Q")
+    for name, tensors in batch.operands.items():
+        addresses = words[_OPERANDS.index(name) :: _PARAMETER.size // words.itemsize]
+        if min(addresses, default=0) < _LARGEST_OFFSET and any(map(is_freed, tensors)):
+            return True
+    return False
+
+
 def pack_if_ready(batch: Batch) -> tuple[bytes, torch.device] | None:
     """None if a tensor needs a copy, is wrong or is on another device. Staging handles those."""
     kinds = set().union(*(map(type, tensors) for tensors in batch.operands.values()))
@@ -141,4 +150,4 @@ def pack_if_ready(batch: Batch) -> tuple[bytes, torch.device] | None:
         packed = _reader()(batch, device)
     except (BufferError, DeviceError, KeyError, RuntimeError):  # another device, dtype or layout
         return None
-    return None if packed is None else (packed, device)
+    return None if packed is None or _has_freed_storage(batch, packed) else (packed, device)

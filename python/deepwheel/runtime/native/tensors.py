@@ -17,6 +17,10 @@ def owns_its_values(kind: type) -> bool:
     return issubclass(kind, Tensor) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
+def is_freed(tensor: Tensor) -> bool:
+    return tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+
+
 def check_dense(name: str, tensor: object) -> None:
     """Raises, naming the argument, unless this is a float tensor with memory of its own."""
     if not isinstance(tensor, Tensor):
@@ -33,7 +37,7 @@ def check_dense(name: str, tensor: object) -> None:
         raise DeviceError(f"{name} is on the meta device, and has no values. Load them first.")
     if tensor.dtype not in DTYPE_CODES:
         raise TypeError(f"{name} is {tensor.dtype}. Convert it to float32, float16 or bfloat16.")
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
+    if is_freed(tensor):
         raise ValueError(f"{name} has had its storage freed. Gather or allocate it first.")
 
 
