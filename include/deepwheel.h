@@ -22,13 +22,13 @@
 extern "C" {
 #endif
 
-enum { DW_ABI_VERSION = 2 };
+enum { DW_ABI_VERSION = 3 };
 
 /* After any status but DW_OK, dw_last_error() gives the cause. */
 typedef int32_t dw_status;
 enum { DW_OK, DW_BAD_ARGUMENT, DW_OUT_OF_MEMORY, DW_FAILED };
 
-enum { DW_FLOAT32, DW_FLOAT16, DW_BFLOAT16 };
+enum { DW_FLOAT32, DW_FLOAT16, DW_BFLOAT16, DW_INT8, DW_BOOL };
 
 enum { DW_ISA_DEFAULT, DW_ISA_SSE2, DW_ISA_AVX2, DW_ISA_AVX512, DW_ISA_NEON };
 
@@ -55,6 +55,8 @@ typedef struct dw_info {
   int32_t default_isa;
   int32_t usable_isas;     /* bit N is set if instruction set N runs on this machine */
   int64_t optimizer_calls; /* successful calls so far: proof that this library did the work */
+  int64_t inference_calls;
+  int64_t graph_replays;
 } dw_info;
 
 DW_API int32_t dw_abi_version(void);
@@ -151,6 +153,160 @@ typedef struct dw_tensor_lists {
  * GIL.
  */
 DW_API int32_t dw_read_parameters(const dw_tensor_lists* lists, dw_parameter* parameters);
+
+/* Inference. Arithmetic is in float32, whatever the types in memory. */
+
+/* A dense array. Null data stands for one that is absent. */
+typedef struct dw_values {
+  void* data;
+  int64_t type;
+} dw_values;
+
+/* A tensor of four dimensions, whose shape the call gives. Strides count values; 0 broadcasts. */
+typedef struct dw_view {
+  dw_values values;
+  int64_t strides[4];
+} dw_view;
+
+enum {
+  DW_IDENTITY,
+  DW_GELU_TANH,
+  DW_GELU,
+  DW_RELU,
+  DW_SILU,
+  DW_LAYER_NORM, /* this and the rest depend on the whole row */
+  DW_RMS_NORM,
+  DW_SOFTMAX
+};
+
+enum { DW_INPUT, DW_GAIN, DW_SHIFT, DW_SHIFT_GAIN };
+
+typedef struct dw_term {
+  dw_view view; /* the last stride is 0 or 1 */
+  double factor;
+  int64_t role;
+} dw_term;
+
+enum { DW_MAX_TERMS = 6 };
+
+/* output = function(input) * gain + shift * shift_gain, along the last dimension. Each of the four
+ * is the sum of the terms with that role, and drops out if there are none.
+ * An output may be the very same view as a term, but may overlap none in any other way. */
+typedef struct dw_rowwise {
+  int64_t shape[4];
+  int64_t function;
+  double eps;
+  dw_view output;
+  dw_view input_sum; /* optional: receives the input */
+  const dw_term* terms;
+  int64_t term_count;
+} dw_rowwise;
+
+DW_API dw_status dw_map_rows(const dw_rowwise* rowwise, const dw_executor* executor);
+
+typedef struct dw_matrix {
+  dw_values weights; /* [outputs, inputs]; may be int8 */
+  dw_values scales;  /* optional: [outputs] */
+  dw_values bias;    /* optional: [outputs] */
+  int64_t outputs;
+  int64_t inputs;
+} dw_matrix;
+
+/* output[rows, outputs] = input[rows, inputs] * weights' * scales + bias. Meant for few rows. */
+typedef struct dw_product {
+  dw_matrix matrix;
+  dw_values input;
+  dw_values output;
+  int64_t rows;
+} dw_product;
+
+DW_API dw_status dw_multiply(const dw_product* product, const dw_executor* executor);
+
+enum { DW_MAX_HEAD_SIZE = 256, DW_MAX_LAYERS = 128 };
+
+typedef struct dw_heads {
+  int64_t queries;
+  int64_t keys; /* divides queries */
+  int64_t size;
+  double scale; /* of the scores */
+} dw_heads;
+
+/* The new tokens of each sequence, and what they may see. */
+typedef struct dw_tokens {
+  int64_t batch;
+  int64_t count;
+  int64_t past; /* positions that the cache holds already */
+  int64_t is_causal;
+  int64_t cache_type;
+  dw_view mask; /* optional: [batch, queries, count, past + count], added or bool */
+  dw_view cos;  /* optional: [batch, 1, count, size]; turns each head's two halves */
+  dw_view sin;
+  /* Optional, with one layer: [batch, keys, past, size], to be copied into the cache first. */
+  dw_view old_keys;
+  dw_view old_values;
+} dw_tokens;
+
+/* One layer's cache. The new keys and values go after the past ones. */
+typedef struct dw_cache {
+  void* keys; /* [batch, keys, capacity, size] */
+  void* values;
+  int64_t capacity;
+} dw_cache;
+
+typedef struct dw_attention {
+  dw_heads heads;
+  dw_tokens tokens;
+  dw_cache cache;
+  dw_values input;  /* [batch, count, queries + 2 * keys, size] */
+  dw_values output; /* [batch, count, queries, size] */
+} dw_attention;
+
+DW_API dw_status dw_attend(const dw_attention* attention, const dw_executor* executor);
+
+typedef struct dw_norm {
+  int64_t function;
+  double eps;
+  dw_values gain;
+  dw_values shift; /* optional */
+} dw_norm;
+
+/* A decoder layer with its norms in front. A matrix that is absent has no outputs. */
+typedef struct dw_layer {
+  dw_norm attention_norm;
+  dw_matrix qkv[3]; /* their outputs, end to end, are the attention's input */
+  dw_heads heads;
+  dw_matrix projection;
+  dw_norm mlp_norm;
+  dw_matrix activated;
+  dw_matrix linear; /* optional: multiplies the activated values */
+  int64_t activation;
+  dw_matrix down;
+} dw_layer;
+
+/* Remembers a step's launches as a CUDA graph, for as long as the steps that follow have the same
+ * layers, rows, input, outputs and workspace. For one thread and one stream at a time. */
+typedef struct dw_replay dw_replay;
+
+DW_API dw_replay* dw_create_replay(void); /* null when out of memory */
+DW_API void dw_destroy_replay(dw_replay* replay);
+
+typedef struct dw_decoding {
+  dw_tokens tokens;
+  const dw_layer* layers;
+  const dw_cache* caches;
+  int64_t layer_count;
+  dw_values input;   /* [batch, count, width] */
+  dw_values outputs; /* [layer_count, batch, count, width] */
+  void* workspace;   /* aligned to 16 bytes */
+  int64_t workspace_bytes;
+  dw_replay* replay; /* optional */
+} dw_decoding;
+
+/* What dw_decode needs for this layer and so many new tokens in all. */
+DW_API dw_status dw_decode_workspace(const dw_layer* layer, int64_t rows, int64_t* bytes);
+
+/* Runs the new tokens through consecutive layers. */
+DW_API dw_status dw_decode(const dw_decoding* decoding, const dw_executor* executor);
 
 #ifdef __cplusplus
 }

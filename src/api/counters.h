@@ -6,5 +6,7 @@
 namespace dw {
 
 inline std::atomic<std::int64_t> optimizer_calls{0};
+inline std::atomic<std::int64_t> inference_calls{0};
+inline std::atomic<std::int64_t> graph_replays{0};
 
 }  // namespace dw

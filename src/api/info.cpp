@@ -10,5 +10,7 @@ void dw_describe(dw_info* info) {
       .default_isa = static_cast<int32_t>(dw::cpu::default_isa()),
       .usable_isas = dw::cpu::usable_isas(),
       .optimizer_calls = dw::optimizer_calls,
+      .inference_calls = dw::inference_calls,
+      .graph_replays = dw::graph_replays,
   };
 }

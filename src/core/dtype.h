@@ -5,8 +5,11 @@
 namespace dw {
 
 // Numbered as in deepwheel.h.
-enum class Dtype : uint8_t { kFloat32, kFloat16, kBfloat16 };
+enum class Dtype : uint8_t { kFloat32, kFloat16, kBfloat16, kInt8, kBool };
 
-DW_INLINE constexpr int64_t bytes_of(Dtype type) { return type == Dtype::kFloat32 ? 4 : 2; }
+DW_INLINE constexpr int64_t bytes_of(Dtype type) {
+  if (type == Dtype::kFloat32) return 4;
+  return type < Dtype::kInt8 ? 2 : 1;
+}
 
 }  // namespace dw

@@ -3,7 +3,10 @@
 
 #ifdef __CUDACC_RTC__
 #define DW_INLINE __device__ __forceinline__
+#define DW_UNROLL _Pragma("unroll")
+#define DW_UNROLL_BY_FOUR _Pragma("unroll 4")
 namespace dw {
+using int8_t = signed char;
 using uint8_t = unsigned char;
 using uint16_t = unsigned short;
 using uint32_t = unsigned int;
@@ -13,6 +16,8 @@ using uint64_t = unsigned long long;
 }  // namespace dw
 #else
 #include <cstdint>
+#define DW_UNROLL _Pragma("GCC unroll 32")
+#define DW_UNROLL_BY_FOUR _Pragma("GCC unroll 4")
 #ifdef __SANITIZE_ADDRESS__  // Instrumented, the inlined kernels take many minutes to compile.
 #define DW_INLINE inline
 #define DW_FLATTEN
@@ -24,6 +29,7 @@ using uint64_t = unsigned long long;
 namespace dw {
 using std::int32_t;
 using std::int64_t;
+using std::int8_t;
 using std::uint16_t;
 using std::uint32_t;
 using std::uint64_t;

@@ -72,6 +72,12 @@ Driver load() {
   find(library, "cuModuleLoadData", found.load_module);
   find(library, "cuModuleGetFunction", found.get_function);
   find(library, "cuLaunchKernel", found.launch);
+  find(library, "cuGraphCreate", found.create_graph);
+  find(library, "cuGraphAddKernelNode", found.add_kernel_node);
+  find(library, "cuGraphInstantiateWithFlags", found.instantiate_graph);
+  find(library, "cuGraphLaunch", found.launch_graph);
+  find(library, "cuGraphDestroy", found.destroy_graph);
+  find(library, "cuGraphExecDestroy", found.destroy_executable);
   found.check(initialize(0), "start CUDA");
   return found;
 }

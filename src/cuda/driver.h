@@ -1,9 +1,21 @@
 // The CUDA driver API, loaded when it is first needed. Every function here is in driver 525.
 #pragma once
 
+#include <cstddef>
+
 namespace dw::cuda {
 
 using Result = int;
+
+// CUDA_KERNEL_NODE_PARAMS_v1
+struct KernelNode {
+  void* function;
+  unsigned grid_x, grid_y, grid_z;
+  unsigned block_x, block_y, block_z;
+  unsigned shared_bytes;
+  void** parameters;
+  void** extra;
+};
 
 struct Driver {
   int version;  // 12040 for CUDA 12.4
@@ -22,6 +34,13 @@ struct Driver {
   Result (*launch)(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                    unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                    void* stream, void** parameters, void** extra);
+  Result (*create_graph)(void** graph, unsigned flags);
+  Result (*add_kernel_node)(void** node, void* graph, void* const* after, size_t count,
+                            const KernelNode* kernel);
+  Result (*instantiate_graph)(void** executable, void* graph, unsigned long long flags);
+  Result (*launch_graph)(void* executable, void* stream);
+  Result (*destroy_graph)(void* graph);
+  Result (*destroy_executable)(void* executable);
 
   // Throws with the cause and the remedy, unless `result` is success.
   void check(Result result, const char* action) const;

@@ -45,9 +45,7 @@ void pop() {
 
 void load_kernels(const Image& image, void* stream, LoadedGpu& gpu) {
   const Driver& cuda = driver();
-  int capturing = 0;
-  cuda.check(cuda.is_capturing(stream, &capturing), "query the stream");
-  if (capturing != 0) {
+  if (is_capturing(stream)) {
     throw Error(DW_FAILED,
                 "deepwheel cannot load its kernels during a CUDA graph capture. Run the captured "
                 "code once before capturing it.");
@@ -108,27 +106,38 @@ Gpu find_gpu(int ordinal) {
   return {handle, capability, name.data(), image_for(capability)};
 }
 
+bool is_capturing(void* stream) {
+  int status = 0;
+  driver().check(driver().is_capturing(stream, &status), "query the stream");
+  return status != 0;
+}
+
 Launcher::Launcher(int ordinal, void* stream) : gpu_(&loaded(ordinal, stream)), stream_(stream) {
   push(gpu_->context);
 }
 
 Launcher::~Launcher() { pop(); }
 
-void Launcher::launch_bytes(const char* kernel, int32_t blocks, const void* arguments,
-                            size_t size) const {
+void* Launcher::function(const char* kernel) const {
   const auto found = gpu_->kernels.find(kernel);
   if (found == gpu_->kernels.end()) {
     throw Error(DW_FAILED,
                 std::string("This build has no kernel ") + kernel +
                     ". Build deepwheel without the DS_BUILD_ variable that left it out.");
   }
+  return found->second;
+}
+
+void Launcher::launch_bytes(const char* kernel, int32_t blocks, const void* arguments,
+                            size_t size) const {
+  void* const found = function(kernel);
   if (blocks == 0) return;
   // Passed as one buffer, with its size. The numbers are the driver's keys for the two.
   // NOLINTBEGIN(performance-no-int-to-ptr)
   std::array<void*, 5> extra{reinterpret_cast<void*>(1), const_cast<void*>(arguments),
                              reinterpret_cast<void*>(2), &size, nullptr};
   // NOLINTEND(performance-no-int-to-ptr)
-  driver().check(driver().launch(found->second, static_cast<unsigned>(blocks), 1, 1, kThreads, 1, 1,
+  driver().check(driver().launch(found, static_cast<unsigned>(blocks), 1, 1, kThreads, 1, 1,
                                  0, stream_, nullptr, extra.data()),
                  "launch a kernel");
 }

@@ -18,6 +18,8 @@ struct Gpu {
 // Creates no context.
 Gpu find_gpu(int ordinal);
 
+bool is_capturing(void* stream);
+
 struct LoadedGpu;
 
 // Launches on one stream. While it lives, the GPU's primary context, which torch uses too, is
@@ -36,6 +38,10 @@ class Launcher {
     static_assert(sizeof(Arguments) <= kMaxArgumentBytes);
     launch_bytes(kernel, blocks, &arguments, sizeof arguments);
   }
+
+  // For graphs.
+  [[nodiscard]] void* function(const char* kernel) const;
+  [[nodiscard]] void* stream() const { return stream_; }
 
  private:
   void launch_bytes(const char* kernel, int32_t blocks, const void* arguments, size_t size) const;

@@ -9,14 +9,29 @@ namespace dw {
 #ifdef __CUDACC_RTC__
 DW_INLINE float fma(float a, float b, float c) { return fmaf(a, b, c); }
 DW_INLINE float sqrt(float value) { return sqrtf(value); }
+DW_INLINE float exp(float value) { return expf(value); }
+DW_INLINE float erf(float value) { return erff(value); }
 #else
 DW_INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 DW_INLINE float sqrt(float value) { return __builtin_sqrtf(value); }
+DW_INLINE float exp(float value) { return __builtin_expf(value); }
+DW_INLINE float erf(float value) { return __builtin_erff(value); }
 #endif
 
 template <class T>
 DW_INLINE T select(bool condition, T then, T otherwise) {
   return condition ? then : otherwise;
+}
+
+// Both give the first if either is NaN.
+template <class T>
+DW_INLINE T lesser(T a, T b) {
+  return select(b < a, b, a);
+}
+
+template <class T>
+DW_INLINE T greater(T a, T b) {
+  return select(b > a, b, a);
 }
 
 template <>

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 
@@ -32,6 +33,26 @@ void parallel_for(const dw_executor& executor, std::int64_t count, const Task& t
   } else {
     drain(&queue);
   }
+}
+
+// Calls task(first, last), which must not throw, on ranges that cover 0 to `count`. They start
+// long, which keeps memory streaming, and shrink to `grain`, so that the threads end together.
+template <class Task>
+void parallel_ranges(const dw_executor& executor, std::int64_t count, std::int64_t grain,
+                     const Task& task) {
+  if (count == 0) return;
+  if (count < 2 * grain || executor.threads <= 1) return task(std::int64_t{0}, count);
+  std::atomic<std::int64_t> next{0};
+  parallel_for(executor, executor.threads, [&](std::int64_t /*thread*/) {
+    for (std::int64_t first = next; first < count;) {
+      const std::int64_t share = (count - first) / (2 * grain * executor.threads);
+      const std::int64_t last = std::min(count, first + (grain * std::max<std::int64_t>(share, 1)));
+      if (next.compare_exchange_weak(first, last)) {
+        task(first, last);
+        first = next;
+      }
+    }
+  });
 }
 
 }  // namespace dw::platform

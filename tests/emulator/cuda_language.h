@@ -36,6 +36,11 @@ T __ldcs(const T* address) {
 }
 
 template <class T>
+T __ldca(const T* address) {
+  return __ldcs(address);
+}
+
+template <class T>
 void __stcs(T* address, T value) {
   if (emulator::check_alignment(address, sizeof(T))) std::memcpy(address, &value, sizeof(T));
 }

@@ -43,6 +43,21 @@ struct Launch {
   unsigned threads;
 };
 
+struct KernelNode {
+  const Handle* function;
+  unsigned grid_x, grid_y, grid_z;
+  unsigned block_x, block_y, block_z;
+  unsigned shared_bytes;
+  void** parameters;
+  void** extra;
+};
+
+// Only chains: each node follows the one before it.
+struct Graph {
+  std::deque<Launch> nodes;
+  const int* context;
+};
+
 struct Driver {
   std::mutex mutex;
   int version = 12000;
@@ -53,6 +68,7 @@ struct Driver {
   std::deque<Handle> handles;
   void* capturing = nullptr;
   std::vector<Launch> graph;
+  std::int64_t live_graphs = 0;
   std::int64_t launches = 0;
   void* last_stream = nullptr;
   int last_gpu = -1;
@@ -96,6 +112,30 @@ int run(const Launch& launch) {
   return emulator::run_grid(*launch.kernel, launch.arguments.data(), launch.blocks, launch.threads,
                             driver().backwards);
 }
+
+Result check_launch(const KernelNode& node) {
+  if (current() == nullptr) return kInvalidContext;
+  if (current() != node.function->context) return kInvalidHandle;
+  const bool is_flat = node.grid_y == 1 && node.grid_z == 1 && node.block_y == 1 && node.block_z == 1;
+  const bool has_blocks = node.grid_x >= 1 && node.grid_x <= INT32_MAX;
+  const bool has_warps = node.block_x >= 1 && node.block_x <= 1024 && node.block_x % 32 == 0;
+  const bool fits = node.shared_bytes == 0 && node.function->kernel->argument_bytes <= 4096;
+  return is_flat && has_blocks && has_warps && fits ? kSuccess : kInvalidValue;
+}
+
+Launch copied(const KernelNode& node, const void* arguments) {
+  const Kernel* kernel = node.function->kernel;
+  const auto* bytes = static_cast<const char*>(arguments);
+  return {kernel, {bytes, bytes + kernel->argument_bytes}, node.grid_x, node.block_x};
+}
+
+void count_launch(void* stream) {
+  ++driver().launches;
+  driver().last_stream = stream;
+  driver().last_gpu = static_cast<int>(current() - kGpus.data());
+}
+
+bool is_captured(const void* stream) { return stream != nullptr && stream == driver().capturing; }
 
 }  // namespace
 
@@ -173,7 +213,7 @@ EMULATOR_API int cuCtxPopCurrent_v2(const int** context) {
 
 EMULATOR_API int cuStreamIsCapturing(void* stream, int* status) {
   return call("cuStreamIsCapturing", [&]() -> int {
-    *status = stream != nullptr && stream == driver().capturing ? 1 : 0;
+    *status = is_captured(stream) ? 1 : 0;
     return current() == nullptr ? kInvalidContext : kSuccess;
   });
 }
@@ -201,26 +241,74 @@ EMULATOR_API int cuLaunchKernel(const Handle* function, unsigned blocks, unsigne
                                 unsigned block_z, unsigned shared_bytes, void* stream,
                                 void** parameters, void** extra) {
   return call("cuLaunchKernel", [&]() -> int {
-    if (current() == nullptr) return kInvalidContext;
-    if (current() != function->context) return kInvalidHandle;
-    const bool is_flat = grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1;
-    const bool fits = blocks >= 1 && blocks <= INT32_MAX && threads >= 1 && threads <= 1024;
-    if (!is_flat || !fits || threads % 32 != 0 || shared_bytes != 0) return kInvalidValue;
+    const KernelNode node{function, blocks,  grid_y,       grid_z,     threads,
+                          block_y,  block_z, shared_bytes, parameters, extra};
+    if (const Result result = check_launch(node); result != kSuccess) return result;
     const auto key = [&](int index) { return reinterpret_cast<std::uintptr_t>(extra[index]); };
     if (parameters != nullptr || key(0) != 1 || key(2) != 2 || key(4) != 0) return kInvalidValue;
-    const auto* bytes = static_cast<const char*>(extra[1]);
     const size_t size = *static_cast<const size_t*>(extra[3]);
-    if (size != function->kernel->argument_bytes || size > 4096) return kInvalidValue;
+    if (size != function->kernel->argument_bytes) return kInvalidValue;
 
-    ++driver().launches;
-    driver().last_stream = stream;
-    driver().last_gpu = static_cast<int>(current() - kGpus.data());
-    const Launch launch{function->kernel, {bytes, bytes + size}, blocks, threads};
-    if (stream == nullptr || stream != driver().capturing) return run(launch);
-    driver().graph.push_back(launch);
+    count_launch(stream);
+    if (!is_captured(stream)) return run(copied(node, extra[1]));
+    driver().graph.push_back(copied(node, extra[1]));
     return kSuccess;
   });
 }
+
+EMULATOR_API int cuGraphCreate(Graph** graph, unsigned flags) {
+  return call("cuGraphCreate", [&]() -> int {
+    if (flags != 0) return kInvalidValue;
+    *graph = new Graph{{}, current()};
+    ++driver().live_graphs;
+    return kSuccess;
+  });
+}
+
+EMULATOR_API int cuGraphAddKernelNode(const Launch** added, Graph* graph,
+                                      const Launch* const* after, size_t count,
+                                      const KernelNode* node) {
+  return call("cuGraphAddKernelNode", [&]() -> int {
+    if (const Result result = check_launch(*node); result != kSuccess) return result;
+    const bool follows = graph->nodes.empty() ? count == 0 && after == nullptr
+                                              : count == 1 && *after == &graph->nodes.back();
+    if (!follows || node->extra != nullptr) return kInvalidValue;
+    *added = &graph->nodes.emplace_back(copied(*node, *node->parameters));
+    return kSuccess;
+  });
+}
+
+EMULATOR_API int cuGraphInstantiateWithFlags(Graph** executable, const Graph* graph,
+                                             unsigned long long flags) {
+  return call("cuGraphInstantiateWithFlags", [&]() -> int {
+    if (flags != 0 || current() != graph->context) return kInvalidValue;
+    *executable = new Graph(*graph);
+    ++driver().live_graphs;
+    return kSuccess;
+  });
+}
+
+EMULATOR_API int cuGraphLaunch(const Graph* executable, void* stream) {
+  return call("cuGraphLaunch", [&]() -> int {
+    if (current() != executable->context) return kInvalidContext;
+    if (is_captured(stream)) return kCaptureUnsupported;
+    count_launch(stream);
+    for (const Launch& launch : executable->nodes) {
+      if (const int result = run(launch); result != kSuccess) return result;
+    }
+    return kSuccess;
+  });
+}
+
+EMULATOR_API int cuGraphDestroy(const Graph* graph) {
+  return call("cuGraphDestroy", [&]() -> int {
+    delete graph;
+    --driver().live_graphs;
+    return kSuccess;
+  });
+}
+
+EMULATOR_API int cuGraphExecDestroy(const Graph* executable) { return cuGraphDestroy(executable); }
 
 void emulator_fail_once(const char* function, int result) {
   driver().failing = function;
@@ -247,6 +335,7 @@ std::int64_t emulator_argument_bytes(const char* kernel) {
 void emulator_end_capture() { driver().capturing = nullptr; }
 void emulator_set_version(int version) { driver().version = version; }
 void emulator_run_warps_backwards(int backwards) { driver().backwards = backwards != 0; }
+std::int64_t emulator_live_graphs() { return driver().live_graphs; }
 std::int64_t emulator_launches() { return driver().launches; }
 void* emulator_last_stream() { return driver().last_stream; }
 int emulator_last_gpu() { return driver().last_gpu; }

@@ -25,7 +25,8 @@ EMULATOR_API void emulator_begin_capture(void* stream);
 EMULATOR_API void emulator_end_capture();
 EMULATOR_API int emulator_replay();
 
-EMULATOR_API std::int64_t emulator_launches();
+EMULATOR_API std::int64_t emulator_launches();  // A graph counts as one.
+EMULATOR_API std::int64_t emulator_live_graphs();
 EMULATOR_API void* emulator_last_stream();
 EMULATOR_API int emulator_last_gpu();
 EMULATOR_API int emulator_context_depth();  // on this thread

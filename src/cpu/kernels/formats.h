@@ -8,6 +8,7 @@
 
 #include "core/dtype.h"
 #include "cpu/kernels/vector.h"
+#include "math/values.h"
 
 namespace dw::cpu::inline DW_ISA {
 
@@ -25,20 +26,9 @@ DW_INLINE auto per_vector(const Make& make) {
   return std::array{make(size_t{0}), make(size_t{1}), make(size_t{2}), make(size_t{3})};
 }
 
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
 using Codes = uint16_t __attribute__((vector_size(kLanes * 2)));
 using WideCodes = uint32_t __attribute__((vector_size(kLanes * 4)));
-
-template <class T>
-DW_INLINE T read(const char* from) {
-  T value;
-  std::memcpy(static_cast<void*>(&value), from, sizeof value);
-  return value;
-}
-
-template <class T>
-DW_INLINE void write(char* to, T value) {
-  std::memcpy(to, &value, sizeof value);
-}
 
 DW_INLINE Bits extend(Codes codes) {
   return __builtin_bit_cast(Bits, __builtin_convertvector(codes, WideCodes));
@@ -49,14 +39,12 @@ DW_INLINE Codes truncate(Bits bits) {
 }
 
 // A format that converts each vector on its own.
-template <class Coding>
+template <class Coding, class Stored>
 struct Plain {
-  using Stored = decltype(Coding::narrow(Floats{}));
-
   DW_INLINE static constexpr int64_t bytes() { return sizeof(Stored) / kLanes; }
+  DW_INLINE static Floats load_vector(const char* from) { return Coding::widen(read<Stored>(from)); }
   DW_INLINE static Block load(const char* from) {
-    return per_vector(
-        [&](size_t i) { return Coding::widen(read<Stored>(from + (i * sizeof(Stored)))); });
+    return per_vector([&](size_t i) { return load_vector(from + (i * sizeof(Stored))); });
   }
   DW_INLINE static void store(char* to, const Block& block) {
     for (size_t i = 0; i < kBlockVectors; ++i) {
@@ -101,9 +89,28 @@ struct Float16Coding {
   }
 };
 
-using Float32 = Plain<Float32Coding>;
-using Float16 = Plain<Float16Coding>;
-using Bfloat16 = Plain<Bfloat16Coding>;
+// Only read.
+struct Int8Coding {
+  DW_INLINE static Floats widen(Bytes bytes) {
+    using Wide = float __attribute__((vector_size(kLanes * 4)));
+    return __builtin_bit_cast(Floats, __builtin_convertvector(bytes, Wide));
+  }
+};
+
+using Float32 = Plain<Float32Coding, Floats>;
+using Float16 = Plain<Float16Coding, Codes>;
+using Bfloat16 = Plain<Bfloat16Coding, Codes>;
+using Int8 = Plain<Int8Coding, Bytes>;
+
+// Returns use(format). With kOrInt8 false, the type is a floating one.
+template <bool kOrInt8, class Use>
+DW_INLINE auto with_format(Dtype type, const Use& use) {
+  if (type == Dtype::kFloat32) return use(Float32{});
+  if constexpr (kOrInt8) {
+    if (type == Dtype::kInt8) return use(Int8{});
+  }
+  return type == Dtype::kFloat16 ? use(Float16{}) : use(Bfloat16{});
+}
 
 // bfloat16 without shuffles: even values go to one vector and odd ones to the next.
 // Only for element-wise work whose operands all have this format. Every NaN then comes from a

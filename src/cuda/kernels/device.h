@@ -3,7 +3,7 @@
 
 #include "core/dtype.h"
 #include "cuda/kernels/shape.h"
-#include "math/scalar.h"
+#include "math/values.h"
 
 // Defines a kernel. Each takes one struct, whose size the driver then checks at every launch.
 #ifndef DW_KERNEL
@@ -13,38 +13,29 @@
 
 namespace dw::cuda {
 
-// float16 has instructions on every card. bfloat16 has none before 8.0, and hardly needs them.
-DW_INLINE float widen(uint32_t code, Dtype type) {
-  if (type == Dtype::kBfloat16) return widen_bfloat16<float>(code);
-#ifdef __CUDA_ARCH__
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(code)));
-  return value;
-#else
-  return widen_float16<float>(code);
-#endif
-}
-
-DW_INLINE uint32_t narrow(float value, Dtype type) {
-  if (type == Dtype::kBfloat16) return narrow_bfloat16(value);
-#ifdef __CUDA_ARCH__
-  uint16_t code;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(code) : "f"(value));
-  return code;
-#else
-  return narrow_float16(value);
-#endif
-}
-
 // Ways to move values between memory and floats. load() and unpack() are apart, so that a thread
-// can start all its loads before it waits for one. Data is used once, so it streams past the cache.
+// can start all its loads before it waits for one.
+
+enum class Use : uint8_t { kOnce, kAgain };  // What is used once streams past the cache.
+
+template <Use kUse, class T>
+DW_INLINE T fetch(const char* array, int64_t index) {
+  const T* address = reinterpret_cast<const T*>(array) + index;
+  if constexpr (kUse == Use::kOnce) return __ldcs(address);
+  return __ldca(address);
+}
 
 struct OneValue {
   static constexpr int kCount = 1;
 
+  template <Use kUse = Use::kOnce>
   DW_INLINE static uint32_t load(const char* array, Dtype type, int64_t index) {
-    if (type == Dtype::kFloat32) return __ldcs(reinterpret_cast<const uint32_t*>(array) + index);
-    return __ldcs(reinterpret_cast<const uint16_t*>(array) + index);
+    if (type == Dtype::kFloat32) return fetch<kUse, uint32_t>(array, index);
+    return fetch<kUse, uint16_t>(array, index);
+  }
+
+  DW_INLINE static uint32_t load_int8(const char* array, int64_t index) {
+    return fetch<Use::kOnce, uint8_t>(array, index);
   }
 
   DW_INLINE static float unpack(uint32_t raw, Dtype type, int /*lane*/) {
@@ -71,10 +62,15 @@ struct FourValues {
     return (reinterpret_cast<uint64_t>(array) & mask) == 0;
   }
 
+  template <Use kUse = Use::kOnce>
   DW_INLINE static uint4 load(const char* array, Dtype type, int64_t index) {
-    if (type == Dtype::kFloat32) return __ldcs(reinterpret_cast<const uint4*>(array + (index * 4)));
-    const uint2 codes = __ldcs(reinterpret_cast<const uint2*>(array + (index * 2)));
+    if (type == Dtype::kFloat32) return fetch<kUse, uint4>(array + (index * 4), 0);
+    const auto codes = fetch<kUse, uint2>(array + (index * 2), 0);
     return {codes.x, codes.y, 0, 0};
+  }
+
+  DW_INLINE static uint32_t load_int8(const char* array, int64_t index) {
+    return fetch<Use::kOnce, uint32_t>(array + index, 0);
   }
 
   DW_INLINE static float unpack(const uint4& raw, Dtype type, int lane) {
@@ -102,20 +98,60 @@ struct FourValues {
   }
 };
 
-// The sum over a block, in a fixed order. Every thread must call it, and every thread gets it.
-template <class T>
-DW_INLINE T block_sum(T value) {
-  constexpr unsigned kWarps = kThreads / kWarpSize;
-  __shared__ T warp_sums[kWarps];  // NOLINT(*-avoid-c-arrays)
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(0xffffffffU, value, distance);
+template <class... Arrays>
+DW_INLINE bool all_fit(Arrays... arrays) {
+  return (FourValues::fits(arrays.data, arrays.type) && ...);
+}
+
+DW_INLINE float unpack_int8(uint32_t raw, int lane) { return static_cast<int8_t>(raw >> (8 * lane)); }
+
+// An array that lives in registers, so long as every loop over it is unrolled.
+template <class T, int kSize>
+struct Array {
+  T items[static_cast<unsigned>(kSize)];  // NOLINT(*-avoid-c-arrays)
+
+  DW_INLINE T& operator[](int64_t index) { return items[index]; }
+  DW_INLINE const T& operator[](int64_t index) const { return items[index]; }
+};
+
+template <class Width>
+DW_INLINE Array<float, Width::kCount> load_floats(Values values, int64_t index) {
+  const auto raw = Width::template load<Use::kAgain>(values.data, values.type, index);
+  Array<float, Width::kCount> floats{};
+  DW_UNROLL
+  for (int lane = 0; lane < Width::kCount; ++lane) {
+    floats[lane] = Width::unpack(raw, values.type, lane);
   }
-  if (threadIdx.x % kWarpSize == 0) warp_sums[threadIdx.x / kWarpSize] = value;
+  return floats;
+}
+
+DW_INLINE int this_thread() { return static_cast<int>(threadIdx.x); }
+DW_INLINE int this_block() { return static_cast<int>(blockIdx.x); }
+
+constexpr int kWarps = kThreads / kWarpSize;
+
+// Combines a block's values, in a fixed order. Every thread must call it, and every thread gets it.
+template <class T, class Combine>
+DW_INLINE T block_reduce(T value, const Combine& combine) {
+  __shared__ Array<T, kWarps> of_warps;
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(0xffffffffU, value, distance));
+  }
+  if (threadIdx.x % kWarpSize == 0) of_warps[threadIdx.x / kWarpSize] = value;
   __syncthreads();
-  T total = 0;
-  for (const T& sum : warp_sums) total += sum;
+  T total = of_warps[0];
+  for (int warp = 1; warp < kWarps; ++warp) total = combine(total, of_warps[warp]);
   __syncthreads();  // The next call writes the same memory.
   return total;
+}
+
+template <class T>
+DW_INLINE T block_sum(T value) {
+  return block_reduce(value, [](T a, T b) { return a + b; });
+}
+
+DW_INLINE float block_max(float value) {
+  return block_reduce(value, [](float a, float b) { return greater(a, b); });
 }
 
 }  // namespace dw::cuda

@@ -41,6 +41,13 @@ FIXES = (
     ),
     Fix("quiet-cpu", "probes.accept_no_gpu", ("deepspeed.accelerator.real_accelerator",)),
     Fix("pascal-fp16", "gpus.allow_pascal_fp16", ("deepspeed.accelerator.cuda_accelerator",)),
+    Fix("cpu-fp16", "inference.allow_cpu_fp16", ("deepspeed.accelerator.cpu_accelerator",)),
+    Fix("injection", "inference.inject_our_layers", ("deepspeed.inference.engine",)),
+    Fix(
+        "layer-cache",
+        "inference.follow_the_cache",
+        ("deepspeed.model_implementations.transformers.ds_transformer",),
+    ),
     Fix("cpu-adam-step", "steps.cpu_adam", (_CPU_ADAM,)),
     Fix("cpu-adagrad-step", "steps.cpu_adagrad", (_CPU_ADAGRAD,)),
     Fix("cpu-lion-step", "steps.cpu_lion", (_CPU_LION,)),

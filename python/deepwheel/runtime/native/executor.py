@@ -14,22 +14,30 @@ CPU = -1
 _EXECUTOR = struct.Struct("=iiiiQQ")
 
 
+def is_supported(device: torch.device) -> bool:
+    # ROCm's tensors say "cuda" too.
+    return device.type == "cpu" or (device.type == "cuda" and torch.version.hip is None)
+
+
 def gpu_of(device: torch.device, name: str = "a tensor") -> int:
     """CUDA's ordinal, which is torch's index, or CPU."""
     if device.type == "cpu":
         return CPU
-    # ROCm's tensors say "cuda" too.
-    if device.type != "cuda" or torch.version.hip is not None:
+    if not is_supported(device):
         kind = "an AMD GPU (ROCm)" if device.type == "cuda" else device
         raise DeviceError(
             f"{name} is on {kind}, but deepwheel runs only on CPUs and NVIDIA GPUs. "
-            "Offload the optimizer to the CPU, or use one of torch's."
+            "Move or offload the work to the CPU, or use torch's own form of it."
         )
     return device.index
 
 
 def on_gpu(gpu: int, stream: int) -> bytes:
     return _EXECUTOR.pack(0, 0, 0, gpu, 0, stream)
+
+
+def is_on_gpu(where: bytes) -> bool:
+    return bool(_EXECUTOR.unpack(where)[3] != CPU)
 
 
 def executor(device: torch.device) -> bytes:

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-ABI_VERSION = 2
+ABI_VERSION = 3
 PATH = Path(__file__).with_name("deepwheel.dll" if sys.platform == "win32" else "libdeepwheel.so")
 
 # Numbered as in deepwheel.h, as are the struct layouts in this package.
 INSTRUCTION_SETS = {"sse2": 1, "avx2": 2, "avx512": 3, "neon": 4}
 _EXCEPTIONS: dict[int, type[Exception]] = {1: ValueError, 2: MemoryError}
-_INFO = struct.Struct("=iiq")
+_INFO = struct.Struct("=iiqqq")
 
 
 @functools.cache
@@ -37,7 +37,8 @@ def library() -> ctypes.CDLL:
     loaded.dw_last_error.restype = ctypes.c_char_p
     loaded.dw_cuda_images.restype = ctypes.c_char_p
     loaded.dw_optimizer_workspace.restype = ctypes.c_int64
-    loaded.dw_describe.restype = None
+    loaded.dw_create_replay.restype = ctypes.c_void_p
+    loaded.dw_describe.restype = loaded.dw_destroy_replay.restype = None
     return loaded
 
 
@@ -61,14 +62,16 @@ class Info:
     default_instruction_set: str
     instruction_sets: tuple[str, ...]
     optimizer_calls: int
+    inference_calls: int
+    graph_replays: int
 
 
 def info() -> Info:
     buffer = ctypes.create_string_buffer(_INFO.size)
     library().dw_describe(buffer)
-    default, usable, optimizer_calls = _INFO.unpack(buffer.raw)
+    default, usable, *counts = _INFO.unpack(buffer.raw)
     names = {code: name for name, code in INSTRUCTION_SETS.items() if usable >> code & 1}
-    return Info(names[default], tuple(names.values()), optimizer_calls)
+    return Info(names[default], tuple(names.values()), *counts)
 
 
 @functools.cache

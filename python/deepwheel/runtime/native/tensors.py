@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
@@ -21,7 +24,13 @@ def is_freed(tensor: Tensor) -> bool:
     return tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
 
 
-def check_dense(name: str, tensor: object) -> None:
+def is_plain(tensor: Tensor) -> bool:
+    """The quick test, for callers that leave any other tensor to torch."""
+    is_dense = type(tensor) in (Tensor, Parameter) and tensor.layout == torch.strided
+    return is_dense and not tensor.is_nested and tensor.data_ptr() != 0
+
+
+def check_dense(name: str, tensor: object, also: torch.dtype | None = None) -> None:
     """Raises, naming the argument, unless this is a float tensor with memory of its own."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
@@ -35,10 +44,34 @@ def check_dense(name: str, tensor: object) -> None:
         raise TypeError(f"{name} is not dense: its layout is {layout}. Make it a dense tensor.")
     if tensor.is_meta:
         raise DeviceError(f"{name} is on the meta device, and has no values. Load them first.")
-    if tensor.dtype not in DTYPE_CODES:
+    if tensor.dtype not in DTYPE_CODES and tensor.dtype != also:
         raise TypeError(f"{name} is {tensor.dtype}. Convert it to float32, float16 or bfloat16.")
     if is_freed(tensor):
         raise ValueError(f"{name} has had its storage freed. Gather or allocate it first.")
+
+
+def check_beside(name: str, tensor: Tensor, first: Tensor, also: torch.dtype | None = None) -> None:
+    """As check_dense, and on the device of a call's first tensor."""
+    check_dense(name, tensor, also)
+    if tensor.device != first.device:
+        raise DeviceError(
+            f"{name} is on {tensor.device}, but the input is on {first.device}. "
+            "Move them to one device."
+        )
+
+
+def check_shape(name: str, tensor: Tensor, *shape: int) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must have {shape}.")
+
+
+def broadcast(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    sizes = zip(reversed(tensor.shape), reversed(shape))
+    if tensor.dim() > len(shape) or any(size not in (1, full) for size, full in sizes):
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}, which does not fit {tuple(shape)}."
+        )
+    return tensor.expand(shape)
 
 
 def check_writable(name: str, tensor: Tensor) -> None:

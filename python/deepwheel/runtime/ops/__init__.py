@@ -15,6 +15,7 @@ _BUILDERS = {
     "fused_adam": "FusedAdamBuilder",
     "fused_lamb": "FusedLambBuilder",
     "fused_lion": "FusedLionBuilder",
+    "transformer_inference": "InferenceBuilder",
 }
 
 # The build writes the manifest. DS_BUILD_<OP>=0 puts an op on this list.

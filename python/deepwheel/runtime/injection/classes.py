@@ -1,0 +1,92 @@
+"""Turns a module into an instance of a subclass, in place."""
+
+from __future__ import annotations
+
+import copy
+import copyreg
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..native import executor
+from ..native.tensors import DTYPE_CODES, is_plain
+
+_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
+
+
+class Injected(nn.Module):
+    """Comes before the plain class among the subclass's bases."""
+
+    plain_class: type[nn.Module]
+
+    def _get_name(self) -> str:
+        return f"Injected{type(self).__name__}"
+
+    def plain_state(self) -> dict[str, Any]:
+        return {name: each for name, each in vars(self).items() if not name.startswith("_deepwheel")}
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A saved model is the plain one, so that it opens without us."""
+        make = copyreg._reconstructor  # type: ignore[attr-defined]
+        return make, (self.plain_class, object, None), self.plain_state()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Injected:
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+
+@functools.cache
+def _subclass(mixin: type[Injected], plain: type[nn.Module], *marks: type) -> type[Injected]:
+    # transformers and PEFT go by a class's name, and by the signature of its forward.
+    @functools.wraps(plain.forward)
+    def forward(self: Injected, *args: Any, **kwargs: Any) -> Any:
+        return mixin.forward(self, *args, **kwargs)
+
+    members = {"plain_class": plain, "forward": forward, "__module__": __name__}
+    return type(plain.__name__, (mixin, plain, *marks), members)
+
+
+def plain_class(module: nn.Module) -> type[nn.Module]:
+    return module.plain_class if isinstance(module, Injected) else type(module)
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Some transformers releases leave the class's own method on the instance, which is none."""
+    forward = vars(module).get("forward")
+    same = getattr(forward, "__func__", None) is type(module).forward
+    return forward is not None and not (same and forward.__self__ is module)
+
+
+def become(module: nn.Module, mixin: type[Injected], *marks: type) -> None:
+    if not has_own_forward(module):
+        vars(module).pop("forward", None)
+    module.__class__ = _subclass(mixin, plain_class(module), *marks)
+
+
+def is_traced() -> bool:
+    """A tracer would not see our calls, and would record their results as constants."""
+    return _is_compiling() or torch._C._get_tracing_state() is not None
+
+
+def can_read(x: Tensor, *others: Tensor | None) -> bool:
+    """Whether native code may stand in for torch on this input, with these weights."""
+    if is_traced() or not isinstance(x, Tensor) or x.dtype not in DTYPE_CODES:
+        return False
+    device, wants_gradients = x.device, torch.is_grad_enabled()
+    return executor.is_supported(device) and all(
+        each.device == device and is_plain(each) and not (wants_gradients and each.requires_grad)
+        for each in (x, *others)
+        if each is not None
+    )
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    if hasattr(torch, "get_autocast_dtype"):  # torch 2.4
+        is_on = torch.is_autocast_enabled(device.type)
+        return torch.get_autocast_dtype(device.type) if is_on else None
+    if device.type == "cpu":
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None

@@ -1,0 +1,151 @@
+"""Whole decoder layers in one call."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import struct
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import executor, library, packing
+from .attention import Heads
+from .kv_cache import Room
+from .product import Matrix
+from .rowwise import Function
+
+MAX_LAYERS = 128
+
+_NO_MATRIX = bytes(64)
+_LAYERS = struct.Struct("=QQq")
+_WORKSPACE = struct.Struct("=QqQ")
+
+
+class Norm(NamedTuple):
+    function: Function
+    eps: float
+    gain: Tensor
+    shift: Tensor | None = None
+
+    def packed(self) -> bytes:
+        arrays = packing.values(self.gain) + packing.values(self.shift)
+        return struct.pack("=qd", self.function, self.eps) + arrays
+
+
+class Layer(NamedTuple):
+    """As dw_layer."""
+
+    attention_norm: Norm
+    qkv: Sequence[Matrix]
+    heads: Heads
+    projection: Matrix
+    mlp_norm: Norm
+    activated: Matrix
+    linear: Matrix | None
+    activation: Function
+    down: Matrix
+
+    def matrices(self) -> list[Matrix]:
+        rest = (self.projection, self.activated, self.linear, self.down)
+        return [*self.qkv, *(each for each in rest if each is not None)]
+
+    def packed(self) -> bytes:
+        """Valid for as long as the tensors stay where they are."""
+        qkv = [each.packed() for each in self.qkv] + [_NO_MATRIX] * (3 - len(self.qkv))
+        attention = (self.attention_norm.packed(), *qkv, self.heads.packed(), self.projection.packed())
+        linear = self.linear.packed() if self.linear else _NO_MATRIX
+        mlp = (self.mlp_norm.packed(), self.activated.packed(), linear)
+        return b"".join((*attention, *mlp, struct.pack("=q", self.activation), self.down.packed()))
+
+
+@functools.lru_cache(maxsize=1024)
+def workspace_bytes(layer: bytes, rows: int) -> int:
+    """Raises ValueError if the layer's parts do not fit together."""
+    size = ctypes.c_int64()
+    library.check(library.library().dw_decode_workspace(layer, ctypes.c_int64(rows), ctypes.byref(size)))
+    return size.value
+
+
+class Step(NamedTuple):
+    hidden: Tensor  # [batch, count, width]
+    tokens: bytes
+    layers: Sequence[bytes]
+    rooms: Sequence[Room]
+
+    def new_outputs(self) -> Tensor:
+        # Unlike an inference tensor, a normal one counts the changes that are made to it.
+        with torch.inference_mode(False):
+            shape = (len(self.layers), *self.hidden.shape)
+            return torch.empty(shape, dtype=self.hidden.dtype, device=self.hidden.device)
+
+    def workspace_bytes(self) -> int:
+        rows = self.hidden.shape[0] * self.hidden.shape[1]
+        return max(workspace_bytes(layer, rows) for layer in self.layers)
+
+    def run(self, hidden: Tensor, outputs: Tensor, workspace: Tensor, replay: int = 0) -> None:
+        layers, caches = b"".join(self.layers), b"".join([room.packed for room in self.rooms])
+        arguments = (
+            self.tokens,
+            _LAYERS.pack(library.address_of(layers), library.address_of(caches), len(self.layers)),
+            packing.values(hidden),
+            packing.values(outputs),
+            _WORKSPACE.pack(workspace.data_ptr(), workspace.numel(), replay),
+        )
+        packing.call("dw_decode", b"".join(arguments), hidden.device)
+
+
+def _destroy_replay(handle: int, process: int) -> None:
+    if os.getpid() == process:  # A forked child cannot use CUDA.
+        library.library().dw_destroy_replay(ctypes.c_void_p(handle))
+
+
+class _Graph:
+    """A dw_replay, with the buffers that its graph points at."""
+
+    def __init__(self, step: Step, size: int) -> None:
+        self.hidden, self.outputs = step.new_outputs()[0], step.new_outputs()
+        self.workspace = torch.empty(size, dtype=torch.uint8, device=step.hidden.device)
+        self.handle = library.library().dw_create_replay() or 0
+        weakref.finalize(self, _destroy_replay, self.handle, os.getpid()).atexit = False
+
+
+class Decoder:
+    """Runs steps. On a GPU, steps of several layers that are alike replay a CUDA graph."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._graph: tuple[object, _Graph] | None = None
+
+    def run(self, step: Step) -> Tensor:
+        """Every layer's output."""
+        hidden, outputs, size = step.hidden, step.new_outputs(), step.workspace_bytes()
+        if len(step.layers) > 1 and self._replay(step, outputs, size):
+            return outputs
+        workspace = torch.empty(size, dtype=torch.uint8, device=hidden.device)
+        step.run(hidden.contiguous(), outputs, workspace)
+        return outputs
+
+    def _replay(self, step: Step, outputs: Tensor, size: int) -> bool:
+        hidden = step.hidden
+        where = executor.executor(hidden.device)
+        # Someone else's graph would outlive our buffers.
+        is_captured = hidden.is_cuda and torch.cuda.is_current_stream_capturing()
+        if not executor.is_on_gpu(where) or is_captured or not self._lock.acquire(blocking=False):
+            return False
+        try:
+            # The stream is part of the key, since only its order keeps steps from overlapping.
+            key = where, outputs.shape, outputs.dtype, size
+            if self._graph is None or self._graph[0] != key:
+                self._graph = key, _Graph(step, size)
+            graph = self._graph[1]
+            step.run(graph.hidden.copy_(hidden), graph.outputs, graph.workspace, graph.handle)
+            outputs.copy_(graph.outputs)
+        finally:
+            self._lock.release()
+        return True

@@ -1,0 +1,60 @@
+"""Products with weights. A few rows are bound by memory, and ours; many go to torch."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import packing
+from .rowwise import Term, map_rows
+
+# Up to so many rows, our product is the faster one.
+FEW_ROWS = {"cpu": 48, "cuda": 16}
+
+
+class Matrix(NamedTuple):
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None = None
+    scales: Tensor | None = None  # of int8 weights, one for each output
+
+    def is_packable(self) -> bool:
+        vectors = [each for each in (self.bias, self.scales) if each is not None]
+        fit = all(each.shape == self.weight.shape[:1] and each.is_contiguous() for each in vectors)
+        return fit and self.weight.dim() == 2 and self.weight.is_contiguous()
+
+    def packed(self) -> bytes:
+        arrays = b"".join(map(packing.values, (self.weight, self.scales, self.bias)))
+        return arrays + struct.pack("=qq", *self.weight.shape)
+
+    def dequantized(self, dtype: torch.dtype) -> Tensor:
+        assert self.scales is not None
+        out = torch.empty(self.weight.shape, dtype=dtype, device=self.weight.device)
+        scales = Term("scales", self.scales[:, None])
+        return map_rows([Term("weight", self.weight)], gain=[scales], out=out)
+
+
+@functools.cache
+def _cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Without the processor's help, torch's half-precision product is many times slower."""
+    name = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype)
+    ask = getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", lambda: False)
+    return name is None or bool(ask())
+
+
+def is_ours(rows: int, dtype: torch.dtype, device: torch.device) -> bool:
+    is_cpu = device.type == "cpu"
+    return rows > 0 and (rows <= FEW_ROWS[device.type] or (is_cpu and not _cpu_multiplies(dtype)))
+
+
+def multiply(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    """The caller has checked that the two fit, and that the matrix is packable."""
+    x = x.contiguous()
+    out = torch.empty((*x.shape[:-1], matrix.weight.shape[0]), dtype=dtype, device=x.device)
+    rows = struct.pack("=q", x.numel() // x.shape[-1])
+    arguments = matrix.packed() + packing.values(x) + packing.values(out) + rows
+    packing.call("dw_multiply", arguments, x.device)
+    return out

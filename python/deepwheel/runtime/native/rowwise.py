@@ -1,0 +1,92 @@
+"""Sums, activations, norms and softmax along the last dimension, in one pass over memory."""
+
+from __future__ import annotations
+
+import enum
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import library, packing
+from .tensors import broadcast, check_beside, check_dense, check_writable
+
+
+class Function(enum.IntEnum):
+    IDENTITY = 0
+    GELU_TANH = 1
+    GELU = 2
+    RELU = 3
+    SILU = 4
+    LAYER_NORM = 5
+    RMS_NORM = 6
+    SOFTMAX = 7
+
+
+class Term(NamedTuple):
+    name: str  # for errors
+    tensor: Tensor
+    factor: float = 1.0
+
+
+def _in_four_dimensions(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -4) if tensor.dim() > 4 else tensor
+
+
+def _shares_memory(tensor: Tensor, other: Tensor) -> bool:
+    return tensor.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
+
+
+def _readable(term: Term, first: Tensor, out: Tensor) -> Tensor:
+    check_beside(term.name, term.tensor, first, also=torch.int8)
+    tensor = broadcast(term.name, term.tensor, out.shape)
+    is_out = (tensor.data_ptr(), tensor.stride()) == (out.data_ptr(), out.stride())
+    if tensor.stride(-1) > 1 or (not is_out and _shares_memory(tensor, out)):
+        tensor = term.tensor.clone(memory_format=torch.contiguous_format).expand(out.shape)
+    return _in_four_dimensions(tensor)
+
+
+def map_rows(
+    inputs: Sequence[Term],
+    function: Function = Function.IDENTITY,
+    *,
+    gain: Sequence[Term] = (),
+    shift: Sequence[Term] = (),
+    shift_gain: Sequence[Term] = (),
+    eps: float = 0.0,
+    out: Tensor | None = None,
+    input_sum: Tensor | None = None,
+) -> Tensor:
+    """function(inputs) * gain + shift * shift_gain, where each stands for the sum of its terms.
+
+    All broadcast to the first input, which `out` is like. `input_sum` is a new, contiguous tensor.
+    """
+    name, first, _ = inputs[0]
+    check_dense(name, first, also=None if out is None else torch.int8)
+    if first.dim() == 0:
+        raise ValueError(f"{name} has no dimensions, but needs at least one.")
+    if out is None:
+        out = torch.empty(first.shape, dtype=first.dtype, device=first.device)
+    check_dense(name, out)
+    check_writable(name, out)
+    is_direct = out.is_contiguous() or (out.dim() <= 4 and out.stride(-1) == 1)
+    target = out if is_direct else torch.empty(out.shape, dtype=out.dtype, device=out.device)
+
+    roles = enumerate((inputs, gain, shift, shift_gain))
+    terms = [(_readable(t, first, target), t.factor, role) for role, each in roles for t in each]
+    if not out.numel():
+        return out
+    packed = b"".join(packing.view(each) + struct.pack("=dq", *rest) for each, *rest in terms)
+    rows = _in_four_dimensions(target)
+    arguments = (
+        struct.pack("=5qd", *(1, 1, 1, *rows.shape)[-4:], function, eps),
+        packing.view(rows),
+        packing.view(None if input_sum is None else _in_four_dimensions(input_sum)),
+        struct.pack("=Qq", library.address_of(packed), len(terms)),
+    )
+    packing.call("dw_map_rows", b"".join(arguments), out.device)
+    if not is_direct:
+        out.detach().copy_(target)
+    return out

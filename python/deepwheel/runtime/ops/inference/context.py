@@ -1,0 +1,233 @@
+"""Softmax, and attention with the cache that DeepSpeed's own layers leave to the op."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...native import attention, product
+from ...native.attention import Heads, Tokens
+from ...native.executor import gpu_of
+from ...native.kv_cache import Pair
+from ...native.rowwise import Function, Term, map_rows
+from ...native.tensors import broadcast, check_beside, check_dense, check_shape
+from .pointwise import is_absent
+from .positions import rotate
+from .reshaping import split_heads
+
+
+class _Caches(threading.local):
+    def __init__(self) -> None:
+        self.last: dict[int, Pair] = {}
+        self.given: dict[int, Pair | None] = {}
+
+
+_caches = _Caches()
+
+
+def follow(layer: int, past: Sequence[Tensor] | None) -> None:
+    """This layer's next call continues from that cache, and not from its last."""
+    _caches.given[layer] = (past[0], past[1]) if past else None
+
+
+def forget() -> None:
+    _caches.last.clear()
+    _caches.given.clear()
+
+
+def allocate_workspace(*sizes: object) -> None:
+    """Nothing is reserved, since caches grow as they need to."""
+    _caches.last.clear()
+
+
+def retake_workspace() -> bool:
+    return True
+
+
+def repeat_kv_cache(batch: int, repeats: int) -> list[Tensor]:
+    last = _caches.last
+    if repeats < 1 or not last or any(len(keys) != batch for keys, _ in last.values()):
+        raise ValueError(f"There is no cache of {batch} sequences to repeat {repeats} times.")
+    for layer, (keys, values) in last.items():
+        last[layer] = keys.repeat_interleave(repeats, 0), values.repeat_interleave(repeats, 0)
+    return [tensor for layer in sorted(last) for tensor in last[layer]]
+
+
+def _additive(keep: Tensor) -> Tensor:
+    return torch.where(keep, 0.0, -torch.inf).float()
+
+
+def _biases(
+    first: Tensor, shape: Sequence[int], mask: Tensor, alibi: Tensor | None, causal: bool, window: int | None
+) -> list[Term]:
+    """What is added to scores [batch, heads, new tokens, all tokens]."""
+    terms = []
+    if not is_absent(mask):
+        check_beside("attn_mask", mask, first, also=torch.bool)
+        mask = mask[:, None, None] if mask.dim() == 2 else mask[:, None] if mask.dim() == 3 else mask
+        terms.append(Term("attn_mask", _additive(mask) if mask.dtype == torch.bool else mask))
+    if alibi is not None:
+        terms.append(Term("alibi", alibi))
+    if causal or window is not None:
+        positions = torch.arange(shape[3], device=first.device)
+        ages = torch.arange(shape[3] - shape[2], shape[3], device=first.device)[:, None] - positions
+        keep = ages < (shape[3] if window is None else window)
+        terms.append(Term("the window", _additive(keep & (ages >= 0) if causal else keep)))
+    for name, tensor, _ in terms:
+        broadcast(name, tensor, shape)
+    return terms
+
+
+def _alibi(alibi: Tensor, first: Tensor, shape: Sequence[int], offset: int, ranks: int) -> Tensor | None:
+    if is_absent(alibi):
+        return None
+    check_beside("alibi", alibi, first)
+    batch, heads, _, total = shape
+    if alibi.numel() != batch * heads * ranks * total or not 0 <= offset <= heads * (ranks - 1):
+        raise ValueError(
+            f"alibi has shape {tuple(alibi.shape)}, but must be ({batch * heads * ranks}, 1, {total}), "
+            f"and hold {heads} heads from head {offset}."
+        )
+    return alibi.reshape(batch, heads * ranks, 1, total)[:, offset : offset + heads]
+
+
+def softmax(
+    scores: Tensor,
+    mask: Tensor,
+    alibi: Tensor,
+    triangular: bool,
+    recompute: bool,
+    is_local: bool,
+    window: int,
+    async_op: bool,
+    scale: float,
+    head_offset: int,
+    mp_size: int,
+) -> Tensor:
+    check_dense("attn_scores", scores)
+    if scores.dim() != 4:
+        raise ValueError(
+            f"attn_scores has shape {tuple(scores.shape)}, but must be [batch, heads, queries, keys]."
+        )
+    slopes = _alibi(alibi, scores, scores.shape, head_offset, mp_size)
+    biases = _biases(scores, scores.shape, mask, slopes, triangular, window if is_local else None)
+    return map_rows([Term("attn_scores", scores, scale), *biases], Function.SOFTMAX, out=scores)
+
+
+def _past(layer: int, length: int, mask: Tensor) -> Pair | None:
+    """If the caller does not say, the mask tells a new prompt, or else there being several tokens."""
+    covered = None if is_absent(mask) else mask.shape[-1]
+    if layer in _caches.given:
+        pair = _caches.given.pop(layer)
+    else:
+        pair = _caches.last.get(layer) if covered or length == 1 else None
+    return None if covered == length else pair
+
+
+def _attend_in_torch(
+    split: Sequence[Tensor], heads: Heads, tokens: Tokens, pair: Pair | None
+) -> tuple[Tensor, Pair]:
+    queries, keys, values = split
+    if pair:
+        keys, values = torch.cat((pair[0], keys), 2), torch.cat((pair[1], values), 2)
+    group = heads.queries // heads.keys
+    context = torch.nn.functional.scaled_dot_product_attention(
+        queries,
+        *(each.repeat_interleave(group, 1) if group > 1 else each for each in (keys, values)),
+        attn_mask=None if tokens.mask is None else tokens.mask.to(queries.dtype),
+        is_causal=tokens.is_causal,
+        scale=heads.scale,
+    )
+    return context.transpose(1, 2).flatten(2), (keys.contiguous(), values.contiguous())
+
+
+@torch.no_grad()
+def softmax_context(
+    qkv: Tensor,
+    mask: Tensor,
+    rotary_dim: int,
+    rotate_half: bool,
+    rotate_every_two: bool,
+    query_heads: int,
+    key_heads: int,
+    norm_factor: float,
+    triangular: bool,
+    is_local: bool,
+    window: int,
+    no_masking: bool,
+    layer: int,
+    layer_count: int,
+    alibi: Tensor,
+    rope_theta: float,
+    is_prompt: bool | None = None,
+    token_idx: Tensor | None = None,
+    position_ids: Tensor | None = None,
+) -> list[Tensor]:
+    check_dense("query_key_value", qkv)
+    gpu_of(qkv.device, "query_key_value")
+    key_heads = key_heads if key_heads > 0 else query_heads
+    is_rotary = rotary_dim > 0 and (rotate_half or rotate_every_two)
+    qkv = qkv.clone() if is_rotary else qkv
+    by_heads = split_heads("query_key_value", qkv, query_heads + 2 * key_heads)
+    if query_heads < 1 or query_heads % key_heads:
+        raise ValueError(f"{key_heads} heads of keys do not divide {query_heads} of queries.")
+    batch, _, length, size = by_heads.shape
+    heads = Heads(query_heads, key_heads, size, norm_factor**2)
+
+    pair = _past(layer, length, mask)
+    past = pair[0].shape[-2] if pair else 0
+    for each in pair or ():
+        check_beside("the cache", each, qkv)
+        check_shape("The cache that these tokens continue", each, batch, key_heads, past, size)
+    if pair:
+        pair = pair[0].to(qkv.dtype), pair[1].to(qkv.dtype)
+    if is_rotary:
+        counted = past + torch.arange(length, device=qkv.device)[None]
+        positions = counted if position_ids is None else position_ids
+        rotate(by_heads[:, :-key_heads], positions, rotary_dim, rotate_half, rope_theta)
+
+    shape = batch, query_heads, length, past + length
+    is_ours = 0 < batch * length <= product.FEW_ROWS[qkv.device.type] and size <= attention.MAX_HEAD_SIZE
+    slopes = _alibi(alibi, qkv, shape, 0, 1)
+    # torch takes a mask or a triangle, and starts the triangle at the first key.
+    has_own_triangle = is_ours or (is_absent(mask) and slopes is None and not is_local and not past)
+    biases = _biases(qkv, shape, mask, slopes, triangular and not has_own_triangle, window if is_local else None)
+    bias = sum(term.tensor.float() for term in biases).expand(shape) if biases else None  # type: ignore[union-attr]
+    tokens = Tokens(batch, length, past, triangular and has_own_triangle, bias)
+    if is_ours:
+        context, pair = attention.attend(qkv, heads, tokens, pair)
+    else:
+        split = by_heads.split([query_heads, key_heads, key_heads], 1)
+        context, pair = _attend_in_torch(split, heads, tokens, pair)
+    _caches.last[layer] = pair
+    return [context, *pair]
+
+
+@torch.no_grad()
+def attend_without_cache(
+    query: Tensor,
+    keys: Tensor,
+    new_key: Tensor,
+    mask: Tensor,
+    values: Tensor,
+    new_value: Tensor,
+    heads: int,
+    scale: float,
+    merging: bool,
+    triangular: bool,
+    is_local: bool,
+    window: int,
+    no_masking: bool,
+) -> list[Tensor]:
+    """All three have the shape [batch, tokens, width], but lie in memory head by head.
+
+    Each head's keys are transposed.
+    """
+    batch, _, total, size = split_heads("prev_value", values, heads).shape
+    scores = query.reshape(batch, heads, -1, size) @ keys.reshape(batch, heads, size, total)
+    biases = _biases(scores, scores.shape, mask, None, triangular and is_absent(new_value), window if is_local else None)
+    map_rows([Term("query", scores, scale), *biases], Function.SOFTMAX, out=scores)
+    return [scores @ values.reshape(batch, heads, total, size), keys, values]

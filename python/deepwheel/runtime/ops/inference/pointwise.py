@@ -1,0 +1,173 @@
+"""Biases, activations, residuals and norms. Those that DeepSpeed does in place are so here."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ...native.rowwise import Function, Term, map_rows
+from ...native.tensors import check_beside, check_dense, check_shape
+
+# By DeepSpeed's ActivationFuncType: the function, and whether it gates the other half.
+_ACTIVATIONS = {
+    1: (Function.GELU_TANH, False),
+    2: (Function.RELU, False),
+    3: (Function.GELU, True),
+    4: (Function.SILU, True),
+}
+
+
+def is_absent(tensor: Tensor | None) -> bool:
+    """For a tensor that it lacks, DeepSpeed passes None or one uninitialized value."""
+    return tensor is None or (tensor.dim() <= 1 and tensor.numel() <= 1)
+
+
+def per_column(name: str, vector: Tensor, x: Tensor, factor: float = 1.0) -> Term:
+    check_dense("input", x)
+    check_beside(name, vector, x)
+    check_shape(name, vector.flatten(), *x.shape[-1:])
+    return Term(name, vector.flatten(), factor)
+
+
+def _optional(name: str, vector: Tensor | None, x: Tensor, factor: float = 1.0) -> list[Term]:
+    is_placeholder = is_absent(vector) and x.shape[-1:] != (1,)
+    return [] if vector is None or is_placeholder else [per_column(name, vector, x, factor)]
+
+
+def _alike(name: str, other: Tensor, x: Tensor, factor: float = 1.0) -> Term:
+    check_dense("input", x)
+    check_beside(name, other, x)
+    check_shape(name, other, *x.shape)
+    return Term(name, other, factor)
+
+
+def _in_place(x: Tensor, function: Function, *others: Term) -> Tensor:
+    return map_rows([Term("input", x), *others], function, out=x)
+
+
+def bias_add(x: Tensor, bias: Tensor) -> Tensor:
+    return _in_place(x, Function.IDENTITY, per_column("bias", bias, x))
+
+
+def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
+    return _in_place(x, Function.GELU_TANH, per_column("bias", bias, x))
+
+
+def bias_relu(x: Tensor, bias: Tensor) -> Tensor:
+    return _in_place(x, Function.RELU, per_column("bias", bias, x))
+
+
+def bias_residual(x: Tensor, residual: Tensor, bias: Tensor) -> Tensor:
+    terms = _alike("residual", residual, x), *_optional("bias", bias, x)
+    return _in_place(x, Function.IDENTITY, *terms)
+
+
+def activate(x: Tensor, bias: Tensor | None, activation: int) -> Tensor:
+    if activation not in _ACTIVATIONS:
+        raise ValueError(f"The activation is {activation!r}. Use one of ActivationFuncType, 1 to 4.")
+    function, is_gated = _ACTIVATIONS[activation]
+    check_dense("input", x)
+    terms = [Term("input", x), *_optional("bias", bias, x)]
+    if not is_gated:
+        return map_rows(terms, function, out=x)
+    half, odd = divmod(x.shape[-1], 2)
+    if odd:
+        raise ValueError(f"A gated activation needs an even width, not {x.shape[-1]}.")
+    gates = [Term(name, tensor[..., half:]) for name, tensor, _ in terms]
+    return map_rows(gates, function, gain=[Term(name, tensor[..., :half]) for name, tensor, _ in terms])
+
+
+def gated_activation(x: Tensor, bias: Tensor, activation: int) -> Tensor:
+    if activation not in (3, 4):
+        raise ValueError(f"The activation is {activation!r}. Use GATED_GELU or GATED_SILU.")
+    return activate(x, bias, activation)
+
+
+def _norm(
+    terms: list[Term], gamma: Tensor, beta: Tensor | None, eps: float, input_sum: Tensor | None = None
+) -> Tensor:
+    """Without beta, an RMS norm."""
+    x = terms[0].tensor
+    return map_rows(
+        terms,
+        Function.RMS_NORM if beta is None else Function.LAYER_NORM,
+        gain=[per_column("gamma", gamma, x)],
+        shift=[] if beta is None else [per_column("beta", beta, x)],
+        eps=eps,
+        input_sum=input_sum,
+    )
+
+
+def _with_residual(x: Tensor, bias: Tensor | None, residual: Tensor) -> list[Term]:
+    return [Term("input", x), _alike("residual", residual, x), *_optional("bias", bias, x)]
+
+
+def _required(beta: Tensor) -> Tensor:
+    check_dense("beta", beta)
+    return beta
+
+
+def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, eps: float) -> Tensor:
+    return _norm([Term("input", x)], gamma, _required(beta), eps)
+
+
+def layer_norm_residual(
+    x: Tensor, bias: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor, eps: float
+) -> Tensor:
+    return _norm(_with_residual(x, bias, residual), gamma, _required(beta), eps)
+
+
+def layer_norm_residual_store_pre_ln_res(
+    x: Tensor, bias: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor, eps: float
+) -> list[Tensor]:
+    terms, total = _with_residual(x, bias, residual), x.new_empty(x.shape)
+    return [_norm(terms, gamma, _required(beta), eps, total), total]
+
+
+def rms_norm(x: Tensor, gamma: Tensor, eps: float) -> Tensor:
+    return _norm([Term("input", x)], gamma, None, eps)
+
+
+def pre_rms_norm(x: Tensor, residual: Tensor, gamma: Tensor, eps: float) -> list[Tensor]:
+    terms, total = _with_residual(x, None, residual), x.new_empty(x.shape)
+    return [_norm(terms, gamma, None, eps, total), total]
+
+
+def vector_add(a: Tensor, b: Tensor, gamma: float) -> Tensor:
+    return map_rows([Term("a", a, gamma), _alike("b", b, a)], out=a)
+
+
+def residual_add_bias(
+    hidden: Tensor,
+    residual: Tensor,
+    attention: Tensor,
+    attention_bias: Tensor,
+    final_bias: Tensor,
+    mp_size: int,
+    mlp_after_attn: bool,
+    add_bias: bool,
+    pre_ln: bool,
+) -> Tensor:
+    """What every rank holds whole is divided among them, since their results get summed."""
+    if mp_size < 1:
+        raise ValueError(f"mp_size is {mp_size}, but must be 1 or more.")
+    has_attention = pre_ln or not mlp_after_attn  # or else the residual has it already
+    share = 1 / mp_size
+    terms = [Term("residual", residual, share), _alike("hidden_state", hidden, residual)]
+    terms += _optional("final_bias", final_bias, residual, share)
+    if has_attention:
+        terms.append(_alike("attention_output", attention, residual, share if mlp_after_attn else 1))
+    if has_attention and add_bias:
+        terms += _optional("attention_bias", attention_bias, residual, share)
+    return map_rows(terms, out=residual)
+
+
+def moe_res_matmul(residual: Tensor, coef: Tensor, output: Tensor) -> Tensor:
+    """The coefficients are a pair for each token, or two vectors end to end."""
+    shift = _alike("residual", residual, output)
+    check_beside("coef", coef, output)
+    if coef.shape != (*output.shape[:-1], 2):
+        coef = coef.flatten()
+        check_shape("coef", coef, 2 * output.shape[-1])
+    first, second = (Term("coef", half) for half in torch.tensor_split(coef, 2, -1))
+    return map_rows([Term("output", output)], gain=[second], shift=[shift], shift_gain=[first], out=output)

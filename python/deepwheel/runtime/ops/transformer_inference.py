@@ -1,0 +1,40 @@
+"""The transformer_inference op. Its functions go by their tensors' types, whatever the suffix."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+
+from .inference import context, pointwise, positions, products, reshaping
+
+gated_activation = pointwise.gated_activation
+layer_norm = pointwise.layer_norm
+_layer_norm_residual = pointwise.layer_norm_residual
+layer_norm_residual_store_pre_ln_res = pointwise.layer_norm_residual_store_pre_ln_res
+rms_norm = pointwise.rms_norm
+pre_rms_norm = pointwise.pre_rms_norm
+_vector_add = pointwise.vector_add
+moe_res_matmul = pointwise.moe_res_matmul
+apply_rotary_pos_emb = positions.apply_rotary_pos_emb
+reset_cache = release_workspace = context.forget
+retake_workspace = context.retake_workspace
+softmax_context_int8 = context.attend_without_cache
+
+# DeepSpeed's Python asks for these two, and for layer_norm by type, though its own op lacks them.
+vector_matmul_int8 = products.vector_matmul
+fused_gemm_gelu_int8 = products.fused_gemm_gelu
+
+_TYPED = (
+    *(pointwise.bias_add, pointwise.bias_gelu, pointwise.bias_relu, pointwise.bias_residual),
+    *(pointwise.residual_add_bias, pointwise.layer_norm),
+    *(products.qkv_gemm, products.rms_qkv_gemm, products.mlp_gemm, products.rms_mlp_gemm),
+    *(products.vector_matmul, products.linear_layer, products.fused_gemm_gelu),
+    *(products.einsum_sec_sm_ecm, reshaping.add_padding, reshaping.pad_transform),
+    *(context.softmax, context.softmax_context, context.allocate_workspace),
+    context.repeat_kv_cache,
+)
+
+for _suffix, _dtype in (("fp32", torch.float32), ("fp16", torch.float16), ("bf16", torch.bfloat16)):
+    globals().update({f"{function.__name__}_{_suffix}": function for function in _TYPED})
+    globals()[f"dequantize_{_suffix}"] = partial(products.dequantize, dtype=_dtype)

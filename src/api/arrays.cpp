@@ -1,0 +1,56 @@
+#include "api/arrays.h"
+
+#include <string>
+
+#include "core/error.h"
+#include "core/sizes.h"
+
+namespace dw {
+
+static_assert(static_cast<int>(Dtype::kInt8) == DW_INT8 && static_cast<int>(Dtype::kBool) == DW_BOOL);
+
+int64_t checked_count(const char* name, int64_t count, int64_t least, int64_t most) {
+  if (count < least || count > most) {
+    refuse(std::string(name) + " is " + std::to_string(count) + ", but must be between " +
+           std::to_string(least) + " and " + std::to_string(most));
+  }
+  return count;
+}
+
+int64_t checked_size(const char* name, int64_t size, int64_t count) {
+  if (count != 0 && size > kMaxSize / count) refuse(std::string(name) + " has more than 2^40 values");
+  return size * count;
+}
+
+Dtype checked_dtype(const char* name, int64_t type, Holds holds) {
+  const bool is_known = (type >= DW_FLOAT32 && type <= DW_BFLOAT16) ||
+                        (type == DW_INT8 && holds == Holds::kFloatsOrInt8) ||
+                        (type == DW_BOOL && holds == Holds::kFloatsOrBool);
+  if (!is_known) refuse(std::string(name) + " is not float32, float16 or bfloat16");
+  return static_cast<Dtype>(type);
+}
+
+Values optional_values(const char* name, const dw_values& given, Holds holds) {
+  if (given.data == nullptr) return {};
+  return {static_cast<char*>(given.data), checked_dtype(name, given.type, holds)};
+}
+
+Values required_values(const char* name, const dw_values& given, Holds holds) {
+  if (given.data == nullptr) refuse(std::string(name) + " has no memory");
+  return optional_values(name, given, holds);
+}
+
+View optional_view(const char* name, const dw_view& given, Holds holds) {
+  if (given.values.data == nullptr) return {};
+  for (const int64_t stride : given.strides) checked_count("a stride", stride, 0, kMaxSize);
+  const auto& [outer, middle, inner, column] = given.strides;
+  return {optional_values(name, given.values, holds), {outer, middle, inner}, column};
+}
+
+View optional_dense_rows(const char* name, const dw_view& given) {
+  const View view = optional_view(name, given);
+  if (view && view.column_stride != 1) refuse(std::string(name) + " has gaps within its rows");
+  return view;
+}
+
+}  // namespace dw

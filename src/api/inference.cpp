@@ -1,0 +1,156 @@
+#include "cpu/inference.h"
+
+#include <algorithm>
+#include <array>
+#include <new>
+#include <string>
+#include <vector>
+
+#include "api/arrays.h"
+#include "api/counters.h"
+#include "api/layers.h"
+#include "api/status.h"
+#include "cuda/inference.h"
+
+struct dw_replay : dw::cuda::Replay {};
+
+namespace dw {
+namespace {
+
+static_assert(static_cast<int>(Function::kSoftmax) == DW_SOFTMAX &&
+              static_cast<int>(Role::kShiftGain) == DW_SHIFT_GAIN && kMaxTerms == DW_MAX_TERMS);
+
+// The workspace starts with room for a stored step.
+constexpr int64_t kStepBytes = divide_up(sizeof(cuda::Step), 16) * 16;
+
+template <class Given, class Body>
+dw_status counted(const Given* given, const dw_executor* executor, const Body& body) {
+  return guarded([&] {
+    if (given == nullptr || executor == nullptr) refuse("the arguments or the executor are null");
+    body(executor->gpu == DW_CPU);
+    ++inference_calls;
+  });
+}
+
+Rowwise checked_rowwise(const dw_rowwise& given) {
+  int64_t size = 1;
+  for (const int64_t each : given.shape) size = checked_size("output", size, checked_count("shape", each));
+  Rowwise rowwise{};
+  rowwise.shape = {given.shape[0], given.shape[1], given.shape[2]};
+  rowwise.width = given.shape[3];
+  rowwise.function = static_cast<Function>(checked_count("function", given.function, 0, DW_SOFTMAX));
+  rowwise.eps = checked_eps(given.eps);
+  required_values("output", given.output.values);
+  rowwise.output = optional_dense_rows("output", given.output);
+  rowwise.input_sum = optional_dense_rows("input_sum", given.input_sum);
+  checked_count("term_count", given.term_count, 1, kMaxTerms);
+  if (given.terms == nullptr) refuse("terms is null");
+  for (int64_t i = 0; i < given.term_count; ++i) {
+    const dw_term& term = given.terms[i];
+    required_values("a term", term.view.values, Holds::kFloatsOrInt8);
+    checked_count("a term's last stride", term.view.strides[3], 0, 1);
+    rowwise.add({optional_view("a term", term.view, Holds::kFloatsOrInt8), static_cast<float>(term.factor),
+                 static_cast<Role>(checked_count("role", term.role, 0, DW_SHIFT_GAIN))});
+  }
+  if (!rowwise.has(Role::kInput)) refuse("no term is an input");
+  return rowwise;
+}
+
+int64_t workspace_bytes(const Layer& layer, int64_t rows) {
+  const int64_t widest = std::max({layer.width, layer.heads.input_width(), layer.activated.outputs});
+  checked_size("the workspace", checked_count("rows", rows), widest);
+  return kStepBytes + (layer.workspace_floats(rows) * 4);
+}
+
+std::string replay_key(const dw_decoding& given, int32_t gpu) {
+  const auto number = [](const void* pointer) { return reinterpret_cast<int64_t>(pointer); };
+  const std::array<int64_t, 8> fixed{
+      gpu, given.tokens.batch, given.tokens.count, number(given.input.data), given.input.type,
+      number(given.outputs.data), given.outputs.type, number(given.workspace)};
+  std::string key(reinterpret_cast<const char*>(fixed.data()), sizeof fixed);
+  return key.append(reinterpret_cast<const char*>(given.layers),
+                    static_cast<size_t>(given.layer_count) * sizeof(dw_layer));
+}
+
+void decode(const dw_decoding& given, const dw_executor& executor) {
+  const int64_t count = checked_count("layer_count", given.layer_count, 1, kMaxLayers);
+  if (given.layers == nullptr || given.caches == nullptr) refuse("layers or caches is null");
+  const Tokens tokens = checked_tokens(given.tokens);
+  if (tokens.old_keys && count > 1) refuse("old_keys is for one layer");
+  if (given.workspace == nullptr || reinterpret_cast<uintptr_t>(given.workspace) % 16 != 0) {
+    refuse("workspace is null, or not aligned to 16 bytes");
+  }
+  std::vector<Layer> layers;
+  std::vector<Cache> caches;
+  layers.reserve(static_cast<size_t>(count));
+  for (int64_t i = 0; i < count; ++i) {
+    const Layer& layer = layers.emplace_back(checked_layer(given.layers[i]));
+    caches.push_back(checked_cache(given.caches[i], layer.heads, tokens));
+    if (layer.width != layers[0].width) refuse("the layers differ in width");
+    if (given.workspace_bytes < workspace_bytes(layer, tokens.rows())) refuse("workspace is too small");
+  }
+  const Decoding decoding{layers.data(),
+                          count,
+                          tokens.rows(),
+                          required_values("input", given.input),
+                          required_values("outputs", given.outputs),
+                          {static_cast<char*>(given.workspace) + kStepBytes, Dtype::kFloat32}};
+
+  if (executor.gpu == DW_CPU) {
+    cpu::decode(decoding, tokens, caches.data(), executor);
+  } else if (given.replay != nullptr &&
+             given.replay->run(replay_key(given, executor.gpu), decoding, tokens, caches.data(),
+                               static_cast<cuda::Step*>(given.workspace), executor)) {
+    ++graph_replays;
+  } else {
+    cuda::decode(decoding, tokens, caches.data(), executor);
+  }
+}
+
+}  // namespace
+}  // namespace dw
+
+dw_status dw_map_rows(const dw_rowwise* rowwise, const dw_executor* executor) {
+  return dw::counted(rowwise, executor, [&](bool on_cpu) {
+    (on_cpu ? dw::cpu::map_rows : dw::cuda::map_rows)(dw::checked_rowwise(*rowwise), *executor);
+  });
+}
+
+dw_status dw_multiply(const dw_product* product, const dw_executor* executor) {
+  return dw::counted(product, executor, [&](bool on_cpu) {
+    dw::Product checked{};
+    checked.rows = dw::checked_count("rows", product->rows);
+    checked.inputs = product->matrix.inputs;
+    checked.matrices[0] = dw::required_matrix("matrix", product->matrix, checked.inputs);
+    checked.input = dw::required_values("input", product->input);
+    checked.output = dw::required_values("output", product->output);
+    dw::checked_size("input or output", checked.rows, std::max(checked.inputs, checked.outputs()));
+    (on_cpu ? dw::cpu::multiply : dw::cuda::multiply)(checked, *executor);
+  });
+}
+
+dw_status dw_attend(const dw_attention* attention, const dw_executor* executor) {
+  return dw::counted(attention, executor, [&](bool on_cpu) {
+    const dw::Attention checked{dw::checked_heads(attention->heads),
+                                dw::required_values("input", attention->input),
+                                dw::required_values("output", attention->output)};
+    const dw::Tokens tokens = dw::checked_tokens(attention->tokens);
+    const dw::Cache cache = dw::checked_cache(attention->cache, checked.heads, tokens);
+    (on_cpu ? dw::cpu::attend : dw::cuda::attend)(checked, tokens, cache, *executor);
+  });
+}
+
+dw_replay* dw_create_replay() { return new (std::nothrow) dw_replay; }
+
+void dw_destroy_replay(dw_replay* replay) { delete replay; }
+
+dw_status dw_decode_workspace(const dw_layer* layer, int64_t rows, int64_t* bytes) {
+  return dw::guarded([&] {
+    if (layer == nullptr || bytes == nullptr) dw::refuse("layer or bytes is null");
+    *bytes = dw::workspace_bytes(dw::checked_layer(*layer), rows);
+  });
+}
+
+dw_status dw_decode(const dw_decoding* decoding, const dw_executor* executor) {
+  return dw::counted(decoding, executor, [&](bool /*on_cpu*/) { dw::decode(*decoding, *executor); });
+}

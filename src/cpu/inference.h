@@ -1,0 +1,16 @@
+#pragma once
+
+#include "deepwheel.h"
+#include "math/decoder.h"
+#include "math/rowwise.h"
+
+namespace dw::cpu {
+
+void map_rows(const Rowwise& rowwise, const dw_executor& executor);
+void multiply(const Product& product, const dw_executor& executor);
+void attend(const Attention& attention, const Tokens& tokens, const Cache& cache,
+            const dw_executor& executor);
+void decode(const Decoding& decoding, const Tokens& tokens, const Cache* caches,
+            const dw_executor& executor);
+
+}  // namespace dw::cpu

@@ -1,0 +1,86 @@
+// Softmax runs over a chunk of positions at a time, rescaling what came before.
+#include "cpu/kernels/attention.h"
+
+#include "cpu/kernels/dots.h"
+
+namespace dw::cpu {
+namespace {
+
+constexpr int64_t kChunk = 256;
+
+using Head = std::array<float, kMaxHeadSize>;
+using Scores = std::array<float, kChunk>;
+
+struct Softmax {
+  float peak = kLowest;
+  float total = 0;
+
+  // Turns scores into weights, and returns the factor for the earlier ones.
+  DW_INLINE float weigh(Scores& scores, size_t count) {
+    const float before = peak;
+    Floats peaks(peak);
+    for (size_t i = 0; i < count; i += kLanes) peaks = greater(peaks, Floats::load_unaligned(&scores[i]));
+    peak = xsimd::reduce_max(peaks);
+    Floats sums(0.0F);
+    for (size_t i = 0; i < count; i += kLanes) {
+      const Floats weights = xsimd::exp(Floats::load_unaligned(&scores[i]) - peak);
+      weights.store_unaligned(&scores[i]);
+      sums += weights;
+    }
+    const float factor = dw::exp(before - peak);
+    total = (total * factor) + xsimd::reduce_add(sums);
+    return factor;
+  }
+};
+
+// The weights past the last position are zeros.
+template <class Format>
+DW_FLATTEN void add_values(Head& context, const Scores& weights, const Rows values) {
+  for (int64_t step = 0; step < values.steps(); ++step) {
+    const Block weight = per_vector(
+        [&](size_t stream) { return Floats(weights[static_cast<size_t>(values.index(stream, step))]); });
+    values.read_step<Format>(step, [&](int64_t column, const auto& load) {
+      Floats sum = Floats::load_unaligned(context.data() + column);
+      DW_UNROLL
+      for (size_t i = 0; i < kBlockVectors; ++i) sum = xsimd::fma(load(i), weight[i], sum);
+      sum.store_unaligned(context.data() + column);
+    });
+  }
+}
+
+}  // namespace
+
+template <>
+void attend_query<kThisIsa>(const Attention& attention, const Tokens& tokens, const Cache& cache,
+                            RowIndex at) {
+  const int32_t size = attention.heads.size;
+  const RowIndex key{at.outer, attention.heads.key_of(static_cast<int32_t>(at.middle)), 0};
+  Head query{};
+  for (int32_t i = 0; i < size; ++i) query[static_cast<size_t>(i)] = attention.query(tokens, at, i);
+
+  Head context{};
+  Softmax softmax;
+  for (int64_t first = 0; first < tokens.reach(at.inner); first += kChunk) {
+    const int64_t count = lesser(kChunk, tokens.reach(at.inner) - first);
+    const Values keys = attention.keys(tokens, cache, key).from(first * size);
+    const Values values = attention.values(tokens, cache, key).from(first * size);
+    Scores scores{};
+    dot_all(keys.type, {{keys.data, count, size}, query.data(), 1, 0, scores.data(), 0});
+    const int64_t padded = divide_up(count, 16) * 16;
+    for (int64_t i = 0; i < padded; ++i) {
+      float& score = scores[static_cast<size_t>(i)];
+      score = i < count ? tokens.masked(score, at, first + i) : minus_infinity();
+    }
+    const float factor = softmax.weigh(scores, static_cast<size_t>(padded));
+    for (int32_t i = 0; i < size; ++i) context[static_cast<size_t>(i)] *= factor;
+    with_format<false>(values.type, [&](auto format) {
+      add_values<decltype(format)>(context, scores, {values.data, count, size});
+    });
+  }
+
+  const Values output = attention.output_of(tokens, at);
+  const float share = share_of(softmax.total);
+  for (int32_t i = 0; i < size; ++i) output.set(i, context[static_cast<size_t>(i)] * share);
+}
+
+}  // namespace dw::cpu

@@ -1,0 +1,93 @@
+// Products of rows in memory with a few vectors of floats.
+#pragma once
+
+#include "core/sizes.h"
+#include "cpu/kernels/formats.h"
+
+namespace dw::cpu::inline DW_ISA {
+
+// Rows are read as four streams, each a quarter of them. A core fetches that a fifth faster than
+// one stream or than neighbouring rows, and prefetch instructions only slow it down.
+struct Rows {
+  const char* data;
+  int64_t count;
+  int64_t width;
+
+  [[nodiscard]] DW_INLINE int64_t steps() const { return divide_up(count, kBlockVectors); }
+
+  // May be up to three past the last row.
+  [[nodiscard]] DW_INLINE int64_t index(size_t stream, int64_t step) const {
+    return (static_cast<int64_t>(stream) * steps()) + step;
+  }
+
+  // Calls use(column, load) across one step's four rows, where load(stream) gives a vector.
+  // Rows past the end repeat the last, and columns past the end are zeros.
+  template <class Format, class Use>
+  DW_INLINE void read_step(int64_t step, const Use& use) const {
+    const auto rows = per_vector([&](size_t stream) {
+      return data + (lesser(index(stream, step), count - 1) * width * Format::bytes());
+    });
+    int64_t column = 0;
+    for (; column + kLanes <= width; column += kLanes) {
+      use(column, [&](size_t i) { return Format::load_vector(rows[i] + (column * Format::bytes())); });
+    }
+    if (column == width) return;
+    const Block ends =
+        per_vector([&](size_t i) { return Partial{width - column}.load(Format{}, rows[i], column)[0]; });
+    use(column, [&](size_t i) { return ends[i]; });
+  }
+};
+
+struct Dots {
+  Rows rows;
+  const float* inputs;  // each is padded with zeros to a whole vector
+  int64_t input_count;
+  int64_t input_stride;
+  float* sums;  // [input_count, sum_stride], with room for a multiple of four rows
+  int64_t sum_stride;
+};
+
+// Each sum is added up in the same order, whichever tile it falls in.
+template <class Format, size_t kInputs>
+DW_INLINE void dot_tile(const Dots& dots, int64_t step, int64_t first_input) {
+  const float* const inputs = dots.inputs + (first_input * dots.input_stride);
+  std::array<Block, kInputs> sums{};
+  for (Block& each : sums) each = zero_block();
+  dots.rows.read_step<Format>(step, [&](int64_t column, const auto& load) {
+    DW_UNROLL
+    for (size_t stream = 0; stream < kBlockVectors; ++stream) {
+      const Floats weights = load(stream);
+      DW_UNROLL
+      for (size_t input = 0; input < kInputs; ++input) {
+        const float* x = inputs + (static_cast<int64_t>(input) * dots.input_stride) + column;
+        sums[input][stream] = xsimd::fma(weights, Floats::load_unaligned(x), sums[input][stream]);
+      }
+    }
+  });
+  DW_UNROLL
+  for (size_t input = 0; input < kInputs; ++input) {
+    float* to = dots.sums + ((first_input + static_cast<int64_t>(input)) * dots.sum_stride);
+    DW_UNROLL
+    for (size_t stream = 0; stream < kBlockVectors; ++stream) {
+      to[dots.rows.index(stream, step)] = xsimd::reduce_add(sums[input][stream]);
+    }
+  }
+}
+
+// With three inputs at a time, twelve sums and their operands fill AVX2's sixteen registers.
+// Each row comes from memory once: later inputs find it in the cache.
+template <class Format>
+DW_FLATTEN void dot_all(const Dots dots) {
+  for (int64_t step = 0; step < dots.rows.steps(); ++step) {
+    int64_t input = 0;
+    for (; input + 3 <= dots.input_count; input += 3) dot_tile<Format, 3>(dots, step, input);
+    if (dots.input_count - input == 2) dot_tile<Format, 2>(dots, step, input);
+    if (dots.input_count - input == 1) dot_tile<Format, 1>(dots, step, input);
+  }
+}
+
+DW_INLINE void dot_all(Dtype type, const Dots& dots) {
+  with_format<true>(type, [&](auto format) { dot_all<decltype(format)>(dots); });
+}
+
+}  // namespace dw::cpu::inline DW_ISA

@@ -1,0 +1,71 @@
+#include "cpu/kernels/product.h"
+
+#include "cpu/kernels/dots.h"
+
+namespace dw::cpu {
+namespace {
+
+constexpr int64_t kSums = kProductRows * 64;
+
+using Sums = std::array<float, kSums>;
+
+// As many as there is room for, since long streams are fast.
+DW_INLINE int64_t columns_for(const StagedRows& rows) { return kSums / rows.count / 16 * 16; }
+
+struct Piece {
+  int64_t first;  // in its matrix
+  int64_t count;
+};
+
+void find_sums(const Matrix& matrix, int64_t inputs, const StagedRows& rows, Piece piece,
+               float* sums) {
+  const Values weights = matrix.weights.from(piece.first * inputs);
+  dot_all(weights.type,
+          {{weights.data, piece.count, inputs}, rows.data, rows.count, rows.stride, sums, columns_for(rows)});
+  for (int64_t row = 0; row < rows.count; ++row) {
+    float* const each = sums + (row * columns_for(rows));
+    for (int64_t i = 0; i < piece.count; ++i) each[i] = matrix.finish(each[i], piece.first + i);
+  }
+}
+
+void multiply_piece(const Product& product, const Matrix& matrix, const StagedRows& rows,
+                    Piece piece, int64_t first_column) {
+  // NOLINTBEGIN(cppcoreguidelines-pro-type-member-init): only what was written is read.
+  Sums sums;
+  Sums linear;
+  // NOLINTEND(cppcoreguidelines-pro-type-member-init)
+  const bool is_gated = product.linear.outputs != 0;
+  find_sums(matrix, product.inputs, rows, piece, sums.data());
+  if (is_gated) find_sums(product.linear, product.inputs, rows, piece, linear.data());
+
+  for (int64_t row = 0; row < rows.count; ++row) {
+    float* const values = sums.data() + (row * columns_for(rows));
+    const float* const factors = linear.data() + (row * columns_for(rows));
+    if (product.activation != Function::kIdentity) {
+      for (int64_t i = piece.count; i % kLanes != 0; ++i) values[i] = 0;
+      for (int64_t i = 0; i < piece.count; i += kLanes) {
+        activate(product.activation, Floats::load_unaligned(values + i)).store_unaligned(values + i);
+      }
+    }
+    for (int64_t i = 0; i < piece.count; ++i) {
+      product.store(rows.first + row, first_column + i, is_gated ? values[i] * factors[i] : values[i]);
+    }
+  }
+}
+
+}  // namespace
+
+template <>
+void multiply_columns<kThisIsa>(const Product& product, const StagedRows& rows, int64_t first,
+                                int64_t last) {
+  int64_t start = 0;
+  for (const Matrix& matrix : product.matrices) {
+    const int64_t end = lesser(last, start + matrix.outputs);
+    for (int64_t column = greater(first, start); column < end; column += columns_for(rows)) {
+      multiply_piece(product, matrix, rows, {column - start, lesser(columns_for(rows), end - column)}, column);
+    }
+    start += matrix.outputs;
+  }
+}
+
+}  // namespace dw::cpu

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "cpu/isa.h"
+#include "math/rowwise.h"
+
+namespace dw::cpu {
+
+template <Isa kIsa>
+void map_row_range(const Rowwise& rowwise, int64_t first, int64_t last);
+
+}  // namespace dw::cpu

@@ -1,0 +1,37 @@
+#include "cuda/graph.h"
+
+#include "cuda/driver.h"
+
+namespace dw::cuda {
+
+Graph::Graph(const Launcher& gpu) : builder_(&gpu) {
+  driver().check(driver().create_graph(&graph_, 0), "build a graph");
+}
+
+// The driver lets a replay that is under way run to its end.
+Graph::~Graph() {
+  if (executable_ != nullptr) driver().destroy_executable(executable_);
+  driver().destroy_graph(graph_);
+}
+
+void Graph::add(const char* kernel, int32_t blocks, const void* arguments) {
+  void* parameter = const_cast<void*>(arguments);
+  const KernelNode node{
+      builder_->function(kernel), static_cast<unsigned>(blocks), 1, 1, kThreads, 1, 1, 0, &parameter, nullptr};
+  void* const before = last_node_;
+  const bool is_first = before == nullptr;
+  driver().check(driver().add_kernel_node(&last_node_, graph_, is_first ? nullptr : &before,
+                                          is_first ? 0 : 1, &node),
+                 "build a graph");
+}
+
+void Graph::finish() {
+  builder_ = nullptr;
+  driver().check(driver().instantiate_graph(&executable_, graph_, 0), "build a graph");
+}
+
+void Graph::replay(const Launcher& gpu) const {
+  driver().check(driver().launch_graph(executable_, gpu.stream()), "replay a graph");
+}
+
+}  // namespace dw::cuda

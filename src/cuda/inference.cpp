@@ -1,0 +1,93 @@
+#include "cuda/inference.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+
+namespace dw::cuda {
+namespace {
+
+int32_t as_grid(int64_t blocks) {
+  if (blocks > INT32_MAX) refuse("the work needs more than 2^31 - 1 blocks. Use a smaller batch.");
+  return static_cast<int32_t>(blocks);
+}
+
+// Sends a layer's kernels to a Launcher or a Graph.
+template <class Target>
+struct BackEnd {
+  Target& target;
+  const Tokens& tokens;
+  const Cache* caches;
+  const Step* stored = nullptr;
+  int64_t layer = 0;
+
+  void multiply(const Product& product) const {
+    int64_t tiles = 0;
+    for (const Matrix& matrix : product.matrices) {
+      tiles += divide_up(matrix.outputs, columns_per_block(product));
+    }
+    target.launch(product.rows == 1 ? "multiply_row" : "multiply_rows",
+                  as_grid(tiles * divide_up(product.rows, kBatchRows)), product);
+  }
+
+  void attend(const Attention& attention) {
+    target.launch("attend_heads", as_grid(tokens.batch * attention.heads.queries),
+                  AttentionLaunch{attention, stored, layer, tokens, caches[layer]});
+    ++layer;
+  }
+};
+
+}  // namespace
+
+void map_rows(const Rowwise& rowwise, const dw_executor& executor) {
+  Launcher(executor.gpu, executor.stream).launch("map_rows", as_grid(rowwise.rows()), rowwise);
+}
+
+void multiply(const Product& product, const dw_executor& executor) {
+  const Launcher gpu(executor.gpu, executor.stream);
+  BackEnd<const Launcher>{gpu, {}, nullptr}.multiply(product);
+}
+
+void attend(const Attention& attention, const Tokens& tokens, const Cache& cache,
+            const dw_executor& executor) {
+  const Launcher gpu(executor.gpu, executor.stream);
+  BackEnd<const Launcher>{gpu, tokens, &cache}.attend(attention);
+}
+
+void decode(const Decoding& decoding, const Tokens& tokens, const Cache* caches,
+            const dw_executor& executor) {
+  const Launcher gpu(executor.gpu, executor.stream);
+  BackEnd<const Launcher> back_end{gpu, tokens, caches};
+  decoding.run(back_end);
+}
+
+bool Replay::run(const std::string& key, const Decoding& decoding, const Tokens& tokens,
+                 const Cache* caches, Step* stored, const dw_executor& executor) {
+  const Launcher gpu(executor.gpu, executor.stream);
+  if (key != key_) {
+    graph_.reset();
+    has_failed_ = false;
+    key_ = key;
+    return false;
+  }
+  if (has_failed_ || is_capturing(executor.stream)) return false;
+  if (!graph_) {
+    try {
+      auto graph = std::make_unique<Graph>(gpu);
+      BackEnd<Graph> back_end{*graph, tokens, caches, stored};
+      decoding.run(back_end);
+      graph->finish();
+      graph_ = std::move(graph);
+    } catch (const Error&) {
+      has_failed_ = true;  // Plain launches need less memory, and report any real fault.
+      return false;
+    }
+  }
+  StepToStore arguments{{tokens, {}}, stored};
+  std::copy_n(caches, decoding.layer_count, arguments.step.caches);
+  gpu.launch("store_step", 1, arguments);
+  graph_->replay(gpu);
+  return true;
+}
+
+}  // namespace dw::cuda

@@ -1,0 +1,63 @@
+// A block for each row.
+#pragma once
+
+#include "cuda/kernels/device.h"
+#include "math/rowwise.h"
+
+namespace dw::cuda {
+
+// A row for spread_of(), whose values are read(column).
+template <class Read>
+struct SharedRow {
+  int64_t width;
+  Read read;
+
+  template <class Map>
+  [[nodiscard]] DW_INLINE float sum(const Map& map) const {
+    float total = 0;
+    for (int64_t column = this_thread(); column < width; column += kThreads) total += map(read(column));
+    return block_sum(total);
+  }
+
+  [[nodiscard]] DW_INLINE float max() const {
+    float peak = kLowest;
+    for (int64_t column = this_thread(); column < width; column += kThreads) {
+      peak = greater(peak, read(column));
+    }
+    return block_max(peak);
+  }
+};
+
+template <class Read>
+DW_INLINE SharedRow<Read> shared_row(int64_t width, Read read) {
+  return {width, read};
+}
+
+DW_INLINE void map_row(const Rowwise& rowwise) {
+  const RowIndex at = rowwise.index_of(this_block());
+  __shared__ Array<Values, kMaxTerms> starts;
+  if (this_thread() < rowwise.term_count) {
+    starts[this_thread()] = rowwise.terms[this_thread()].view.row(at);
+  }
+  __syncthreads();
+
+  const auto sum_at = [&](Role role, int64_t column) {
+    float sum = -0.0F;
+    for (int32_t i = 0; i < rowwise.term_count; ++i) {
+      const Term& term = rowwise.terms[i];
+      if (term.role == role) sum += starts[i].at(column * term.view.column_stride) * term.factor;
+    }
+    return sum;
+  };
+  const auto row = shared_row(rowwise.width, [&](int64_t column) { return sum_at(Role::kInput, column); });
+  const Spread spread = spread_of(row, rowwise.width, rowwise.function, rowwise.eps);
+  for (int64_t column = this_thread(); column < rowwise.width; column += kThreads) {
+    const float input = row.read(column);
+    const float result = rowwise.finish(apply(rowwise.function, spread, input),
+                                        [&](Role role) { return sum_at(role, column); });
+    if (rowwise.input_sum) rowwise.input_sum.row(at).set(column, input);
+    rowwise.output.row(at).set(column, result);
+  }
+}
+
+}  // namespace dw::cuda

@@ -1,0 +1,23 @@
+#include "cuda/kernels/attention.h"
+#include "cuda/kernels/product.h"
+#include "cuda/kernels/rowwise.h"
+
+namespace dw::cuda {
+
+DW_KERNEL(map_rows, Rowwise) { map_row(arguments); }
+
+DW_KERNEL(multiply_row, Product) { multiply<1>(arguments); }
+
+DW_KERNEL(multiply_rows, Product) { multiply<kBatchRows>(arguments); }
+
+DW_KERNEL(attend_heads, AttentionLaunch) { attend(arguments); }
+
+// Arguments are copied as the launch is queued, where a copy from the host might wait for the GPU.
+DW_KERNEL(store_step, StepToStore) {
+  static_assert(kMaxLayers <= kThreads);
+  const int layer = this_thread();
+  if (layer == 0) arguments.destination->tokens = arguments.step.tokens;
+  if (layer < kMaxLayers) arguments.destination->caches[layer] = arguments.step.caches[layer];
+}
+
+}  // namespace dw::cuda

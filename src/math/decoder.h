@@ -1,0 +1,76 @@
+// A decoder layer, as four products and an attention.
+#pragma once
+
+#include "core/sizes.h"
+#include "math/attention.h"
+#include "math/product.h"
+
+namespace dw {
+
+// As dw_layer.
+struct Layer {
+  int64_t width;
+  Norm attention_norm;
+  Matrix qkv[kMatrices];  // NOLINT(*-avoid-c-arrays)
+  Heads heads;
+  Matrix projection;
+  Norm mlp_norm;
+  Matrix activated;
+  Matrix linear;
+  Function activation;
+  Matrix down;
+
+  // Every array in the workspace starts on a boundary of four floats.
+  [[nodiscard]] DW_INLINE int64_t workspace_floats(int64_t rows) const {
+    return room(rows, heads.input_width()) + room(rows, context_width()) + room(rows, width) +
+           room(rows, activated.outputs);
+  }
+
+  // The back end has multiply(product) and attend(attention).
+  template <class BackEnd>
+  DW_INLINE void run(BackEnd& back_end, int64_t rows, Values input, Values output,
+                     Values workspace) const {
+    const Values heads_in = workspace;
+    const Values context = heads_in.from(room(rows, heads.input_width()));
+    const Values middle = context.from(room(rows, context_width()));
+    const Values inner = middle.from(room(rows, width));
+    constexpr Function kNone = Function::kIdentity;
+    back_end.multiply(
+        {rows, width, input, attention_norm, {qkv[0], qkv[1], qkv[2]}, {}, kNone, {}, heads_in});
+    back_end.attend({heads, heads_in, context});
+    back_end.multiply({rows, context_width(), context, {}, {projection}, {}, kNone, input, middle});
+    back_end.multiply({rows, width, middle, mlp_norm, {activated}, linear, activation, {}, inner});
+    back_end.multiply({rows, activated.outputs, inner, {}, {down}, {}, kNone, middle, output});
+  }
+
+  [[nodiscard]] DW_INLINE int64_t context_width() const {
+    return int64_t{heads.queries} * heads.size;
+  }
+
+ private:
+  DW_INLINE static int64_t room(int64_t rows, int64_t columns) {
+    return divide_up(rows * columns, 4) * 4;
+  }
+};
+
+// As dw_decoding, less what only the attention needs.
+struct Decoding {
+  const Layer* layers;
+  int64_t layer_count;
+  int64_t rows;
+  Values input;
+  Values outputs;
+  Values workspace;
+
+  template <class BackEnd>
+  DW_INLINE void run(BackEnd& back_end) const {
+    Values hidden = input;
+    for (int64_t index = 0; index < layer_count; ++index) {
+      const Values output = outputs.from(index * rows * layers[index].width);
+      layers[index].run(back_end, rows, hidden, output, workspace);
+      hidden = output;
+    }
+  }
+};
+
+}  // namespace dw

@@ -1,0 +1,57 @@
+// dw_rowwise, checked.
+#pragma once
+
+#include "math/activation.h"
+#include "math/values.h"
+
+namespace dw {
+
+// Numbered as in deepwheel.h.
+enum class Role : uint8_t { kInput, kGain, kShift, kShiftGain };
+
+struct Term {
+  View view;
+  float factor;
+  Role role;
+};
+
+constexpr int kMaxTerms = 6;
+
+struct Rowwise {
+  RowIndex shape;
+  int64_t width;
+  Function function;
+  float eps;
+  View output;
+  View input_sum;
+  int32_t term_count;
+  uint32_t roles;         // bit N is set if a term has role N
+  Term terms[kMaxTerms];  // NOLINT(*-avoid-c-arrays)
+
+  DW_INLINE void add(const Term& term) {
+    terms[term_count++] = term;
+    roles |= 1U << static_cast<uint32_t>(term.role);
+  }
+
+  [[nodiscard]] DW_INLINE bool has(Role role) const {
+    return ((roles >> static_cast<uint32_t>(role)) & 1U) != 0;
+  }
+
+  [[nodiscard]] DW_INLINE int64_t rows() const { return shape.outer * shape.middle * shape.inner; }
+
+  [[nodiscard]] DW_INLINE RowIndex index_of(int64_t row) const {
+    const int64_t above = row / shape.inner;
+    return {above / shape.middle, above % shape.middle, row % shape.inner};
+  }
+
+  // What follows the function. sum_of(role) gives one value or several, like `value`.
+  template <class Value, class SumOf>
+  [[nodiscard]] DW_INLINE Value finish(Value value, const SumOf& sum_of) const {
+    if (has(Role::kGain)) value = value * sum_of(Role::kGain);
+    if (!has(Role::kShift)) return value;
+    const Value shift = sum_of(Role::kShift);
+    return value + (has(Role::kShiftGain) ? shift * sum_of(Role::kShiftGain) : shift);
+  }
+};
+
+}  // namespace dw

@@ -1,0 +1,161 @@
+"""An injected model generates the plain model's tokens."""
+
+import copy
+
+import pytest
+import torch
+from deepspeed.model_implementations import DeepSpeedTransformerInference
+
+from . import models
+from .models import assert_close, both, from_release, generate, inject, plain_model, step, tokens
+
+ATTENTIONS = pytest.mark.parametrize("attention", ["eager", "sdpa"])
+
+
+def padded_prompt(batch=3, length=6):
+    prompt = tokens(batch, length)
+    prompt[1, :2] = prompt[-1, :5] = 0
+    return prompt
+
+
+@ATTENTIONS
+def test_greedy_tokens_through_the_engine_and_the_module(family, attention, place):
+    plain, prompt = plain_model(family, attention), padded_prompt()
+    engine, expected = inject(plain), generate(plain, prompt, 5)
+    assert all(isinstance(each, DeepSpeedTransformerInference) for each in models.layers_of(engine.module))
+    assert expected[:, 6:].unique().numel() > 5
+    assert torch.equal(generate(engine, prompt, 5), expected)
+    assert torch.equal(generate(engine.module, prompt[:1], 5), expected[:1])
+    assert_close(engine(prompt[:1]).logits, plain(prompt[:1]).logits)
+
+
+@ATTENTIONS
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_beams": 3},
+        {"num_beams": 4, "num_return_sequences": 2, "length_penalty": 0.0},
+        {"num_beams": 3, "do_sample": True, "top_k": 30, "repetition_penalty": 10.0},
+        {"do_sample": True, "num_return_sequences": 5},
+        {"use_cache": False},
+        pytest.param({"cache_implementation": "static"}, marks=from_release(4, 52)),
+    ],
+    ids=str,
+)
+def test_other_ways_to_generate(family, attention, options, real_place):
+    plain, prompt = plain_model(family, attention), padded_prompt()
+    if "cache_implementation" in options:
+        options = {**options, "disable_compile": True}
+    expected = generate(plain, prompt, 12, **options)
+    assert torch.equal(generate(inject(plain), prompt, 12, **options), expected)
+
+
+def test_beams_with_few_rows(family, place):
+    (plain, ours), prompt = both(family), tokens(1, 3)
+    assert torch.equal(generate(ours, prompt, 5, num_beams=3), generate(plain, prompt, 5, num_beams=3))
+
+
+def test_a_helper_model_whose_guesses_get_cropped(family, real_place):
+    (plain, ours), (_, helper), prompt = both(family), both(family, layers=1), tokens(1, 6)
+    assert torch.equal(generate(ours, prompt, 20, assistant_model=helper), generate(plain, prompt, 20))
+
+
+def test_1500_new_tokens_after_150(family, real_place):
+    plain, prompt = plain_model(family, positions=1650, width=32), tokens(1, 150)
+    result = generate(inject(plain), prompt, 1500)
+    # One pass of the plain model shows what it would choose at every position.
+    logits = plain(result[:, :-1], attention_mask=torch.ones_like(result[:, :-1])).logits[0, 149:]
+    chosen = logits.gather(1, result[0, 150:, None])[:, 0]
+    assert result.shape == (1, 1650)
+    assert_close(chosen, logits.amax(1))
+
+
+def test_any_order_of_batches_and_prompts(family, real_place):
+    plain, ours = both(family)
+    for batch, length in ((1, 5), (4, 5), (1, 1), (1, 1), (16, 9), (2, 70), (60, 1), (1, 2)):
+        prompt = tokens(batch, length)
+        assert torch.equal(generate(ours, prompt, 4), generate(plain, prompt, 4))
+
+
+def test_prompts_given_as_embeddings(family, real_place):
+    (plain, ours), prompt = both(family), torch.randn(2, 48, 7).transpose(1, 2)
+    assert_close(ours(inputs_embeds=prompt).logits, plain(inputs_embeds=prompt).logits)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50}),
+        ("gpt2", {"scale_attn_weights": False, "layer_norm_epsilon": 0.1}),
+        ("gpt2", {"reorder_and_upcast_attn": True, "width": 20}),
+        *(("gpt2", {"activation_function": name}) for name in ("gelu", "relu", "silu", "tanh")),
+        ("gpt2", {"width": 4 * 260, "initializer_range": 0.02, "layers": 1}),
+        ("llama", {"rope_theta": 100.0, "rms_norm_eps": 0.1, "tie_word_embeddings": True}),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 4.0}, "positions": 8}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 18, "hidden_act": "gelu"}),
+    ],
+    ids=str,
+)
+def test_the_models_settings_count(family, settings, real_place):
+    (plain, ours), sequence = both(family, "eager", **copy.deepcopy(settings)), tokens(2, 14)
+    own = theirs = None
+    for new in sequence.split([4, 1, 1, 3, 1, 1, 1, 1, 1], 1):
+        (actual, own), (expected, theirs) = step(ours, new, own), step(plain, new, theirs)
+        assert_close(actual, expected, 1e-3)
+
+
+@from_release(4, 52)
+@ATTENTIONS
+def test_a_mask_of_four_dimensions(family, attention, real_place):
+    (plain, ours), prompt = both(family, attention), tokens(2, 6)
+    mask = torch.where((torch.rand(2, 1, 6, 6) < 0.5) | torch.eye(6).bool(), 0.0, -1e9)
+    assert_close(ours(prompt, attention_mask=mask).logits, plain(prompt, attention_mask=mask).logits)
+
+
+def logits_by_steps(model, sequence):
+    cache, pieces = None, []
+    for new in sequence.split([sequence.shape[1] - 3, 1, 1, 1], 1):
+        logits, cache = step(model, new, cache)
+        pieces.append(logits)
+    return torch.cat(pieces, 1)
+
+
+def error(actual, expected):
+    return ((actual.double() - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bound"), [(torch.float16, 3e-3), (torch.bfloat16, 3e-2), (torch.int8, 5e-2)], ids=str
+)
+@pytest.mark.parametrize("length", [6, 60])
+def test_narrow_types_against_float64(family, dtype, bound, length, place):
+    if place == "emulator" and length > 6:
+        pytest.skip("too slow")
+    active = torch.float16 if dtype == torch.int8 else dtype
+    plain, sequence = plain_model(family, "eager").to(active), tokens(1, length)
+    actual = logits_by_steps(inject(plain, dtype).module, sequence)
+    assert actual.dtype == active
+    assert error(actual, plain.double()(sequence).logits) < bound
+
+
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("length", [6, 60])
+def test_under_autocast(weights, length, real_place):
+    plain, sequence = plain_model("gpt2", "eager").to(weights), tokens(1, length)
+    ours = inject(plain, weights).module
+    with torch.autocast(sequence.device.type, torch.bfloat16), models.native_calls() as calls:
+        actual = logits_by_steps(ours, sequence)
+    assert (actual.dtype, calls[-2]) == (torch.bfloat16, "dw_decode")
+    assert error(actual, plain.double()(sequence).logits) < 3e-2
+
+
+def test_a_step_takes_one_call_for_each_layer_or_fewer(family, place):
+    _, ours = both(family, layers=3)
+    cache = None
+    for _ in range(3):
+        with models.native_calls() as calls:
+            _, cache = step(ours, tokens(1, 1), cache)
+    assert calls.count("dw_decode") == (3 if isinstance(cache, tuple) else 1)
+    assert [name for name in calls if name != "dw_decode"][-1:] == ["dw_multiply"]
+    assert len(calls) - calls.count("dw_decode") <= 2  # the last norm and the head
