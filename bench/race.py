@@ -6,16 +6,19 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
-ROUNDS = 31
+NEAR_THE_LIMIT = 0.9
 
 Times = dict[str, list[float]]
 
 
-def race(contenders: Mapping[str, Callable[[], object]]) -> Times:
+def race(
+    contenders: Mapping[str, Callable[[], object]], rounds: int = 31, pause: float = 0
+) -> Times:
     """Seconds in each round. The order reverses from one round to the next."""
     times: Times = {name: [] for name in contenders}
-    for index in range(ROUNDS):
+    for index in range(rounds):
         for name in reversed(times) if index % 2 else times:
+            time.sleep(pause)
             start = time.perf_counter()
             contenders[name]()
             times[name].append(time.perf_counter() - start)

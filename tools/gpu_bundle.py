@@ -15,24 +15,33 @@ from .targets import LINUX
 MAX_BYTES = 50_000_000
 SOURCES = (
     *("pyproject.toml", "tools/__init__.py", "tools/paths.py", "bench/*.py", "tests/*.py"),
-    *(f"tests/{folder}/*.py" for folder in ("gpu", "optimizers", "support", "training")),
+    *(
+        f"tests/{folder}/*.py"
+        for folder in ("gpu", "inference", "optimizers", "support", "training")
+    ),
 )
+
+
+def download(folder: Path, *arguments: str) -> list[Path]:
+    run(
+        *(sys.executable, "-m", "pip", "download", "--quiet", "--dest", folder),
+        *("--python-version", "3.12", "--only-binary", ":all:"),
+        *("--platform", "manylinux2014_x86_64", "--platform", "manylinux_2_28_x86_64"),
+        *arguments,
+    )
+    return list(folder.iterdir())
 
 
 def main() -> None:
     bundle = ROOT / "dist/gpu-check.zip"
     bundle.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=bundle.parent) as folder:
-        run(
-            *(sys.executable, "-m", "pip", "download", "--quiet", "--dest", folder),
-            *("--python-version", "3.12", "--only-binary", ":all:"),
-            *("--platform", "manylinux2014_x86_64", "--platform", "manylinux_2_28_x86_64"),
-            *gpu_check.CARRIED,
-        )
+        carried = download(Path(folder, "wheels"), *gpu_check.CARRIED)
+        carried += download(Path(folder, "older-wheels"), "--no-deps", *gpu_check.OLDER)
         files = {
             "__main__.py": Path(gpu_check.__file__),
             "stock.tar.gz": wheels.sdist(),
-            **{f"wheels/{path.name}": path for path in Path(folder).iterdir()},
+            **{path.relative_to(folder).as_posix(): path for path in carried},
             f"wheels/{wheels.deepspeed_wheel(LINUX).name}": wheels.deepspeed_wheel(LINUX),
             **{p.relative_to(ROOT).as_posix(): p for each in SOURCES for p in ROOT.glob(each)},
         }

@@ -16,10 +16,14 @@ import tarfile
 import tempfile
 import time
 import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-TOTAL_SECONDS = 570
+PART_SECONDS = 540
+
+# Stock DeepSpeed cannot inject into a recent transformers.
+OLDER = ("transformers==4.36.2", "tokenizers==0.15.2", "huggingface-hub==0.36.2", "requests")
 
 # What DeepSpeed and its stock build need besides, with the module that each provides.
 CARRIED = {
@@ -39,50 +43,75 @@ class Step:
     skipped: str = ""  # the reason
 
 
-def plan(folder: Path, has_gpu: bool) -> list[Step]:
-    python, site = sys.executable, folder / "site"
-    missing = [name for name, module in CARRIED.items() if not importlib.util.find_spec(module)]
-    pip = [python, "-m", "pip", "install", "-q", "--no-index", "--find-links", "wheels"]
-    [wheel] = folder.glob("wheels/deepspeed-*.whl")
-    pytest = [python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    place = "cuda" if has_gpu else "fused and not cuda and not emulator"
-    cases = ["tests/optimizers", "-k", place]
+PYTHON = sys.executable
+PIP = [PYTHON, "-m", "pip", "install", "-q", "--no-index"]
+PYTEST = [PYTHON, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+
+
+def sanitized(has_gpu: bool, *tests: str) -> Step:
     sanitizer = shutil.which("compute-sanitizer") if has_gpu else None
     # Without torch's cache each tensor is its own allocation, so an overrun leaves it.
-    sanitized = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sanitizer or ""]
-    sanitized += ["--error-exitcode", "1", "--report-api-errors", "no"]
-    steps_alone = ["tests/optimizers/test_steps.py", "-k", "cuda and newest"]
+    command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sanitizer or ""]
+    command += ["--error-exitcode", "1", "--report-api-errors", "no", *PYTEST, *tests]
+    skipped = "" if sanitizer else "it needs a GPU and compute-sanitizer on PATH"
+    return Step("compute-sanitizer", 120, command, skipped)
+
+
+def beside_stock(has_gpu: bool, seconds: int, *command: str) -> Step:
+    skipped = "" if shutil.which("nvcc") or not has_gpu else "there is no nvcc on PATH"
+    return Step("beside stock", seconds, list(command), skipped)
+
+
+def setup(folder: Path, has_gpu: bool) -> list[Step]:
+    missing = [name for name, module in CARRIED.items() if not importlib.util.find_spec(module)]
+    [wheel] = folder.glob("wheels/deepspeed-*.whl")
+    requirements = [*PIP, "--find-links", "wheels", "--target", "site", *missing]
+    return [
+        Step("requirements", 60, requirements, "" if missing else "none missing"),
+        Step("install", 60, [*PIP, "--no-deps", "--target", "ours", str(wheel)]),
+        Step("doctor", 90, [PYTHON, str(folder / "ours/bin/ds_doctor")]),
+    ]
+
+
+def optimizers(folder: Path, has_gpu: bool) -> list[Step]:
+    place = "cuda" if has_gpu else "fused and not cuda and not emulator"
     hardware = "tests/gpu/test_on_hardware.py"
     on_the_cpu = ["tests/training/test_engine.py", "-k", "not two_ranks"]
+    bench = [PYTHON, "-m", "bench.gpu_optimizers"]
+    [stock] = folder.glob("deepspeed-*")
+    return [
+        Step("cases", 120, [*PYTEST, "tests/optimizers", "-k", place]),
+        Step("streams and graphs", 90, [*PYTEST, hardware, "-k", "not training"]),
+        Step(
+            "training", 180, [*PYTEST, *([hardware, "-k", "training"] if has_gpu else on_the_cpu)]
+        ),
+        Step("benchmarks", 90, bench),
+        sanitized(has_gpu, "tests/optimizers/test_steps.py", "-k", "cuda and newest"),
+        beside_stock(has_gpu, 180, *bench, "--stock", str(stock)),
+    ]
+
+
+def inference(folder: Path, has_gpu: bool) -> list[Step]:
+    bench = [PYTHON, "-m", "bench.gpu_inference"]
+    older = [*PIP, "--no-deps", "--target", "older", *map(str, folder.glob("older-wheels/*"))]
+    path = f"PYTHONPATH={folder / 'older'}:{os.environ['PYTHONPATH']}"
     [stock] = folder.glob("deepspeed-*")
     return [
         Step(
-            "requirements",
-            60,
-            [*pip, "--target", str(site), *missing],
-            "" if missing else "none missing",
-        ),
-        Step("install", 60, [*pip, "--no-deps", "--target", str(folder / "ours"), str(wheel)]),
-        Step("doctor", 90, [python, str(folder / "ours/bin/ds_doctor")]),
-        Step("cases", 120, [*pytest, *cases]),
-        Step("streams and graphs", 90, [*pytest, hardware, "-k", "not training"]),
-        Step(
-            "training", 180, [*pytest, *([hardware, "-k", "training"] if has_gpu else on_the_cpu)]
-        ),
-        Step("benchmarks", 90, [python, "-m", "bench.gpu"]),
-        Step(
-            "compute-sanitizer",
-            120,
-            [*sanitized, *pytest, *steps_alone],
-            "" if sanitizer else "it needs a GPU and compute-sanitizer on PATH",
-        ),
-        Step(
-            "beside stock",
+            "cases",
             180,
-            [python, "-m", "bench.gpu", "--stock", str(stock)],
-            "" if shutil.which("nvcc") or not has_gpu else "there is no nvcc on PATH",
+            [*PYTEST, "tests/inference", "-k", "cuda" if has_gpu else "greedy and host"],
         ),
+        Step("benchmarks", 120, bench),
+        sanitized(has_gpu, "tests/inference/test_generation.py", "-k", "cuda and narrow"),
+        Step("older transformers", 60, older),
+        beside_stock(has_gpu, 300, "env", path, *bench, "--stock", str(stock)),
     ]
+
+
+PARTS: dict[str, Callable[[Path, bool], list[Step]]] = {
+    part.__name__: part for part in (optimizers, inference)
+}
 
 
 def carry_out(step: Step, folder: Path, seconds: float) -> tuple[str, str]:
@@ -109,7 +138,9 @@ def carry_out(step: Step, folder: Path, seconds: float) -> tuple[str, str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--report", type=Path, default="gpu-report.txt")
-    report, deadline = parser.parse_args().report, time.monotonic() + TOTAL_SECONDS
+    parser.add_argument("--only", choices=PARTS, help="one part, which takes under 10 minutes")
+    arguments = parser.parse_args()
+    report, parts = arguments.report, [PARTS[arguments.only]] if arguments.only else PARTS.values()
     probe = [sys.executable, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"]
     has_gpu = subprocess.run(probe).returncode == 0
     summary = ["GPU check" if has_gpu else "REHEARSAL on the CPU: torch finds no GPU"]
@@ -127,14 +158,16 @@ def main() -> int:
             TORCH_EXTENSIONS_DIR=str(folder / "extensions"),
             HF_HUB_OFFLINE="1",
         )
-        for step in plan(folder, has_gpu):
-            start = time.monotonic()
-            verdict, output = carry_out(step, folder, deadline - start)
-            summary.append(f"{step.name:20}{time.monotonic() - start:4.0f} s  {verdict}")
-            print(summary[-1], flush=True)
-            details.append(f"\n== {step.name}\n{output}")
-            # After every step, so that a machine that goes away leaves what it had.
-            report.write_text("\n".join(summary + details), encoding="utf-8")
+        for part in (setup, *parts):
+            deadline = time.monotonic() + PART_SECONDS
+            for step in part(folder, has_gpu):
+                start, title = time.monotonic(), f"{part.__name__}: {step.name}"
+                verdict, output = carry_out(step, folder, deadline - start)
+                summary.append(f"{title:32}{time.monotonic() - start:4.0f} s  {verdict}")
+                print(summary[-1], flush=True)
+                details.append(f"\n== {title}\n{output}")
+                # After every step, so that a machine that goes away leaves what it had.
+                report.write_text("\n".join(summary + details), encoding="utf-8")
     print(f"{summary[0]}. The report is in {report}")
     return 1 if any("FAILED" in line for line in summary) else 0
 

@@ -38,8 +38,10 @@ def lint(arguments: list[str]) -> None:
 
 
 def bench(arguments: list[str]) -> None:
-    """time the optimizers beside torch's; further arguments name benchmarks"""
-    _with_our_wheels().module("bench.optimizers", *arguments)
+    """time the ops beside their peers; further arguments name benchmarks"""
+    environment = _with_our_wheels()
+    environment.install("--quiet", "ctranslate2==4.9.4")
+    environment.module("bench", *arguments)
 
 
 def wheels(arguments: list[str]) -> None:

@@ -7,7 +7,8 @@
 
 namespace dw {
 
-static_assert(static_cast<int>(Dtype::kInt8) == DW_INT8 && static_cast<int>(Dtype::kBool) == DW_BOOL);
+static_assert(static_cast<int>(Dtype::kInt8) == DW_INT8 &&
+              static_cast<int>(Dtype::kBool) == DW_BOOL);
 
 int64_t checked_count(const char* name, int64_t count, int64_t least, int64_t most) {
   if (count < least || count > most) {
@@ -18,7 +19,8 @@ int64_t checked_count(const char* name, int64_t count, int64_t least, int64_t mo
 }
 
 int64_t checked_size(const char* name, int64_t size, int64_t count) {
-  if (count != 0 && size > kMaxSize / count) refuse(std::string(name) + " has more than 2^40 values");
+  if (count != 0 && size > kMaxSize / count)
+    refuse(std::string(name) + " has more than 2^40 values");
   return size * count;
 }
 

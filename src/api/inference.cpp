@@ -34,11 +34,13 @@ dw_status counted(const Given* given, const dw_executor* executor, const Body& b
 
 Rowwise checked_rowwise(const dw_rowwise& given) {
   int64_t size = 1;
-  for (const int64_t each : given.shape) size = checked_size("output", size, checked_count("shape", each));
+  for (const int64_t each : given.shape)
+    size = checked_size("output", size, checked_count("shape", each));
   Rowwise rowwise{};
   rowwise.shape = {given.shape[0], given.shape[1], given.shape[2]};
   rowwise.width = given.shape[3];
-  rowwise.function = static_cast<Function>(checked_count("function", given.function, 0, DW_SOFTMAX));
+  rowwise.function =
+      static_cast<Function>(checked_count("function", given.function, 0, DW_SOFTMAX));
   rowwise.eps = checked_eps(given.eps);
   required_values("output", given.output.values);
   rowwise.output = optional_dense_rows("output", given.output);
@@ -49,7 +51,8 @@ Rowwise checked_rowwise(const dw_rowwise& given) {
     const dw_term& term = given.terms[i];
     required_values("a term", term.view.values, Holds::kFloatsOrInt8);
     checked_count("a term's last stride", term.view.strides[3], 0, 1);
-    rowwise.add({optional_view("a term", term.view, Holds::kFloatsOrInt8), static_cast<float>(term.factor),
+    rowwise.add({optional_view("a term", term.view, Holds::kFloatsOrInt8),
+                 static_cast<float>(term.factor),
                  static_cast<Role>(checked_count("role", term.role, 0, DW_SHIFT_GAIN))});
   }
   if (!rowwise.has(Role::kInput)) refuse("no term is an input");
@@ -57,16 +60,22 @@ Rowwise checked_rowwise(const dw_rowwise& given) {
 }
 
 int64_t workspace_bytes(const Layer& layer, int64_t rows) {
-  const int64_t widest = std::max({layer.width, layer.heads.input_width(), layer.activated.outputs});
+  const int64_t widest =
+      std::max({layer.width, layer.heads.input_width(), layer.activated.outputs});
   checked_size("the workspace", checked_count("rows", rows), widest);
   return kStepBytes + (layer.workspace_floats(rows) * 4);
 }
 
 std::string replay_key(const dw_decoding& given, int32_t gpu) {
   const auto number = [](const void* pointer) { return reinterpret_cast<int64_t>(pointer); };
-  const std::array<int64_t, 8> fixed{
-      gpu, given.tokens.batch, given.tokens.count, number(given.input.data), given.input.type,
-      number(given.outputs.data), given.outputs.type, number(given.workspace)};
+  const std::array<int64_t, 8> fixed{gpu,
+                                     given.tokens.batch,
+                                     given.tokens.count,
+                                     number(given.input.data),
+                                     given.input.type,
+                                     number(given.outputs.data),
+                                     given.outputs.type,
+                                     number(given.workspace)};
   std::string key(reinterpret_cast<const char*>(fixed.data()), sizeof fixed);
   return key.append(reinterpret_cast<const char*>(given.layers),
                     static_cast<size_t>(given.layer_count) * sizeof(dw_layer));
@@ -87,7 +96,8 @@ void decode(const dw_decoding& given, const dw_executor& executor) {
     const Layer& layer = layers.emplace_back(checked_layer(given.layers[i]));
     caches.push_back(checked_cache(given.caches[i], layer.heads, tokens));
     if (layer.width != layers[0].width) refuse("the layers differ in width");
-    if (given.workspace_bytes < workspace_bytes(layer, tokens.rows())) refuse("workspace is too small");
+    if (given.workspace_bytes < workspace_bytes(layer, tokens.rows()))
+      refuse("workspace is too small");
   }
   const Decoding decoding{layers.data(),
                           count,
@@ -152,5 +162,6 @@ dw_status dw_decode_workspace(const dw_layer* layer, int64_t rows, int64_t* byte
 }
 
 dw_status dw_decode(const dw_decoding* decoding, const dw_executor* executor) {
-  return dw::counted(decoding, executor, [&](bool /*on_cpu*/) { dw::decode(*decoding, *executor); });
+  return dw::counted(decoding, executor,
+                     [&](bool /*on_cpu*/) { dw::decode(*decoding, *executor); });
 }

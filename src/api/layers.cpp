@@ -15,8 +15,8 @@ constexpr int64_t kMaxHeads = 1 << 16;
 
 void require_equal(const char* name, const char* what, int64_t given, int64_t needed) {
   if (given == needed) return;
-  refuse(std::string(name) + " has " + std::to_string(given) + " " + what + ", but the layer needs " +
-         std::to_string(needed));
+  refuse(std::string(name) + " has " + std::to_string(given) + " " + what +
+         ", but the layer needs " + std::to_string(needed));
 }
 
 Matrix optional_matrix(const char* name, const dw_matrix& given, int64_t inputs) {
@@ -24,23 +24,27 @@ Matrix optional_matrix(const char* name, const dw_matrix& given, int64_t inputs)
 }
 
 Norm checked_norm(const dw_norm& given) {
-  return {static_cast<Function>(checked_count("a norm", given.function, DW_LAYER_NORM, DW_RMS_NORM)),
-          checked_eps(given.eps), required_values("a norm's gain", given.gain),
-          optional_values("a norm's shift", given.shift)};
+  return {
+      static_cast<Function>(checked_count("a norm", given.function, DW_LAYER_NORM, DW_RMS_NORM)),
+      checked_eps(given.eps), required_values("a norm's gain", given.gain),
+      optional_values("a norm's shift", given.shift)};
 }
 
 }  // namespace
 
 float checked_eps(double eps) {
-  if (!std::isfinite(eps) || eps < 0) refuse("eps is " + std::to_string(eps) + ", but must be 0 or more");
+  if (!std::isfinite(eps) || eps < 0)
+    refuse("eps is " + std::to_string(eps) + ", but must be 0 or more");
   return static_cast<float>(eps);
 }
 
 Matrix required_matrix(const char* name, const dw_matrix& given, int64_t inputs) {
-  checked_size(name, checked_count("outputs", given.outputs), checked_count("inputs", given.inputs));
+  checked_size(name, checked_count("outputs", given.outputs),
+               checked_count("inputs", given.inputs));
   require_equal(name, "inputs", given.inputs, inputs);
   return {required_values(name, given.weights, Holds::kFloatsOrInt8),
-          optional_values("scales", given.scales), optional_values("bias", given.bias), given.outputs};
+          optional_values("scales", given.scales), optional_values("bias", given.bias),
+          given.outputs};
 }
 
 Heads checked_heads(const dw_heads& given) {
@@ -104,7 +108,8 @@ Layer checked_layer(const dw_layer& given) {
       refuse("linear and activated differ in type");
     }
   }
-  layer.activation = static_cast<Function>(checked_count("activation", given.activation, 0, DW_SILU));
+  layer.activation =
+      static_cast<Function>(checked_count("activation", given.activation, 0, DW_SILU));
   layer.down = required_matrix("down", given.down, layer.activated.outputs);
   return layer;
 }

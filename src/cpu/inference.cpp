@@ -75,7 +75,8 @@ void multiply(const Product& product, const dw_executor& executor) {
 
   const int64_t grain = divide_up(grain_for(product.inputs), 4) * 4;
   for (int64_t first_row = 0; first_row < product.rows; first_row += kProductRows) {
-    const StagedRows rows{staged, stride, first_row, std::min(kProductRows, product.rows - first_row)};
+    const StagedRows rows{staged, stride, first_row,
+                          std::min(kProductRows, product.rows - first_row)};
     stage(product, rows, staged, executor);
     platform::parallel_ranges(executor, product.outputs(), grain, [&](int64_t first, int64_t last) {
       kernel(product, rows, first, last);
@@ -96,7 +97,8 @@ void attend(const Attention& attention, const Tokens& tokens, const Cache& cache
   };
   const auto ask = [&](int64_t index) {
     const int64_t head = index / tokens.count;
-    kernel(attention, tokens, cache, {head / heads.queries, head % heads.queries, index % tokens.count});
+    kernel(attention, tokens, cache,
+           {head / heads.queries, head % heads.queries, index % tokens.count});
   };
   if (per_key == 1 || key_heads >= int64_t{4} * executor.threads) {
     platform::parallel_for(executor, key_heads, [&](int64_t index) {
@@ -117,7 +119,9 @@ void decode(const Decoding& decoding, const Tokens& tokens, const Cache* caches,
     const dw_executor& executor;
 
     void multiply(const Product& product) const { cpu::multiply(product, executor); }
-    void attend(const Attention& attention) { cpu::attend(attention, tokens, *next_cache++, executor); }
+    void attend(const Attention& attention) {
+      cpu::attend(attention, tokens, *next_cache++, executor);
+    }
   } back_end{tokens, caches, executor};
   decoding.run(back_end);
 }

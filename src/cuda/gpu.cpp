@@ -26,9 +26,10 @@ const Image* image_for(int capability) {
 }
 
 [[noreturn]] void refuse_gpu(const Gpu& gpu) {
-  const char* remedy = gpu.capability < 60
-                           ? "deepwheel needs a GTX 10 or later. Offload the optimizer to the CPU."
-                           : "Build deepwheel with this GPU in TORCH_CUDA_ARCH_LIST.";
+  const char* remedy =
+      gpu.capability < 60
+          ? "deepwheel needs a GTX 10 or later. Move or offload the work to the CPU."
+          : "Build deepwheel with this GPU in TORCH_CUDA_ARCH_LIST.";
   throw Error(DW_FAILED,
               gpu.name + " has compute capability " + std::to_string(gpu.capability / 10) + "." +
                   std::to_string(gpu.capability % 10) + ", but this build has code only for [" +
@@ -137,8 +138,8 @@ void Launcher::launch_bytes(const char* kernel, int32_t blocks, const void* argu
   std::array<void*, 5> extra{reinterpret_cast<void*>(1), const_cast<void*>(arguments),
                              reinterpret_cast<void*>(2), &size, nullptr};
   // NOLINTEND(performance-no-int-to-ptr)
-  driver().check(driver().launch(found, static_cast<unsigned>(blocks), 1, 1, kThreads, 1, 1,
-                                 0, stream_, nullptr, extra.data()),
+  driver().check(driver().launch(found, static_cast<unsigned>(blocks), 1, 1, kThreads, 1, 1, 0,
+                                 stream_, nullptr, extra.data()),
                  "launch a kernel");
 }
 

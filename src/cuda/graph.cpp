@@ -16,8 +16,16 @@ Graph::~Graph() {
 
 void Graph::add(const char* kernel, int32_t blocks, const void* arguments) {
   void* parameter = const_cast<void*>(arguments);
-  const KernelNode node{
-      builder_->function(kernel), static_cast<unsigned>(blocks), 1, 1, kThreads, 1, 1, 0, &parameter, nullptr};
+  const KernelNode node{builder_->function(kernel),
+                        static_cast<unsigned>(blocks),
+                        1,
+                        1,
+                        kThreads,
+                        1,
+                        1,
+                        0,
+                        &parameter,
+                        nullptr};
   void* const before = last_node_;
   const bool is_first = before == nullptr;
   driver().check(driver().add_kernel_node(&last_node_, graph_, is_first ? nullptr : &before,

@@ -50,7 +50,8 @@ struct Spread {
 template <class Row>
 DW_INLINE Spread norm_spread(const Row& row, int64_t width, Function function, float eps) {
   const auto count = static_cast<float>(width);
-  const float mean = function == Function::kLayerNorm ? row.sum([](auto x) { return x; }) / count : 0;
+  const float mean =
+      function == Function::kLayerNorm ? row.sum([](auto x) { return x; }) / count : 0;
   const float squares = row.sum([&](auto x) { return (x - mean) * (x - mean); });
   return {mean, 1 / sqrt((squares / count) + eps)};
 }

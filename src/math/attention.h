@@ -67,7 +67,8 @@ struct Attention {
   }
 
   // Puts one column of a new token's key and value into the cache.
-  DW_INLINE void store(const Tokens& tokens, const Cache& cache, RowIndex at, int32_t column) const {
+  DW_INLINE void store(const Tokens& tokens, const Cache& cache, RowIndex at,
+                       int32_t column) const {
     const int64_t index = ((tokens.past + at.inner) * heads.size) + column;
     const RowIndex key{at.outer, heads.queries + at.middle, at.inner};
     const RowIndex value{at.outer, key.middle + heads.keys, at.inner};
@@ -79,7 +80,8 @@ struct Attention {
     return Values{cache.keys, tokens.cache_type}.from(start_in(cache, at));
   }
 
-  [[nodiscard]] DW_INLINE Values values(const Tokens& tokens, const Cache& cache, RowIndex at) const {
+  [[nodiscard]] DW_INLINE Values values(const Tokens& tokens, const Cache& cache,
+                                        RowIndex at) const {
     return Values{cache.values, tokens.cache_type}.from(start_in(cache, at));
   }
 

@@ -116,7 +116,8 @@ int run(const Launch& launch) {
 Result check_launch(const KernelNode& node) {
   if (current() == nullptr) return kInvalidContext;
   if (current() != node.function->context) return kInvalidHandle;
-  const bool is_flat = node.grid_y == 1 && node.grid_z == 1 && node.block_y == 1 && node.block_z == 1;
+  const bool is_flat =
+      node.grid_y == 1 && node.grid_z == 1 && node.block_y == 1 && node.block_z == 1;
   const bool has_blocks = node.grid_x >= 1 && node.grid_x <= INT32_MAX;
   const bool has_warps = node.block_x >= 1 && node.block_x <= 1024 && node.block_x % 32 == 0;
   const bool fits = node.shared_bytes == 0 && node.function->kernel->argument_bytes <= 4096;

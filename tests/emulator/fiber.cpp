@@ -37,12 +37,16 @@ void yield(Fiber* self) { SwitchToFiber(self->caller); }
 #include <ucontext.h>
 
 #include <array>
+#include <csetjmp>
 
 namespace emulator {
 
 struct Fiber {
   ucontext_t context;
   ucontext_t caller;
+  std::jmp_buf inside;
+  std::jmp_buf outside;
+  bool has_started;
   alignas(64) std::array<char, kStackBytes> stack;
 };
 
@@ -55,8 +59,22 @@ Fiber* make_fiber(void (*main)()) {
   return fiber;
 }
 
+#ifdef __SANITIZE_ADDRESS__
 void resume(Fiber* fiber) { swapcontext(&fiber->caller, &fiber->context); }
 void yield(Fiber* self) { swapcontext(&self->context, &self->caller); }
+#else
+// swapcontext makes a system call each time, but ASan cannot follow a jump to another stack.
+void resume(Fiber* fiber) {
+  if (_setjmp(fiber->outside) != 0) return;
+  if (fiber->has_started) _longjmp(fiber->inside, 1);
+  fiber->has_started = true;
+  setcontext(&fiber->context);
+}
+
+void yield(Fiber* self) {
+  if (_setjmp(self->inside) == 0) _longjmp(self->outside, 1);
+}
+#endif
 
 }  // namespace emulator
 #endif

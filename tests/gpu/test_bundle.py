@@ -11,5 +11,8 @@ def test_the_gpu_check_runs_from_its_bundle(tmp_path):
     run(sys.executable, "-m", "tools.gpu_bundle")
     run(sys.executable, ROOT / "dist/gpu-check.zip", cwd=tmp_path, PIP_NO_INDEX=1)
     report = (tmp_path / "gpu-report.txt").read_text(encoding="utf-8")
-    assert "gpu-check-" in report.partition("== doctor")[2].partition("==")[0]  # its own wheel
+    assert (
+        "gpu-check-" in report.partition("== setup: doctor")[2].partition("==")[0]
+    )  # its own wheel
     assert "x torch" in report
+    assert "x stock" in report.partition("== inference: beside stock")[2]

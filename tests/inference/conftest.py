@@ -14,6 +14,8 @@ def _seeded_and_without_gradients():
 
 def _run_in(place, monkeypatch):
     """The test's tensors are made in that place, and our library must do some of the work."""
+    if place == ("emulator" if torch.cuda.is_available() else "cuda"):
+        pytest.skip("CUDA runs on a GPU if there is one, and otherwise in the emulator")
     calls = library.info().inference_calls
     if place == "cuda":
         with torch.device("cuda"):
@@ -28,17 +30,19 @@ def _run_in(place, monkeypatch):
     assert library.info().inference_calls > calls
 
 
-_CUDA = pytest.param("cuda", marks=emulator.needs_gpu)
-
-
-@pytest.fixture(params=["host", pytest.param("emulator", marks=emulator.needs_no_gpu), _CUDA])
+@pytest.fixture(params=["host", "emulator", "cuda"])
 def place(request, monkeypatch):
     yield from _run_in(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["host", _CUDA])
+@pytest.fixture(params=["host", "cuda"])
 def real_place(request, monkeypatch):
     """For tests that would take the emulator too long."""
+    yield from _run_in(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["emulator", "cuda"])
+def gpu_place(request, monkeypatch):
     yield from _run_in(request.param, monkeypatch)
 
 

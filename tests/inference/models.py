@@ -32,12 +32,12 @@ def randomized(model):
 def plain_model(family, attention=None, layers=2, width=48, positions=128, **settings):
     settings = {**_COMMON, **settings}
     if attention:
-        if RELEASE < {"gpt2": (4, 42), "llama": (4, 36)}[family] and attention == "sdpa":
-            pytest.skip("transformers is too old")
         settings["attn_implementation"] = attention
     if family == "gpt2":
         sizes = {"n_embd": width, "n_layer": layers, "n_head": 4, "n_positions": positions}
-        return randomized(transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **settings)))
+        return randomized(
+            transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **settings))
+        )
     sizes = {"hidden_size": width, "intermediate_size": 70, "num_hidden_layers": layers}
     sizes.update(num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=positions)
     return randomized(transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **settings)))
@@ -108,5 +108,7 @@ def assert_close(actual, expected, tolerance=2e-4):
 def native_calls():
     """The names of the library's functions, as they are called."""
     names, call = [], packing.call
-    with mock.patch.object(packing, "call", lambda name, *rest: names.append(name) or call(name, *rest)):
+    with mock.patch.object(
+        packing, "call", lambda name, *rest: names.append(name) or call(name, *rest)
+    ):
         yield names

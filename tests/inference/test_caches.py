@@ -51,7 +51,9 @@ def test_random_uses_of_caches_equal_one_pass(family, seed, real_place):
             history, cache = history[:, :end], mapped(cache, lambda each, end=end: each[:, :, :end])
         elif action == "layout":
             order = choose.choice([(1, 2), (2, 3)])
-            cache = mapped(cache, lambda each, o=order: each.transpose(*o).contiguous().transpose(*o))
+            cache = mapped(
+                cache, lambda each, o=order: each.transpose(*o).contiguous().transpose(*o)
+            )
         else:
             cache = (copy.deepcopy if action == "copy" else saved_and_loaded)(cache)
         pool.append((history, cache))
@@ -159,11 +161,13 @@ def test_a_model_follows_its_weights_when_they_move(family, place):
 
 
 @from_release(4, 52)
-def test_steps_replay_a_graph_which_a_move_frees(family, place):
-    if place == "host":
-        pytest.skip("graphs are CUDA's")
+def test_steps_replay_a_graph_which_a_move_frees(family, gpu_place):
     gc.collect()
-    in_use = emulator.load().emulator_live_graphs if place == "emulator" else torch.cuda.memory_allocated
+    in_use = (
+        emulator.load().emulator_live_graphs
+        if gpu_place == "emulator"
+        else torch.cuda.memory_allocated
+    )
     plain, prompt = models.plain_model(family, "eager"), tokens(2, 3)
     expected, before = generate(plain, prompt, 9), in_use()
     ours, replays = models.inject(plain).module, library.info().graph_replays
@@ -194,7 +198,9 @@ def test_wrong_shapes_are_named_and_leave_the_cache_as_it_was(family, real_place
     layer = models.layers_of(ours)[0]
     with pytest.raises(ValueError, match=r"\(1, 2, 47\), but must be \[batch, tokens, 48\]"):
         layer(torch.randn(1, 2, 47))
-    with pytest.raises(ValueError, match="mask covers 3 positions, but there are 0 in the cache and 4"):
+    with pytest.raises(
+        ValueError, match="mask covers 3 positions, but there are 0 in the cache and 4"
+    ):
         layer(torch.randn(1, 4, 48), attention_mask=torch.zeros(1, 1, 1, 3))
     with pytest.raises(ValueError, match=r"mask has shape \(2, 1, 1, 4\), which does not fit"):
         layer(torch.randn(1, 4, 48), attention_mask=torch.zeros(2, 1, 1, 4))

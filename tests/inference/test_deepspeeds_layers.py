@@ -59,4 +59,8 @@ def generate_on_two_ranks(rank, meeting):
 @with_tuples
 def test_tensor_parallelism(tmp_path):
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda rank: in_fresh_process(generate_on_two_ranks, rank, tmp_path / "m"), (0, 1)))
+        list(
+            pool.map(
+                lambda rank: in_fresh_process(generate_on_two_ranks, rank, tmp_path / "m"), (0, 1)
+            )
+        )

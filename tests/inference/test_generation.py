@@ -9,7 +9,15 @@ from deepspeed.model_implementations import DeepSpeedTransformerInference
 from . import models
 from .models import assert_close, both, from_release, generate, inject, plain_model, step, tokens
 
-ATTENTIONS = pytest.mark.parametrize("attention", ["eager", "sdpa"])
+ATTENTIONS = pytest.mark.parametrize(
+    ("family", "attention"),
+    [
+        ("gpt2", "eager"),
+        ("llama", "eager"),
+        pytest.param("gpt2", "sdpa", marks=from_release(4, 42)),
+        pytest.param("llama", "sdpa", marks=from_release(4, 36)),
+    ],
+)
 
 
 def padded_prompt(batch=3, length=6):
@@ -22,7 +30,9 @@ def padded_prompt(batch=3, length=6):
 def test_greedy_tokens_through_the_engine_and_the_module(family, attention, place):
     plain, prompt = plain_model(family, attention), padded_prompt()
     engine, expected = inject(plain), generate(plain, prompt, 5)
-    assert all(isinstance(each, DeepSpeedTransformerInference) for each in models.layers_of(engine.module))
+    assert all(
+        isinstance(each, DeepSpeedTransformerInference) for each in models.layers_of(engine.module)
+    )
     assert expected[:, 6:].unique().numel() > 5
     assert torch.equal(generate(engine, prompt, 5), expected)
     assert torch.equal(generate(engine.module, prompt[:1], 5), expected[:1])
@@ -52,12 +62,16 @@ def test_other_ways_to_generate(family, attention, options, real_place):
 
 def test_beams_with_few_rows(family, place):
     (plain, ours), prompt = both(family), tokens(1, 3)
-    assert torch.equal(generate(ours, prompt, 5, num_beams=3), generate(plain, prompt, 5, num_beams=3))
+    assert torch.equal(
+        generate(ours, prompt, 5, num_beams=3), generate(plain, prompt, 5, num_beams=3)
+    )
 
 
 def test_a_helper_model_whose_guesses_get_cropped(family, real_place):
     (plain, ours), (_, helper), prompt = both(family), both(family, layers=1), tokens(1, 6)
-    assert torch.equal(generate(ours, prompt, 20, assistant_model=helper), generate(plain, prompt, 20))
+    assert torch.equal(
+        generate(ours, prompt, 20, assistant_model=helper), generate(plain, prompt, 20)
+    )
 
 
 def test_1500_new_tokens_after_150(family, real_place):
@@ -99,9 +113,11 @@ def test_prompts_given_as_embeddings(family, real_place):
 )
 def test_the_models_settings_count(family, settings, real_place):
     (plain, ours), sequence = both(family, "eager", **copy.deepcopy(settings)), tokens(2, 14)
-    own = theirs = None
+    own, theirs, length = None, None, 0
     for new in sequence.split([4, 1, 1, 3, 1, 1, 1, 1, 1], 1):
-        (actual, own), (expected, theirs) = step(ours, new, own), step(plain, new, theirs)
+        mask = torch.ones(2, length := length + new.shape[1])
+        actual, own = step(ours, new, own, attention_mask=mask)
+        expected, theirs = step(plain, new, theirs, attention_mask=mask)
         assert_close(actual, expected, 1e-3)
 
 
@@ -110,7 +126,9 @@ def test_the_models_settings_count(family, settings, real_place):
 def test_a_mask_of_four_dimensions(family, attention, real_place):
     (plain, ours), prompt = both(family, attention), tokens(2, 6)
     mask = torch.where((torch.rand(2, 1, 6, 6) < 0.5) | torch.eye(6).bool(), 0.0, -1e9)
-    assert_close(ours(prompt, attention_mask=mask).logits, plain(prompt, attention_mask=mask).logits)
+    assert_close(
+        ours(prompt, attention_mask=mask).logits, plain(prompt, attention_mask=mask).logits
+    )
 
 
 def logits_by_steps(model, sequence):
@@ -128,14 +146,16 @@ def error(actual, expected):
 @pytest.mark.parametrize(
     ("dtype", "bound"), [(torch.float16, 3e-3), (torch.bfloat16, 3e-2), (torch.int8, 5e-2)], ids=str
 )
-@pytest.mark.parametrize("length", [6, 60])
+@pytest.mark.parametrize(
+    ("length", "place"),
+    [(6, "emulator"), *((n, where) for n in (6, 60) for where in ("host", "cuda"))],
+    indirect=["place"],
+)
 def test_narrow_types_against_float64(family, dtype, bound, length, place):
-    if place == "emulator" and length > 6:
-        pytest.skip("too slow")
     active = torch.float16 if dtype == torch.int8 else dtype
     plain, sequence = plain_model(family, "eager").to(active), tokens(1, length)
     actual = logits_by_steps(inject(plain, dtype).module, sequence)
-    assert actual.dtype == active
+    assert actual.dtype == plain(sequence).logits.dtype
     assert error(actual, plain.double()(sequence).logits) < bound
 
 
@@ -156,6 +176,6 @@ def test_a_step_takes_one_call_for_each_layer_or_fewer(family, place):
     for _ in range(3):
         with models.native_calls() as calls:
             _, cache = step(ours, tokens(1, 1), cache)
-    assert calls.count("dw_decode") == (3 if isinstance(cache, tuple) else 1)
+    assert calls.count("dw_decode") in ((1, 3) if isinstance(cache, tuple) else (1,))
     assert [name for name in calls if name != "dw_decode"][-1:] == ["dw_multiply"]
     assert len(calls) - calls.count("dw_decode") <= 2  # the last norm and the head

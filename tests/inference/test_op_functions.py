@@ -60,7 +60,11 @@ def gated(x, function):
 def test_biases_activations_and_norms(dtype, width, place):
     shapes = [(2, 2, width)] * 2 + [(width,)] * 3
     (x, r, b, g, s), (x64, r64, b64, g64, s64) = random(dtype, *shapes, spread=3)
-    for name, function in (("bias_add", lambda y: y), ("bias_gelu", gelu), ("bias_relu", torch.relu)):
+    for name, function in (
+        ("bias_add", lambda y: y),
+        ("bias_gelu", gelu),
+        ("bias_relu", torch.relu),
+    ):
         given = x.clone()
         assert typed(name, dtype)(given, b) is given
         check(given, function(x64 + b64), dtype)
@@ -93,7 +97,12 @@ def test_extreme_values(place):
         actual = typed(name, torch.float32)(x.clone(), torch.zeros(9))
         torch.testing.assert_close(actual, function(x.double()).float(), equal_nan=True)
     far = 1e4 + torch.randn(2, 64)
-    check(OP.layer_norm(far, torch.ones(64), torch.zeros(64), EPS), norm(far.double(), None, None), torch.float32, 500)
+    check(
+        OP.layer_norm(far, torch.ones(64), torch.zeros(64), EPS),
+        norm(far.double(), None, None),
+        torch.float32,
+        500,
+    )
 
 
 def test_views_and_overlaps(place):
@@ -108,7 +117,9 @@ def test_views_and_overlaps(place):
     assert OP.bias_add_fp32(torch.empty(0, 3, 6), bias).shape == (0, 3, 6)
 
 
-@pytest.mark.parametrize(("after", "pre_ln", "add_bias"), [(1, 1, 1), (1, 0, 1), (0, 1, 1), (0, 1, 0)])
+@pytest.mark.parametrize(
+    ("after", "pre_ln", "add_bias"), [(1, 1, 1), (1, 0, 1), (0, 1, 1), (0, 1, 0)]
+)
 def test_residual_add_bias(dtype, after, pre_ln, add_bias, place):
     tensors, (h, r, a, ab, fb) = random(dtype, *[(1, 3, 40)] * 3, (40,), (40,))
     ranks = 2 if pre_ln else 1
@@ -135,7 +146,10 @@ def weights(layout, dtype, inputs, outputs):
 def test_products(dtype, layout, rows, width, place):
     shapes = [(1, rows, width)] * 2 + [(width,)] * 3 + [(22,)]
     (x, r, ib, g, s, b), (x64, r64, ib64, g64, s64, b64) = random(dtype, *shapes)
-    (up, us, up64), (down, ds, down64) = weights(layout, dtype, width, 22), weights(layout, dtype, 22, 6)
+    (up, us, up64), (down, ds, down64) = (
+        weights(layout, dtype, width, 22),
+        weights(layout, dtype, 22, 6),
+    )
     half, hs, half64 = weights(layout, dtype, 11, 6)
     int8, transposed = layout == "int8", layout == "transposed"
 
@@ -145,21 +159,34 @@ def test_products(dtype, layout, rows, width, place):
 
     agree(typed("vector_matmul", dtype)(x, up, False, us, int8, transposed), x64 @ up64)
     n = norm(x64, g64, s64)
-    agree(typed("qkv_gemm", dtype)(x, up, us, b, g, s, EPS, True, int8, transposed), n @ up64 + b64, n)
-    agree(typed("qkv_gemm", dtype)(x, up, us, ABSENT, g, s, EPS, False, int8, transposed), n @ up64, n)
+    agree(
+        typed("qkv_gemm", dtype)(x, up, us, b, g, s, EPS, True, int8, transposed), n @ up64 + b64, n
+    )
+    agree(
+        typed("qkv_gemm", dtype)(x, up, us, ABSENT, g, s, EPS, False, int8, transposed), n @ up64, n
+    )
     n = rms(x64, g64)
     agree(typed("rms_qkv_gemm", dtype)(x, up, us, g, EPS, int8, transposed), n @ up64, n)
-    agree(typed("fused_gemm_gelu", dtype)(x, up, us, b, down, ds, int8, transposed), gelu(x64 @ up64 + b64) @ down64)
+    agree(
+        typed("fused_gemm_gelu", dtype)(x, up, us, b, down, ds, int8, transposed),
+        gelu(x64 @ up64 + b64) @ down64,
+    )
     for after, kind, function in ((True, GELU, gelu), (False, RELU, torch.relu)):
         n = norm(x64 + r64 + ib64 if after else r64, g64, s64)
-        result = typed("mlp_gemm", dtype)(x, r, ib, up, down, b, g, s, EPS, True, after, us, ds, int8, kind, transposed)
+        result = typed("mlp_gemm", dtype)(
+            x, r, ib, up, down, b, g, s, EPS, True, after, us, ds, int8, kind, transposed
+        )
         agree(result, function(n @ up64 + b64) @ down64, n)
-    result = typed("rms_mlp_gemm", dtype)(x, r, up, half, g, EPS, us, hs, int8, GATED_SILU, transposed)
+    result = typed("rms_mlp_gemm", dtype)(
+        x, r, up, half, g, EPS, us, hs, int8, GATED_SILU, transposed
+    )
     agree(result, gated(rms(x64 + r64, g64) @ up64, functional.silu) @ half64, x64 + r64)
     if int8:
         agree(typed("dequantize", dtype)(up, us, 2), up64.T)
     else:
-        agree(typed("linear_layer", dtype)(x, up, b, True, False, 1, transposed, 0), x64 @ up64 + b64)
+        agree(
+            typed("linear_layer", dtype)(x, up, b, True, False, 1, transposed, 0), x64 @ up64 + b64
+        )
 
 
 def test_the_layouts_for_diffusion_and_experts():
@@ -183,10 +210,16 @@ def allowed(length, total, window=None):
 
 @pytest.mark.parametrize("mask_shape", [None, (2, 37), (2, 1, 1, 37), (2, 1, 3, 37)], ids=str)
 def test_softmax(dtype, mask_shape, place):
-    (x, alibi, mask), (x64, alibi64, mask64) = random(dtype, (2, 2, 3, 37), (8, 1, 37), mask_shape or (1,))
+    (x, alibi, mask), (x64, alibi64, mask64) = random(
+        dtype, (2, 2, 3, 37), (8, 1, 37), mask_shape or (1,)
+    )
     total = 0.5 * x64 + (mask64.view(2, 1, -1, 37) if mask_shape else 0)
     softmax = typed("softmax", dtype)
-    check(softmax(x.clone(), mask, ABSENT, False, False, False, 1, False, 0.5, 0, 1), total.softmax(-1), dtype)
+    check(
+        softmax(x.clone(), mask, ABSENT, False, False, False, 1, False, 0.5, 0, 1),
+        total.softmax(-1),
+        dtype,
+    )
     total = (total + alibi64.view(2, 4, 1, 37)[:, 2:]).masked_fill(~allowed(3, 37, 5), -torch.inf)
     check(softmax(x, mask, alibi, True, False, True, 5, False, 0.5, 2, 2), total.softmax(-1), dtype)
 
@@ -194,7 +227,9 @@ def test_softmax(dtype, mask_shape, place):
 def rotated(x, width, by_halves):
     """As complex numbers. `x` is [batch, heads, tokens, size]."""
     order = torch.arange(width).view(2, -1).T if by_halves else torch.arange(width).view(-1, 2)
-    angles = torch.arange(x.shape[2])[:, None] * 100.0 ** (-torch.arange(0, width, 2).double() / width)
+    angles = torch.arange(x.shape[2])[:, None] * 100.0 ** (
+        -torch.arange(0, width, 2).double() / width
+    )
     result = x.clone()
     turned = torch.view_as_complex(x[..., order].contiguous()) * torch.exp(1j * angles)
     result[..., order] = torch.view_as_real(turned)
@@ -204,7 +239,9 @@ def rotated(x, width, by_halves):
 @pytest.mark.parametrize("by_halves", [True, False])
 def test_rotary_positions(dtype, by_halves, place):
     (q, k), exact = random(dtype, (2, 5, 24), (2, 5, 24))
-    for actual, x in zip(OP.apply_rotary_pos_emb(q[:, 2:], k[:, 2:], 8, 2, 2, by_halves, 100.0), exact):
+    for actual, x in zip(
+        OP.apply_rotary_pos_emb(q[:, 2:], k[:, 2:], 8, 2, 2, by_halves, 100.0), exact
+    ):
         expected = rotated(x.view(2, 5, 2, 12).transpose(1, 2), 8, by_halves)
         check(actual, expected.transpose(1, 2).flatten(2)[:, 2:], dtype)
 
@@ -232,7 +269,9 @@ def test_softmax_context(dtype, size, settings, place):
 
     ends = [0, 3, length - 4, length - 3, length - 1, length]
     for start, end in zip(ends, ends[1:]):
-        context, *cache = attend(qkv[:, start:end], mask[..., :end], alibi=alibi[..., :end], **settings)
+        context, *cache = attend(
+            qkv[:, start:end], mask[..., :end], alibi=alibi[..., :end], **settings
+        )
         check(context, expected[:, start:end], dtype, 4)
     check(torch.stack(cache), torch.stack([k, v]), dtype, 2)
 
@@ -243,7 +282,9 @@ def test_the_ops_own_cache(place):
     whole, keys, _ = attend(qkv)
     attend(qkv[:, :3])
     attend(qkv.flip(1), layer=1)
-    with pytest.raises(ValueError, match=r"cache that these tokens continue has shape \(1, 4, 3, 4\)"):
+    with pytest.raises(
+        ValueError, match=r"cache that these tokens continue has shape \(1, 4, 3, 4\)"
+    ):
         attend(qkv[:, 3:].repeat(2, 1, 1))
     assert torch.equal(OP.repeat_kv_cache_fp32(1, 2)[0], keys[:, :, :3].repeat(2, 1, 1, 1))
     torch.testing.assert_close(attend(qkv[:, 3:].repeat(2, 1, 1))[0], whole[:, 3:].repeat(2, 1, 1))
@@ -254,8 +295,12 @@ def test_the_ops_own_cache(place):
 def test_attention_without_a_cache(place):
     q, k, v = torch.randn(3, 2, 4, 5, 6)
     flat = [each.reshape(2, 5, 24) for each in (q, k.mT, v)]
-    result = OP.softmax_context_int8(*flat[:2], ABSENT, ABSENT, flat[2], ABSENT, 4, 0.3, False, True, False, 1, True)
-    torch.testing.assert_close(result[0], functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.3))
+    result = OP.softmax_context_int8(
+        *flat[:2], ABSENT, ABSENT, flat[2], ABSENT, 4, 0.3, False, True, False, 1, True
+    )
+    torch.testing.assert_close(
+        result[0], functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.3)
+    )
 
 
 def test_deepspeed_finds_every_function_that_it_looks_for():
@@ -266,7 +311,9 @@ def test_deepspeed_finds_every_function_that_it_looks_for():
         importlib.import_module(f"{op_binding.__name__}.{module.name}")
     kinds = op_binding.base.BaseOp.__subclasses__()
     assert len(kinds) > 20
-    for kind, dtype, norm_type in product(kinds, [*SUFFIXES, torch.int8], (NormType.LayerNorm, NormType.RMSNorm)):
+    for kind, dtype, norm_type in product(
+        kinds, [*SUFFIXES, torch.int8], (NormType.LayerNorm, NormType.RMSNorm)
+    ):
         bound = kind(DeepSpeedInferenceConfig(dtype=dtype, norm_type=norm_type))
         functions = [each for each in vars(bound).values() if callable(each)]
         assert functions

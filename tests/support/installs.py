@@ -1,13 +1,16 @@
-"""Other DeepSpeeds than the installed one, as folders to put first on the path."""
+"""Other DeepSpeeds and packages than those installed, as folders to put first on the path."""
 
 import functools
 import shutil
+import sys
 import tarfile
 import zipfile
 
 from tools import wheels
 from tools.paths import BUILD
 from tools.targets import find_target
+
+from .processes import run
 
 NEWEST, OLDEST = wheels.RELEASES[0].version, wheels.RELEASES[-1].version
 VERSIONS = [release.version for release in wheels.RELEASES]
@@ -27,6 +30,24 @@ def our_wheel(version, target=None):
     with zipfile.ZipFile(wheels.deepspeed_wheel(target, version)) as wheel:
         wheel.extractall(folder)
     return folder
+
+
+def packages(name, *requirements):
+    """With what they require, but for torch. Kept from one run to the next."""
+    folder = BUILD / "installs" / name
+    ready, overrides = folder / "requirements.txt", folder / "overrides.txt"
+    if not ready.exists() or ready.read_text() != "\n".join(requirements):
+        install = ("pip", "install", "--python", sys.executable, "--target", _empty_folder(name))
+        overrides.write_text("torch; sys_platform == 'never'\ntorchaudio==2.11.1")
+        run(sys.executable, "-m", "uv", *install, "--overrides", overrides, *requirements)
+        ready.write_text("\n".join(requirements))
+    return folder
+
+
+def transformers(version, *more):
+    # Release 4 imports `kernels` if it is there, and today's does not fit it.
+    wanted = [f"transformers=={version}", *more, *["kernels==0.4.4"] * version.startswith("4.")]
+    return packages("-".join(["transformers", version, *more[:1]]).replace("==", "-"), *wanted)
 
 
 @functools.cache

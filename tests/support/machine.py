@@ -21,5 +21,14 @@ def require_program(name):
     return shutil.which(name)
 
 
+def require_model(name):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(name, "config.json")
+    except Exception as error:
+        require(False, f"{name} from Hugging Face ({error})")
+
+
 def require_x86_linux():
     require(sysconfig.get_platform() == "linux-x86_64", "Linux on x86-64")

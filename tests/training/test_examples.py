@@ -1,7 +1,7 @@
 import re
 import sys
 
-from ..support.machine import require
+from ..support.machine import require_model
 from ..support.processes import run
 
 
@@ -13,12 +13,7 @@ def test_the_demo_learns():
 
 
 def test_distilgpt2_follows_plain_torch():
-    from huggingface_hub import hf_hub_download
-
-    try:
-        hf_hub_download("distilbert/distilgpt2", "config.json")
-    except Exception as error:
-        require(False, f"distilgpt2 from Hugging Face ({error})")
+    require_model("distilbert/distilgpt2")
     output = run(sys.executable, "examples/finetune_distilgpt2.py", "--steps", "8").stdout
     rows = re.findall(r"^ +\d+ +(\S+) +(\S+)$", output, re.MULTILINE)
     ours, plain = ([float(loss) for loss in column] for column in zip(*rows))

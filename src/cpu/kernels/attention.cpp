@@ -19,7 +19,8 @@ struct Softmax {
   DW_INLINE float weigh(Scores& scores, size_t count) {
     const float before = peak;
     Floats peaks(peak);
-    for (size_t i = 0; i < count; i += kLanes) peaks = greater(peaks, Floats::load_unaligned(&scores[i]));
+    for (size_t i = 0; i < count; i += kLanes)
+      peaks = greater(peaks, Floats::load_unaligned(&scores[i]));
     peak = xsimd::reduce_max(peaks);
     Floats sums(0.0F);
     for (size_t i = 0; i < count; i += kLanes) {
@@ -37,8 +38,9 @@ struct Softmax {
 template <class Format>
 DW_FLATTEN void add_values(Head& context, const Scores& weights, const Rows values) {
   for (int64_t step = 0; step < values.steps(); ++step) {
-    const Block weight = per_vector(
-        [&](size_t stream) { return Floats(weights[static_cast<size_t>(values.index(stream, step))]); });
+    const Block weight = per_vector([&](size_t stream) {
+      return Floats(weights[static_cast<size_t>(values.index(stream, step))]);
+    });
     values.read_step<Format>(step, [&](int64_t column, const auto& load) {
       Floats sum = Floats::load_unaligned(context.data() + column);
       DW_UNROLL

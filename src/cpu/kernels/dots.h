@@ -29,11 +29,12 @@ struct Rows {
     });
     int64_t column = 0;
     for (; column + kLanes <= width; column += kLanes) {
-      use(column, [&](size_t i) { return Format::load_vector(rows[i] + (column * Format::bytes())); });
+      use(column,
+          [&](size_t i) { return Format::load_vector(rows[i] + (column * Format::bytes())); });
     }
     if (column == width) return;
-    const Block ends =
-        per_vector([&](size_t i) { return Partial{width - column}.load(Format{}, rows[i], column)[0]; });
+    const Block ends = per_vector(
+        [&](size_t i) { return Partial{width - column}.load(Format{}, rows[i], column)[0]; });
     use(column, [&](size_t i) { return ends[i]; });
   }
 };

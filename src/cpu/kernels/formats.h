@@ -42,7 +42,9 @@ DW_INLINE Codes truncate(Bits bits) {
 template <class Coding, class Stored>
 struct Plain {
   DW_INLINE static constexpr int64_t bytes() { return sizeof(Stored) / kLanes; }
-  DW_INLINE static Floats load_vector(const char* from) { return Coding::widen(read<Stored>(from)); }
+  DW_INLINE static Floats load_vector(const char* from) {
+    return Coding::widen(read<Stored>(from));
+  }
   DW_INLINE static Block load(const char* from) {
     return per_vector([&](size_t i) { return load_vector(from + (i * sizeof(Stored))); });
   }

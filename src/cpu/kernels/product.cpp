@@ -20,8 +20,12 @@ struct Piece {
 void find_sums(const Matrix& matrix, int64_t inputs, const StagedRows& rows, Piece piece,
                float* sums) {
   const Values weights = matrix.weights.from(piece.first * inputs);
-  dot_all(weights.type,
-          {{weights.data, piece.count, inputs}, rows.data, rows.count, rows.stride, sums, columns_for(rows)});
+  dot_all(weights.type, {{weights.data, piece.count, inputs},
+                         rows.data,
+                         rows.count,
+                         rows.stride,
+                         sums,
+                         columns_for(rows)});
   for (int64_t row = 0; row < rows.count; ++row) {
     float* const each = sums + (row * columns_for(rows));
     for (int64_t i = 0; i < piece.count; ++i) each[i] = matrix.finish(each[i], piece.first + i);
@@ -44,11 +48,13 @@ void multiply_piece(const Product& product, const Matrix& matrix, const StagedRo
     if (product.activation != Function::kIdentity) {
       for (int64_t i = piece.count; i % kLanes != 0; ++i) values[i] = 0;
       for (int64_t i = 0; i < piece.count; i += kLanes) {
-        activate(product.activation, Floats::load_unaligned(values + i)).store_unaligned(values + i);
+        activate(product.activation, Floats::load_unaligned(values + i))
+            .store_unaligned(values + i);
       }
     }
     for (int64_t i = 0; i < piece.count; ++i) {
-      product.store(rows.first + row, first_column + i, is_gated ? values[i] * factors[i] : values[i]);
+      product.store(rows.first + row, first_column + i,
+                    is_gated ? values[i] * factors[i] : values[i]);
     }
   }
 }
@@ -62,7 +68,8 @@ void multiply_columns<kThisIsa>(const Product& product, const StagedRows& rows, 
   for (const Matrix& matrix : product.matrices) {
     const int64_t end = lesser(last, start + matrix.outputs);
     for (int64_t column = greater(first, start); column < end; column += columns_for(rows)) {
-      multiply_piece(product, matrix, rows, {column - start, lesser(columns_for(rows), end - column)}, column);
+      multiply_piece(product, matrix, rows,
+                     {column - start, lesser(columns_for(rows), end - column)}, column);
     }
     start += matrix.outputs;
   }

@@ -36,7 +36,8 @@ DW_INLINE Wide padded(const Wide& values, Partial extent, float filler) {
 class Row {
  public:
   DW_INLINE Row(const Rowwise& rowwise, RowIndex at) : rowwise_(rowwise) {
-    for (int32_t i = 0; i < rowwise.term_count; ++i) starts_[static_cast<size_t>(i)] = rowwise.terms[i].view.row(at);
+    for (int32_t i = 0; i < rowwise.term_count; ++i)
+      starts_[static_cast<size_t>(i)] = rowwise.terms[i].view.row(at);
   }
 
   template <class Extent>

@@ -56,7 +56,8 @@ class HeadBlock {
       weights[this_thread()] = exp(score - peak);
       total = (total * factor) + weights[this_thread()];
       __syncthreads();
-      add_values(context, factor, weights, first, static_cast<int>(lesser<int64_t>(reach - first, kThreads)));
+      add_values(context, factor, weights, first,
+                 static_cast<int>(lesser<int64_t>(reach - first, kThreads)));
     }
     store(context, share_of(block_sum(total)), attention_.output_of(tokens_, at));
   }
@@ -71,10 +72,13 @@ class HeadBlock {
   DW_INLINE void copy_past(const View& old, Values to) const {
     constexpr int kInFlight = 4;
     for (int64_t first = group_; first < tokens_.past; first += int64_t{kInFlight} * groups_) {
-      const auto position = [&](int i) { return lesser(first + (int64_t{i} * groups_), tokens_.past - 1); };
+      const auto position = [&](int i) {
+        return lesser(first + (int64_t{i} * groups_), tokens_.past - 1);
+      };
       Array<Floats, kInFlight> loaded{};
       DW_UNROLL
-      for (int i = 0; i < kInFlight; ++i) loaded[i] = load_floats<Width>(old.row(key_at(position(i))), column_);
+      for (int i = 0; i < kInFlight; ++i)
+        loaded[i] = load_floats<Width>(old.row(key_at(position(i))), column_);
       DW_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         Width::store(to.data, to.type, (position(i) * size_) + column_,
@@ -83,13 +87,15 @@ class HeadBlock {
     }
   }
 
-  [[nodiscard]] DW_INLINE float dot(const Array<float, kMaxHeadSize>& query, int64_t position) const {
+  [[nodiscard]] DW_INLINE float dot(const Array<float, kMaxHeadSize>& query,
+                                    int64_t position) const {
     float sum = 0;
     DW_UNROLL_BY_FOUR
     for (int column = 0; column < size_; column += Width::kCount) {
       const Floats key = load_floats<Width>(keys_, (position * size_) + column);
       DW_UNROLL
-      for (int lane = 0; lane < Width::kCount; ++lane) sum = fma(key[lane], query[column + lane], sum);
+      for (int lane = 0; lane < Width::kCount; ++lane)
+        sum = fma(key[lane], query[column + lane], sum);
     }
     return sum;
   }

@@ -103,7 +103,9 @@ DW_INLINE bool all_fit(Arrays... arrays) {
   return (FourValues::fits(arrays.data, arrays.type) && ...);
 }
 
-DW_INLINE float unpack_int8(uint32_t raw, int lane) { return static_cast<int8_t>(raw >> (8 * lane)); }
+DW_INLINE float unpack_int8(uint32_t raw, int lane) {
+  return static_cast<int8_t>(raw >> (8 * lane));
+}
 
 // An array that lives in registers, so long as every loop over it is unrolled.
 template <class T, int kSize>

@@ -47,7 +47,8 @@ DW_INLINE Tile<kRows> this_tile(const Product& product) {
   }
   DW_UNROLL
   for (int i = 0; i < kRows; ++i) {
-    const Values input = product.input.from(lesser(tile.first_row + i, product.rows - 1) * product.inputs);
+    const Values input =
+        product.input.from(lesser(tile.first_row + i, product.rows - 1) * product.inputs);
     tile.inputs[i] = input;
     if (product.norm.gain) {
       const auto row = shared_row(product.inputs, [&](int64_t column) { return input.at(column); });
@@ -79,7 +80,8 @@ template <class Width, int kRows, class Load, class Unpack>
 DW_INLINE void add_up(const Product& product, const Tile<kRows>& tile, Sums<kRows>& sums,
                       const Load& load, const Unpack& unpack) {
   constexpr int64_t kStride = int64_t{kThreads} * Width::kCount;
-  for (int64_t column = int64_t{this_thread()} * Width::kCount; column < product.inputs; column += kStride) {
+  for (int64_t column = int64_t{this_thread()} * Width::kCount; column < product.inputs;
+       column += kStride) {
     Array<decltype(load(nullptr, 0)), kWeightRows> raw{};
     DW_UNROLL
     for (int i = 0; i < kWeightRows; ++i) raw[i] = load(tile.weights[i], column);
@@ -97,14 +99,16 @@ DW_INLINE void add_up(const Product& product, const Tile<kRows>& tile, Sums<kRow
 
 // A constant type leaves the loop with no branch on it.
 template <class Width, int kRows>
-DW_INLINE void add_up(const Product& product, const Tile<kRows>& tile, Sums<kRows>& sums, Dtype type) {
+DW_INLINE void add_up(const Product& product, const Tile<kRows>& tile, Sums<kRows>& sums,
+                      Dtype type) {
   if (type == Dtype::kInt8) {
     add_up<Width>(
         product, tile, sums, [](const char* row, int64_t at) { return Width::load_int8(row, at); },
         [](uint32_t raw, int lane) { return unpack_int8(raw, lane); });
   } else {
     add_up<Width>(
-        product, tile, sums, [&](const char* row, int64_t at) { return Width::load(row, type, at); },
+        product, tile, sums,
+        [&](const char* row, int64_t at) { return Width::load(row, type, at); },
         [&](const auto& raw, int lane) { return Width::unpack(raw, type, lane); });
   }
 }

@@ -15,7 +15,8 @@ struct SharedRow {
   template <class Map>
   [[nodiscard]] DW_INLINE float sum(const Map& map) const {
     float total = 0;
-    for (int64_t column = this_thread(); column < width; column += kThreads) total += map(read(column));
+    for (int64_t column = this_thread(); column < width; column += kThreads)
+      total += map(read(column));
     return block_sum(total);
   }
 
@@ -49,7 +50,8 @@ DW_INLINE void map_row(const Rowwise& rowwise) {
     }
     return sum;
   };
-  const auto row = shared_row(rowwise.width, [&](int64_t column) { return sum_at(Role::kInput, column); });
+  const auto row =
+      shared_row(rowwise.width, [&](int64_t column) { return sum_at(Role::kInput, column); });
   const Spread spread = spread_of(row, rowwise.width, rowwise.function, rowwise.eps);
   for (int64_t column = this_thread(); column < rowwise.width; column += kThreads) {
     const float input = row.read(column);

@@ -29,19 +29,25 @@ def _needs_deepspeeds_layers(config: Any) -> str:
     parallel = config.tensor_parallel
     settings = {
         "tensor parallelism": parallel.tp_size > 1
-        or (parallel.mpu and torch.distributed.get_world_size(parallel.mpu.get_model_parallel_group()) > 1),
+        or (
+            parallel.mpu
+            and torch.distributed.get_world_size(parallel.mpu.get_model_parallel_group()) > 1
+        ),
         "checkpoint": config.checkpoint,
         "save_mp_checkpoint_path": config.save_mp_checkpoint_path,
     }
     return next((name for name, value in settings.items() if value), "")
 
 
-def _start(initialize: Function, engine: Any, model: torch.nn.Module, given: Any, mark: Any) -> None:
+def _start(
+    initialize: Function, engine: Any, model: torch.nn.Module, given: Any, mark: Any
+) -> None:
     from ..injection.models import fusable_layers, inject
 
     ops.load(_OP)
     is_fusable, is_int8 = bool(fusable_layers(model)), given.dtype == torch.int8
-    limit = f"deepwheel injects kernels into GPT-2 and Llama layers, and {type(model).__name__} has none"
+    name = type(model).__name__
+    limit = f"deepwheel injects kernels into GPT-2 and Llama layers, and {name} has none"
     if is_int8 and not is_fusable:
         raise ValueError(f"{limit} to quantize. Choose a dtype other than int8.")
 
@@ -75,7 +81,8 @@ def inject_our_layers(module: ModuleType) -> None:
         elif setting := _needs_deepspeeds_layers(config):
             warnings.warn(
                 f"With {setting}, DeepSpeed's own layers are injected. They ignore some of a "
-                "model's settings, such as rope_scaling. Compare their output with the plain model's.",
+                "model's settings, such as rope_scaling. Compare their output with the plain "
+                "model's.",
                 stacklevel=4,
             )
             original(engine, model, config)

@@ -44,7 +44,7 @@ _TRIALS: dict[str, tuple[str, dict[str, Any], Callable[[Tensor, Tensor], Tensor]
 }
 
 
-def _try_op(op: str, device: str) -> str:
+def _try_optimizer(op: str, device: str) -> str:
     path, settings, direction = _TRIALS[op]
     module, name = path.split(".")
     make = getattr(importlib.import_module(f"deepspeed.ops.{module}"), name)
@@ -58,17 +58,36 @@ def _try_op(op: str, device: str) -> str:
         raise RuntimeError(f"{name} did not call deepwheel's library")
 
     expected = start.double() - LR * direction(start.double(), grad.double())
-    error = float((param.detach().cpu().double() - expected).abs().max())
+    return _judge(name, param.detach(), expected)
+
+
+def _try_inference(op: str, device: str) -> str:
+    module = importlib.import_module("deepspeed.ops.op_builder").InferenceBuilder().load()
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (torch.randn(size, generator=generator) / 16 for size in ((1, 2, 515), (999, 515)))
+    calls = library.info().inference_calls
+    result = module.vector_matmul_fp32(x.to(device), weight.to(device), False, None, False, True)
+    if library.info().inference_calls == calls:
+        raise RuntimeError(f"{op} did not call deepwheel's library")
+    return _judge("vector_matmul_fp32", result, x.double() @ weight.double().t())
+
+
+def _judge(name: str, actual: Tensor, expected: Tensor) -> str:
+    error = float((actual.cpu().double() - expected).abs().max())
     if not error < 1e-5:
         raise ArithmeticError(f"{name} is wrong by {error:.2g}")
     return f"{name} is within {error:.0e} of float64"
 
 
+def _try_op(op: str, device: str) -> str:
+    return (_try_optimizer if op in _TRIALS else _try_inference)(op, device)
+
+
 def trials() -> dict[str, Callable[[], str]]:
-    """By name: each op on the CPU, and each fused one on every NVIDIA GPU that torch sees."""
+    """By name: each op on the CPU, and each that can on every NVIDIA GPU that torch sees."""
     found: dict[str, Callable[[], str]] = {op: partial(_try_op, op, "cpu") for op in ops.SUPPLIED}
     has_gpu = torch.cuda.is_available() and torch.version.hip is None
     for device in (f"cuda:{index}" for index in range(torch.cuda.device_count() * has_gpu)):
-        fused = (op for op in ops.SUPPLIED if op.startswith("fused_"))
-        found.update({f"{op} {device}": partial(_try_op, op, device) for op in fused})
+        able = (op for op in ops.SUPPLIED if not op.startswith("cpu_"))
+        found.update({f"{op} {device}": partial(_try_op, op, device) for op in able})
     return found

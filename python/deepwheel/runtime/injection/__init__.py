@@ -1,4 +1,4 @@
-"""Kernel injection: gives transformers' own modules a faster forward, and leaves them their weights.
+"""Kernel injection: transformers' own modules get a faster forward, and keep their weights.
 
 Whatever the fast forward cannot reproduce goes to the module's own, so results stay the same.
 """

@@ -7,7 +7,7 @@ import inspect
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..native import packing
 from ..native.attention import Heads, Tokens
@@ -26,7 +26,7 @@ _UNDERSTOOD = {
 
 
 @functools.cache
-def parameter_names(kind: type[nn.Module]) -> tuple[str, ...]:
+def parameter_names(kind: Any) -> tuple[str, ...]:
     return tuple(inspect.signature(kind.forward).parameters)[1:]
 
 
@@ -54,7 +54,7 @@ class Call(NamedTuple):
         )
 
 
-def read_call(kind: type[nn.Module], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+def read_call(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
     names = parameter_names(kind)
     pairs = (*zip(names, args), *kwargs.items())
     given = {name: value for name, value in pairs if value is not None}
@@ -99,13 +99,15 @@ def _angles(call: Call, attention: Any, total: int) -> Any:
     if call.position_embeddings is not None or call.position_ids is None:
         return call.position_embeddings
     rotary = attention.rotary_emb  # Up to transformers 4.42 each layer has its own.
-    if "position_ids" in parameter_names(type(rotary)):
+    if "position_ids" in parameter_names(rotary.__class__):
         return rotary(call.hidden, call.position_ids)
     tables = rotary(call.hidden, seq_len=total)
     return [table.flatten(0, -2)[call.position_ids] for table in tables]
 
 
-def tokens_of(call: Call, attention: Any, heads: Heads, past: int, is_rotary: bool) -> Tokens | None:
+def tokens_of(
+    call: Call, attention: Any, heads: Heads, past: int, is_rotary: bool
+) -> Tokens | None:
     """None if native code cannot do what the plain attention would."""
     hidden, mask = call.hidden, call.mask
     batch, length, _ = hidden.shape

@@ -25,7 +25,9 @@ class Injected(nn.Module):
         return f"Injected{type(self).__name__}"
 
     def plain_state(self) -> dict[str, Any]:
-        return {name: each for name, each in vars(self).items() if not name.startswith("_deepwheel")}
+        return {
+            name: each for name, each in vars(self).items() if not name.startswith("_deepwheel")
+        }
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A saved model is the plain one, so that it opens without us."""
@@ -39,7 +41,7 @@ class Injected(nn.Module):
 
 
 @functools.cache
-def _subclass(mixin: type[Injected], plain: type[nn.Module], *marks: type) -> type[Injected]:
+def _subclass(mixin: Any, plain: Any, *marks: type) -> type[Injected]:
     # transformers and PEFT go by a class's name, and by the signature of its forward.
     @functools.wraps(plain.forward)
     def forward(self: Injected, *args: Any, **kwargs: Any) -> Any:
@@ -63,7 +65,8 @@ def has_own_forward(module: nn.Module) -> bool:
 def become(module: nn.Module, mixin: type[Injected], *marks: type) -> None:
     if not has_own_forward(module):
         vars(module).pop("forward", None)
-    module.__class__ = _subclass(mixin, plain_class(module), *marks)
+    bases: tuple[type, ...] = (mixin, plain_class(module), *marks)
+    module.__class__ = _subclass(*bases)
 
 
 def is_traced() -> bool:

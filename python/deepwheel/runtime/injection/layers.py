@@ -84,23 +84,23 @@ class FusedLayer(Injected):
         turn = ahead.turns[-1][0]
         if turn.layer is not self or not call.continues(ahead.call):
             return False
-        now = turn.kind.read(call.cache, turn.plan.index) or ()
+        now = turn.kind.read(call.cache, turn.plan.cache_index) or ()
         is_unchanged = call.hidden._version == ahead.version and not call.hidden.requires_grad
         return is_unchanged and [*map(id, now)] == [*map(id, turn.before or ())]
 
     def _hand_over(self, call: Call, ahead: _Ahead) -> Any:
         (_, plan, kind, _, room), output = ahead.turns.pop()
         pair = room.pair(ahead.tokens.cache_shape(plan.heads))
-        present = kind.extend(call.cache, plan.index, pair, ahead.tokens.past)
+        present = kind.extend(call.cache, plan.cache_index, pair, ahead.tokens.past)
         if ahead.turns:
             _ahead.put(output, ahead)
         return call.result(output, present)
 
     def _run(self, call: Call) -> _Ahead | None:
         hidden, plan = call.hidden, self.plan()
-        if plan is None or (kind := caches.kind_of(call.cache, plan.index)) is None:
+        if plan is None or (kind := caches.kind_of(call.cache, plan.cache_index)) is None:
             return None
-        pair = kind.read(call.cache, plan.index)
+        pair = kind.read(call.cache, plan.cache_index)
         check_shapes(call, plan.width, plan.heads, pair)
         if not self._can_fuse(hidden, plan, pair):
             return None
@@ -134,9 +134,13 @@ class FusedLayer(Injected):
         looks = first.heads[:3], first.width, first.device, keys.shape, keys.dtype, keys.device
         for layer in self._deepwheel_followers[: decoder.MAX_LAYERS - 1]:
             plan = layer.plan()
-            if not plan or plan.is_watched or not (kind := caches.kind_of(call.cache, plan.index)):
+            if (
+                not plan
+                or plan.is_watched
+                or not (kind := caches.kind_of(call.cache, plan.cache_index))
+            ):
                 return
-            if not (pair := kind.read(call.cache, plan.index)):
+            if not (pair := kind.read(call.cache, plan.cache_index)):
                 return
             own = pair[0].shape, pair[0].dtype, pair[0].device
             is_alike = (plan.heads[:3], plan.width, plan.device, *own) == looks

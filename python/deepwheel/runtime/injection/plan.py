@@ -36,7 +36,7 @@ class Plan(NamedTuple):
     width: int
     dtype: torch.dtype
     device: torch.device
-    index: int | None  # in the cache
+    cache_index: int | None
     is_watched: bool  # by a hook of its own, which must see it run in its turn
 
 
@@ -58,7 +58,9 @@ def _plan(block: nn.Module) -> Plan | None:
         executor.is_supported(gain.device)
         and all(each.device == gain.device and each.dtype in packing.CODES for each in tensors)
         and all(map(is_plain, tensors))
-        and all(each is None or (each.shape == (width,) and each.stride(0) == 1) for each in vectors)
+        and all(
+            each is None or (each.shape == (width,) and each.stride(0) == 1) for each in vectors
+        )
         and all(matrix.is_packable() for matrix in matrices)
     )
     if not is_fit:
@@ -79,7 +81,9 @@ class Planner:
         modules = list(block.modules())
         self._root = block._modules
         self._children = [each._modules for each in modules if each._modules]
-        self._hooks = [d for each in modules for d in (each._forward_pre_hooks, each._forward_hooks)]
+        self._hooks = [
+            d for each in modules for d in (each._forward_pre_hooks, each._forward_hooks)
+        ]
         self._attributes = [vars(each) for each in modules[1:]]
         self._parameters = [each._parameters for each in modules if each._parameters]
         self._state = self._look()

@@ -58,7 +58,12 @@ class Layer(NamedTuple):
     def packed(self) -> bytes:
         """Valid for as long as the tensors stay where they are."""
         qkv = [each.packed() for each in self.qkv] + [_NO_MATRIX] * (3 - len(self.qkv))
-        attention = (self.attention_norm.packed(), *qkv, self.heads.packed(), self.projection.packed())
+        attention = (
+            self.attention_norm.packed(),
+            *qkv,
+            self.heads.packed(),
+            self.projection.packed(),
+        )
         linear = self.linear.packed() if self.linear else _NO_MATRIX
         mlp = (self.mlp_norm.packed(), self.activated.packed(), linear)
         return b"".join((*attention, *mlp, struct.pack("=q", self.activation), self.down.packed()))
@@ -68,7 +73,9 @@ class Layer(NamedTuple):
 def workspace_bytes(layer: bytes, rows: int) -> int:
     """Raises ValueError if the layer's parts do not fit together."""
     size = ctypes.c_int64()
-    library.check(library.library().dw_decode_workspace(layer, ctypes.c_int64(rows), ctypes.byref(size)))
+    library.check(
+        library.library().dw_decode_workspace(layer, ctypes.c_int64(rows), ctypes.byref(size))
+    )
     return size.value
 
 

@@ -29,7 +29,9 @@ class Room:
         """For a pair of this shape, and an eighth more, so that moves stay rare."""
         batch, heads, length, size = shape
         self.capacity, self.dtype = length + max(length // 8, 32), dtype
-        self._buffer = torch.empty((2, batch, heads, self.capacity, size), dtype=dtype, device=device)
+        self._buffer = torch.empty(
+            (2, batch, heads, self.capacity, size), dtype=dtype, device=device
+        )
         self._start, *self._strides = self._buffer.stride()
         self._front = self._buffer.data_ptr()
         values = self._front + self._start * self._buffer.element_size()

@@ -61,13 +61,20 @@ def _additive(keep: Tensor) -> Tensor:
 
 
 def _biases(
-    first: Tensor, shape: Sequence[int], mask: Tensor, alibi: Tensor | None, causal: bool, window: int | None
+    first: Tensor,
+    shape: Sequence[int],
+    mask: Tensor,
+    alibi: Tensor | None,
+    causal: bool,
+    window: int | None,
 ) -> list[Term]:
     """What is added to scores [batch, heads, new tokens, all tokens]."""
     terms = []
     if not is_absent(mask):
         check_beside("attn_mask", mask, first, also=torch.bool)
-        mask = mask[:, None, None] if mask.dim() == 2 else mask[:, None] if mask.dim() == 3 else mask
+        mask = (
+            mask[:, None, None] if mask.dim() == 2 else mask[:, None] if mask.dim() == 3 else mask
+        )
         terms.append(Term("attn_mask", _additive(mask) if mask.dtype == torch.bool else mask))
     if alibi is not None:
         terms.append(Term("alibi", alibi))
@@ -81,15 +88,17 @@ def _biases(
     return terms
 
 
-def _alibi(alibi: Tensor, first: Tensor, shape: Sequence[int], offset: int, ranks: int) -> Tensor | None:
+def _alibi(
+    alibi: Tensor, first: Tensor, shape: Sequence[int], offset: int, ranks: int
+) -> Tensor | None:
     if is_absent(alibi):
         return None
     check_beside("alibi", alibi, first)
     batch, heads, _, total = shape
     if alibi.numel() != batch * heads * ranks * total or not 0 <= offset <= heads * (ranks - 1):
         raise ValueError(
-            f"alibi has shape {tuple(alibi.shape)}, but must be ({batch * heads * ranks}, 1, {total}), "
-            f"and hold {heads} heads from head {offset}."
+            f"alibi has shape {tuple(alibi.shape)}, but must be ({batch * heads * ranks}, 1, "
+            f"{total}), and hold {heads} heads from head {offset}."
         )
     return alibi.reshape(batch, heads * ranks, 1, total)[:, offset : offset + heads]
 
@@ -110,7 +119,8 @@ def softmax(
     check_dense("attn_scores", scores)
     if scores.dim() != 4:
         raise ValueError(
-            f"attn_scores has shape {tuple(scores.shape)}, but must be [batch, heads, queries, keys]."
+            f"attn_scores has shape {tuple(scores.shape)}, but must be "
+            "[batch, heads, queries, keys]."
         )
     slopes = _alibi(alibi, scores, scores.shape, head_offset, mp_size)
     biases = _biases(scores, scores.shape, mask, slopes, triangular, window if is_local else None)
@@ -118,7 +128,7 @@ def softmax(
 
 
 def _past(layer: int, length: int, mask: Tensor) -> Pair | None:
-    """If the caller does not say, the mask tells a new prompt, or else there being several tokens."""
+    """Unless the caller says, the mask tells a new prompt; with no mask, several tokens do."""
     covered = None if is_absent(mask) else mask.shape[-1]
     if layer in _caches.given:
         pair = _caches.given.pop(layer)
@@ -134,9 +144,11 @@ def _attend_in_torch(
     if pair:
         keys, values = torch.cat((pair[0], keys), 2), torch.cat((pair[1], values), 2)
     group = heads.queries // heads.keys
+    spread = [each.repeat_interleave(group, 1) if group > 1 else each for each in (keys, values)]
     context = torch.nn.functional.scaled_dot_product_attention(
         queries,
-        *(each.repeat_interleave(group, 1) if group > 1 else each for each in (keys, values)),
+        spread[0],
+        spread[1],
         attn_mask=None if tokens.mask is None else tokens.mask.to(queries.dtype),
         is_causal=tokens.is_causal,
         scale=heads.scale,
@@ -190,17 +202,21 @@ def softmax_context(
         rotate(by_heads[:, :-key_heads], positions, rotary_dim, rotate_half, rope_theta)
 
     shape = batch, query_heads, length, past + length
-    is_ours = 0 < batch * length <= product.FEW_ROWS[qkv.device.type] and size <= attention.MAX_HEAD_SIZE
+    is_ours = (
+        0 < batch * length <= product.FEW_ROWS[qkv.device.type] and size <= attention.MAX_HEAD_SIZE
+    )
     slopes = _alibi(alibi, qkv, shape, 0, 1)
     # torch takes a mask or a triangle, and starts the triangle at the first key.
     has_own_triangle = is_ours or (is_absent(mask) and slopes is None and not is_local and not past)
-    biases = _biases(qkv, shape, mask, slopes, triangular and not has_own_triangle, window if is_local else None)
+    biases = _biases(
+        qkv, shape, mask, slopes, triangular and not has_own_triangle, window if is_local else None
+    )
     bias = sum(term.tensor.float() for term in biases).expand(shape) if biases else None  # type: ignore[union-attr]
     tokens = Tokens(batch, length, past, triangular and has_own_triangle, bias)
     if is_ours:
         context, pair = attention.attend(qkv, heads, tokens, pair)
     else:
-        split = by_heads.split([query_heads, key_heads, key_heads], 1)
+        split = torch.split(by_heads, [query_heads, key_heads, key_heads], 1)
         context, pair = _attend_in_torch(split, heads, tokens, pair)
     _caches.last[layer] = pair
     return [context, *pair]
@@ -228,6 +244,13 @@ def attend_without_cache(
     """
     batch, _, total, size = split_heads("prev_value", values, heads).shape
     scores = query.reshape(batch, heads, -1, size) @ keys.reshape(batch, heads, size, total)
-    biases = _biases(scores, scores.shape, mask, None, triangular and is_absent(new_value), window if is_local else None)
+    biases = _biases(
+        scores,
+        scores.shape,
+        mask,
+        None,
+        triangular and is_absent(new_value),
+        window if is_local else None,
+    )
     map_rows([Term("query", scores, scale), *biases], Function.SOFTMAX, out=scores)
     return [scores @ values.reshape(batch, heads, total, size), keys, values]

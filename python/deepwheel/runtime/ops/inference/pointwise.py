@@ -64,7 +64,9 @@ def bias_residual(x: Tensor, residual: Tensor, bias: Tensor) -> Tensor:
 
 def activate(x: Tensor, bias: Tensor | None, activation: int) -> Tensor:
     if activation not in _ACTIVATIONS:
-        raise ValueError(f"The activation is {activation!r}. Use one of ActivationFuncType, 1 to 4.")
+        raise ValueError(
+            f"The activation is {activation!r}. Use one of ActivationFuncType, 1 to 4."
+        )
     function, is_gated = _ACTIVATIONS[activation]
     check_dense("input", x)
     terms = [Term("input", x), *_optional("bias", bias, x)]
@@ -74,7 +76,9 @@ def activate(x: Tensor, bias: Tensor | None, activation: int) -> Tensor:
     if odd:
         raise ValueError(f"A gated activation needs an even width, not {x.shape[-1]}.")
     gates = [Term(name, tensor[..., half:]) for name, tensor, _ in terms]
-    return map_rows(gates, function, gain=[Term(name, tensor[..., :half]) for name, tensor, _ in terms])
+    return map_rows(
+        gates, function, gain=[Term(name, tensor[..., :half]) for name, tensor, _ in terms]
+    )
 
 
 def gated_activation(x: Tensor, bias: Tensor, activation: int) -> Tensor:
@@ -84,7 +88,11 @@ def gated_activation(x: Tensor, bias: Tensor, activation: int) -> Tensor:
 
 
 def _norm(
-    terms: list[Term], gamma: Tensor, beta: Tensor | None, eps: float, input_sum: Tensor | None = None
+    terms: list[Term],
+    gamma: Tensor,
+    beta: Tensor | None,
+    eps: float,
+    input_sum: Tensor | None = None,
 ) -> Tensor:
     """Without beta, an RMS norm."""
     x = terms[0].tensor
@@ -156,7 +164,9 @@ def residual_add_bias(
     terms = [Term("residual", residual, share), _alike("hidden_state", hidden, residual)]
     terms += _optional("final_bias", final_bias, residual, share)
     if has_attention:
-        terms.append(_alike("attention_output", attention, residual, share if mlp_after_attn else 1))
+        terms.append(
+            _alike("attention_output", attention, residual, share if mlp_after_attn else 1)
+        )
     if has_attention and add_bias:
         terms += _optional("attention_bias", attention_bias, residual, share)
     return map_rows(terms, out=residual)
@@ -170,4 +180,6 @@ def moe_res_matmul(residual: Tensor, coef: Tensor, output: Tensor) -> Tensor:
         coef = coef.flatten()
         check_shape("coef", coef, 2 * output.shape[-1])
     first, second = (Term("coef", half) for half in torch.tensor_split(coef, 2, -1))
-    return map_rows([Term("output", output)], gain=[second], shift=[shift], shift_gain=[first], out=output)
+    return map_rows(
+        [Term("output", output)], gain=[second], shift=[shift], shift_gain=[first], out=output
+    )

@@ -44,7 +44,9 @@ def apply_rotary_pos_emb(
         check_dense(name, x)
     split = [x if x.dim() == 4 else split_heads(name, x, heads) for name, x in named.items()]
     if split[0].shape[2:] != split[1].shape[2:]:
-        raise ValueError(f"query is {tuple(query.shape)}, and key {tuple(key.shape)} does not match.")
+        raise ValueError(
+            f"query is {tuple(query.shape)}, and key {tuple(key.shape)} does not match."
+        )
     for x in split:
         rotate(x, offset + torch.arange(x.shape[2], device=x.device)[None], width, by_halves, theta)
     return [query, key]

@@ -99,7 +99,13 @@ def qkv_gemm(
 
 
 def rms_qkv_gemm(
-    x: Tensor, weight: Tensor, scales: Tensor, gamma: Tensor, eps: float, is_int8: bool, transposed: bool
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    gamma: Tensor,
+    eps: float,
+    is_int8: bool,
+    transposed: bool,
 ) -> list[Tensor]:
     normed = pointwise.rms_norm(x, gamma, eps)
     return [_multiply(normed, _matrix(weight, scales, is_int8, transposed)), normed]

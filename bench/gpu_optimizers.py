@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from deepspeed.ops.adam import FusedAdam
 
-from .optimizers import ACCESSES, LR, NEAR_THE_LIMIT, WEIGHT_DECAY, parameters, require_agreement
-from .race import race, speedup
+from .optimizers import ACCESSES, LR, WEIGHT_DECAY, parameters, require_agreement
+from .race import NEAR_THE_LIMIT, race, speedup
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE, SHRINK, REPEATS = ("cuda", 1, 10) if HAS_GPU else ("cpu", 64, 1)

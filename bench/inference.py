@@ -1,0 +1,137 @@
+"""Injected models on the CPU, against eager transformers, CTranslate2 and the memory's limit."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+
+from .models import SHAPES, generate, injected, prompt_of, streamed_weights
+from .race import NEAR_THE_LIMIT, race, speedup
+
+PROMPT, COUNT, ROUNDS = 4, 32, 9
+SETTLE = 0.25  # CTranslate2's threads spin for up to 0.2 s after its turn.
+
+
+def in_ctranslate2(model: Any, beams: int) -> Callable[[], list[int]]:
+    import ctranslate2
+    from ctranslate2.converters import transformers as loaders
+
+    loader = loaders.LlamaLoader if model.config.model_type == "llama" else loaders.GPT2Loader
+    spec, words = loader().get_model_spec(model), [*map(str, range(model.config.vocab_size))]
+    spec.register_vocabulary(words)
+    spec.config.bos_token = spec.config.eos_token = spec.config.unk_token = words[0]
+    spec.config.layer_norm_epsilon = getattr(model.config, "rms_norm_eps", None)
+    spec.validate()
+    spec.optimize("float32")
+    with tempfile.TemporaryDirectory() as folder:
+        spec.save(folder)
+        generator = ctranslate2.Generator(folder, intra_threads=torch.get_num_threads())
+    prompt = [words[token] for token in prompt_of(PROMPT)[0]]
+    options = {"min_length": COUNT, "max_length": COUNT, "include_prompt_in_result": False}
+    return lambda: generator.generate_batch([prompt], beam_size=beams, **options)[0].sequences_ids[
+        0
+    ]
+
+
+def decode(name: str, target: float | None = None) -> bool:
+    shape = SHAPES[name]
+    plain = shape.model()
+    contenders: dict[str, Callable[[], object]] = {
+        "ours": partial(generate, injected(plain), PROMPT, COUNT, shape.beams),
+        "eager": partial(generate, plain, PROMPT, COUNT, shape.beams),
+        "CTranslate2": in_ctranslate2(plain, shape.beams),
+    }
+    ours, eager, peer = (each() for each in contenders.values())
+    if ours != eager or (peer != eager and shape.beams == 1):  # Its beam search has other rules.
+        raise SystemExit(f"The tokens differ, so the times mean nothing: {ours}, {eager}, {peer}")
+
+    weights = torch.ones(sum(each.numel() for each in streamed_weights(plain)))
+    contenders["limit"] = lambda: [weights.sum() for _ in range(COUNT)]
+    times = race(contenders, ROUNDS, SETTLE)
+    ratios = {who: speedup(times, "ours", who) for who in contenders}
+    is_level = ratios["CTranslate2"] >= 1 or ratios["limit"] >= NEAR_THE_LIMIT
+    bandwidth = weights.nbytes * COUNT / median(times["limit"]) / 1e9
+    met = is_level and ratios["eager"] >= (target or 1)
+    print(
+        f"decode-{name:9}{median(times['ours']) / COUNT * 1e3:6.1f} ms/token",
+        f"{ratios['eager']:.2f}x eager" + (f" (target {target})" if target else ""),
+        f"{ratios['CTranslate2']:.2f}x CTranslate2",
+        f"{ratios['limit']:.0%} of {bandwidth:.0f} GB/s",
+        "met" if met else "MISSED",
+        sep="  ",
+        flush=True,
+    )
+    return met
+
+
+def prefill() -> bool:
+    results = []
+    for name, dtype, lengths in (
+        ("gpt2", torch.float32, (16, 48, 49, 150, 600)),
+        ("smollm", torch.float32, (48, 150)),
+        ("gpt2", torch.bfloat16, (150,)),
+    ):
+        plain = SHAPES[name].model().to(dtype)
+        models = {"ours": injected(plain), "eager": plain}
+        for length in lengths:
+            rounds = ROUNDS if dtype == torch.float32 else 1  # Plain half types can take a minute.
+            times = race(
+                {who: partial(generate, each, length, 1) for who, each in models.items()}, rounds
+            )
+            results.append(ratio := speedup(times, "ours", "eager"))
+            print(
+                f"prefill {name:7}{dtype!s:15}{length:4} tokens",
+                f"{median(times['ours']) * 1e3:6.0f} ms",
+                f" {ratio:.2f}x eager ",
+                "met" if ratio >= 1 else "MISSED",
+                flush=True,
+            )
+    return min(results) >= 1
+
+
+@torch.no_grad()
+def long_cache() -> bool:
+    """A step must read the weights and the cache, so its time may grow as their bytes do."""
+    shape, lengths, steps = SHAPES["gpt2"], (64, 512, 2048, 4096), 8
+    model = injected(shape.model(positions=5000))
+
+    def stepper(length: int) -> Callable[[], None]:
+        result = model.transformer(prompt_of(length), use_cache=True)
+        cache = result["cache" if "cache" in result else "past_key_values"]
+
+        def run() -> None:
+            for _ in range(steps):
+                model(prompt_of(1), past_key_values=cache, use_cache=True)
+
+        return run
+
+    times = race({str(length): stepper(length) for length in lengths}, ROUNDS)
+    weights = sum(each.numel() for each in streamed_weights(model))
+    values = {length: weights + 2 * shape.layers * shape.width * length for length in lengths}
+    results = []
+    for length in lengths:
+        growth, allowed = (
+            speedup(times, str(lengths[0]), str(length)),
+            values[length] / values[lengths[0]],
+        )
+        results.append(growth * NEAR_THE_LIMIT <= allowed)
+        print(
+            f"cache of {length:4}{median(times[str(length)]) / steps * 1e3:6.1f} ms/token",
+            f" {growth:.2f}x the time for {allowed:.2f}x the bytes ",
+            "met" if results[-1] else "MISSED",
+            flush=True,
+        )
+    return all(results)
+
+
+BENCHMARKS: dict[str, Callable[[], bool]] = {
+    "decode-gpt2": partial(decode, "gpt2", 2.2),
+    **{f"decode-{name}": partial(decode, name) for name in ("xtts", "indextts", "smollm")},
+    "prefill": prefill,
+    "long-cache": long_cache,
+}

@@ -1,0 +1,78 @@
+"""The models that the inference benchmarks time, with random weights."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import deepspeed
+import torch
+import transformers
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if HAS_GPU else "cpu"
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    width: int
+    heads: int
+    vocabulary: int
+    beams: int = 1
+    is_llama: bool = False
+
+    def model(self, positions: int = 1024) -> Any:
+        torch.manual_seed(0)
+        settings = {
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.width,
+            "num_attention_heads": self.heads,
+            "vocab_size": self.vocabulary,
+            "max_position_embeddings": positions,
+            "attn_implementation": "eager",
+            **dict.fromkeys(("bos_token_id", "eos_token_id")),
+        }
+        kind = transformers.LlamaForCausalLM if self.is_llama else transformers.GPT2LMHeadModel
+        if self.is_llama:
+            settings.update(num_key_value_heads=self.heads // 3, tie_word_embeddings=True)
+            settings.update(intermediate_size=self.width * 8 // 3)
+        with torch.device(DEVICE):
+            return kind(kind.config_class(**settings)).eval()
+
+
+SHAPES = {
+    "gpt2": Shape(12, 768, 12, 50257),
+    "xtts": Shape(30, 1024, 16, 1026),
+    "indextts": Shape(24, 1280, 20, 8194, beams=3),
+    "smollm": Shape(30, 576, 9, 49152, is_llama=True),
+    "tiny": Shape(2, 64, 4, 300),  # for rehearsals
+}
+
+
+def injected(model: Any) -> Any:
+    dtype = model.dtype
+    return deepspeed.init_inference(
+        copy.deepcopy(model), dtype=dtype, replace_with_kernel_inject=True
+    ).module
+
+
+def prompt_of(length: int) -> torch.Tensor:
+    return (torch.arange(length, device=DEVICE) % 200 + 100)[None]
+
+
+def generate(model: Any, length: int, count: int, beams: int = 1) -> list[int]:
+    """The new tokens after a prompt of that length."""
+    prompt = prompt_of(length)
+    options = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "pad_token_id": 0}
+    tokens: list[int] = model.generate(prompt, max_new_tokens=count, num_beams=beams, **options)[
+        0
+    ].tolist()
+    return tokens[length:]
+
+
+def streamed_weights(model: Any) -> list[torch.Tensor]:
+    """The matrices that a step reads whole."""
+    modules = (each for each in model.modules() if not isinstance(each, torch.nn.Embedding))
+    return [weight for each in modules for weight in each.parameters(False) if weight.dim() == 2]

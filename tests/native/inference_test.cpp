@@ -1,0 +1,140 @@
+// The inference kernels against double precision, and what their entry points refuse.
+#include <array>
+#include <memory>
+#include <string>
+
+#include "../emulator/emulator.h"
+#include "decoder.h"
+#include "harness.h"
+
+namespace test {
+namespace {
+
+constexpr std::array<uint8_t, 3> kFloats{DW_FLOAT32, DW_FLOAT16, DW_BFLOAT16};
+constexpr Design kSmall{true, DW_FLOAT32, DW_FLOAT32, 1, 4};
+
+const Case kRows("each function of rows, with its terms", [](const auto& executor) {
+  Store store(1);
+  for (const int64_t width : {1, 31, 64, 700}) {
+    for (int64_t function = DW_IDENTITY; function <= DW_SOFTMAX; ++function) {
+      const uint8_t type = kFloats.at(static_cast<size_t>((function + width) % 3));
+      const auto view = [&](int64_t stride) {
+        return dw_view{store.random(type, stride + width, 4), {0, 0, stride, 1}};
+      };
+      const std::array terms{dw_term{view(width), 1, DW_INPUT}, dw_term{view(0), 0.5, DW_INPUT},
+                             dw_term{view(0), 1, DW_GAIN}, dw_term{view(width), -1, DW_SHIFT}};
+      const dw_rowwise call{{1, 1, 2, width}, function,    0.1, view(width), {},
+                            terms.data(),     terms.size()};
+      expect(dw_map_rows(&call, &executor) == DW_OK, "success");
+
+      const auto term = [&](size_t i) { return store.read(terms.at(i).view.values); };
+      const std::array given{term(0), term(1), term(2), term(3)};
+      Doubles expected;
+      for (const size_t start : {size_t{0}, given[1].size()}) {
+        Doubles row = given[1];
+        for (size_t i = 0; i < row.size(); ++i) row[i] = given[0][start + i] + (row[i] / 2);
+        row = expected_function(function, call.eps, row);
+        for (size_t i = 0; i < row.size(); ++i) {
+          expected.push_back((row[i] * given[2][i]) - given[3][start + i]);
+        }
+      }
+      expect_close(store.read(call.output.values), expected, 1e-5 + spacing(1, type));
+    }
+  }
+  expect(store.stayed_in_bounds(), "no stray writes");
+});
+
+const Case kProducts("products of ragged sizes", [](const auto& executor) {
+  struct Shape {
+    int64_t rows, inputs, outputs;
+  };
+  for (const int64_t weights :
+       std::array<int64_t, 4>{DW_FLOAT32, DW_FLOAT16, DW_BFLOAT16, DW_INT8}) {
+    for (const Shape shape :
+         {Shape{1, 1, 1}, {1, 1040, 41}, {2, 33, 130}, {5, 9000, 3}, {50, 7, 6}}) {
+      Store store(2);
+      const uint8_t type = kFloats.at(static_cast<size_t>((weights + shape.rows) % 3));
+      const dw_product call{store.matrix(weights, shape.outputs, shape.inputs, shape.rows != 2),
+                            store.random(type, shape.rows * shape.inputs, 1),
+                            store.random(type, shape.rows * shape.outputs, 0), shape.rows};
+      expect(dw_multiply(&call, &executor) == DW_OK && store.stayed_in_bounds(), "success");
+      expect_close(store.read(call.output),
+                   expected_product(store, call.matrix, store.read(call.input)),
+                   1e-5 + spacing(1, type));
+    }
+  }
+});
+
+const Case kLayers("GPT-2 and Llama layers, a step at a time", [](const auto& executor) {
+  for (const Design& design : {
+           Design{false, DW_FLOAT32, DW_FLOAT32, 1, 5},
+           Design{false, DW_BFLOAT16, DW_BFLOAT16, 2, 8, 3},
+           Design{false, DW_FLOAT16, DW_INT8, 1, 3},
+           Design{true, DW_FLOAT32, DW_FLOAT32, 1, 6, 600},  // several chunks of the cache
+           Design{true, DW_FLOAT16, DW_FLOAT16, 3, 18},
+       }) {
+    Decoder decoder(design);
+    for (const int64_t count : {3, 1}) decoder.check(decoder.prepare(count), executor);
+  }
+});
+
+const Case kRefusals("a bad step is refused before any write", [](const auto& executor) {
+  struct Fault {
+    const char* message;
+    void (*make)(dw_decoding& step, dw_layer& last, dw_cache& cache);
+  };
+  for (const Fault& fault : {
+           Fault{"capacity is 1", [](auto&, auto&, auto& cache) { cache.capacity = 1; }},
+           Fault{"no memory", [](auto&, auto&, auto& cache) { cache.values = nullptr; }},
+           Fault{"too small", [](auto& step, auto&, auto&) { --step.workspace_bytes; }},
+           Fault{"past is -1", [](auto& step, auto&, auto&) { step.tokens.past = -1; }},
+           Fault{"batch is", [](auto& step, auto&, auto&) { step.tokens.batch = INT64_MAX; }},
+           Fault{"go together", [](auto& step, auto&, auto&) { step.tokens.sin = {}; }},
+           Fault{"layer_count", [](auto& step, auto&, auto&) { step.layer_count = 129; }},
+           Fault{"not float32", [](auto& step, auto&, auto&) { step.input.type = DW_INT8; }},
+           Fault{"do not divide", [](auto&, auto& last, auto&) { last.heads.keys = 3; }},
+           Fault{"head size", [](auto&, auto& last, auto&) { last.heads.size = 257; }},
+           Fault{"down has 36 inputs", [](auto&, auto& last, auto&) { --last.down.inputs; }},
+           Fault{"eps", [](auto&, auto& last, auto&) { last.mlp_norm.eps = -1; }},
+       }) {
+    Decoder decoder(kSmall);
+    dw_decoding step = decoder.prepare(2);
+    const dw_values keys{decoder.caches[0].keys, DW_FLOAT32};
+    const Doubles before = decoder.store.read(keys);
+    fault.make(step, decoder.layers.back(), decoder.caches.back());
+    expect(dw_decode(&step, &executor) == DW_BAD_ARGUMENT, fault.message);
+    expect(std::string(dw_last_error()).find(fault.message) != std::string::npos, dw_last_error());
+    expect(decoder.store.read(keys) == before, "the first layer's cache as it was");
+  }
+});
+
+// The launches that the last of three steps takes.
+int64_t launches_when_settled(Decoder& decoder, int64_t count, dw_replay* replay,
+                              const dw_executor& executor) {
+  int64_t before = 0;
+  for (int i = 0; i < 3; ++i) {
+    dw_decoding step = decoder.prepare(count);
+    step.replay = replay;
+    before = emulator_launches();
+    decoder.check(step, executor);
+  }
+  return emulator_launches() - before;
+}
+
+const Case kReplay("steps replay a graph, or do without", Where::kGpu, [](const auto& executor) {
+  for (const char* failing :
+       {"", "cuGraphCreate", "cuGraphAddKernelNode", "cuGraphInstantiateWithFlags"}) {
+    std::unique_ptr<dw_replay, decltype(&dw_destroy_replay)> replay(dw_create_replay(),
+                                                                    dw_destroy_replay);
+    Decoder decoder(kSmall);
+    if (*failing != 0) emulator_fail_once(failing, 2);
+    const int64_t expected = *failing == 0 ? 2 : 5 * Decoder::kLayers;
+    expect(launches_when_settled(decoder, 1, replay.get(), executor) == expected, failing);
+    expect(launches_when_settled(decoder, 2, replay.get(), executor) == 2, "a new graph");
+    replay.reset();
+    expect(emulator_live_graphs() == 0 && emulator_context_depth() == 0, "nothing left behind");
+  }
+});
+
+}  // namespace
+}  // namespace test
