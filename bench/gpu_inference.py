@@ -18,7 +18,7 @@ from statistics import median
 import torch
 import transformers
 
-from .models import HAS_GPU, SHAPES, generate, injected
+from .models import HAS_GPU, SHAPES, generate
 from .race import race, speedup
 
 PROMPT, COUNT, ROUNDS = 100, 100, 5
@@ -34,7 +34,7 @@ def serve() -> None:
     if "+dw" in deepspeed.__version__:
         raise SystemExit(f"{deepspeed.__file__} is not stock DeepSpeed.")
     model = SHAPES[JUDGED].model()
-    model = injected(model) if HAS_GPU else model
+    model = SHAPES[JUDGED].injected(model) if HAS_GPU else model
     for _ in sys.stdin:
         generate(model, PROMPT, COUNT)
         print(f"\n{DONE}", flush=True)
@@ -62,7 +62,7 @@ def start_stock(source: Path, stack: ExitStack) -> Callable[[], None]:
 def measure(name: str, dtype: torch.dtype, others: dict[str, Callable[[], object]]) -> bool:
     shape = SHAPES[name]
     plain = shape.model().to(dtype)
-    models = {"ours": injected(plain), "eager": plain}
+    models = {"ours": shape.injected(plain), "eager": plain}
     turns = {
         who: partial(generate, each, PROMPT, COUNT, shape.beams) for who, each in models.items()
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .models import SHAPES, generate, injected, prompt_of, streamed_weights
+from .models import SHAPES, generate, prompt_of, streamed_weights
 from .race import NEAR_THE_LIMIT, race, speedup
 
 PROMPT, COUNT, ROUNDS = 4, 32, 9
@@ -22,7 +23,8 @@ def in_ctranslate2(model: Any, beams: int) -> Callable[[], list[int]]:
     from ctranslate2.converters import transformers as loaders
 
     loader = loaders.LlamaLoader if model.config.model_type == "llama" else loaders.GPT2Loader
-    spec, words = loader().get_model_spec(model), [*map(str, range(model.config.vocab_size))]
+    spec = loader().get_model_spec(copy.deepcopy(model))  # It takes the model apart.
+    words = [*map(str, range(model.config.vocab_size))]
     spec.register_vocabulary(words)
     spec.config.bos_token = spec.config.eos_token = spec.config.unk_token = words[0]
     spec.config.layer_norm_epsilon = getattr(model.config, "rms_norm_eps", None)
@@ -42,7 +44,7 @@ def decode(name: str, target: float | None = None) -> bool:
     shape = SHAPES[name]
     plain = shape.model()
     contenders: dict[str, Callable[[], object]] = {
-        "ours": partial(generate, injected(plain), PROMPT, COUNT, shape.beams),
+        "ours": partial(generate, model := shape.injected(plain), PROMPT, COUNT, shape.beams),
         "eager": partial(generate, plain, PROMPT, COUNT, shape.beams),
         "CTranslate2": in_ctranslate2(plain, shape.beams),
     }
@@ -50,7 +52,7 @@ def decode(name: str, target: float | None = None) -> bool:
     if ours != eager or (peer != eager and shape.beams == 1):  # Its beam search has other rules.
         raise SystemExit(f"The tokens differ, so the times mean nothing: {ours}, {eager}, {peer}")
 
-    weights = torch.ones(sum(each.numel() for each in streamed_weights(plain)))
+    weights = torch.ones(sum(each.nbytes for each in streamed_weights(model)) // 4)
     contenders["limit"] = lambda: [weights.sum() for _ in range(COUNT)]
     times = race(contenders, ROUNDS, SETTLE)
     ratios = {who: speedup(times, "ours", who) for who in contenders}
@@ -73,11 +75,12 @@ def prefill() -> bool:
     results = []
     for name, dtype, lengths in (
         ("gpt2", torch.float32, (16, 48, 49, 150, 600)),
+        ("xtts", torch.float32, (49, 150)),
         ("smollm", torch.float32, (48, 150)),
         ("gpt2", torch.bfloat16, (150,)),
     ):
         plain = SHAPES[name].model().to(dtype)
-        models = {"ours": injected(plain), "eager": plain}
+        models = {"ours": SHAPES[name].injected(plain), "eager": plain}
         for length in lengths:
             rounds = ROUNDS if dtype == torch.float32 else 1  # Plain half types can take a minute.
             times = race(
@@ -98,7 +101,7 @@ def prefill() -> bool:
 def long_cache() -> bool:
     """A step must read the weights and the cache, so its time may grow as their bytes do."""
     shape, lengths, steps = SHAPES["gpt2"], (64, 512, 2048, 4096), 8
-    model = injected(shape.model(positions=5000))
+    model = shape.injected(shape.model(positions=5000))
 
     def stepper(length: int) -> Callable[[], None]:
         result = model.transformer(prompt_of(length), use_cache=True)

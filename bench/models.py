@@ -22,6 +22,7 @@ class Shape:
     vocabulary: int
     beams: int = 1
     is_llama: bool = False
+    is_rounded: bool = False  # to float16, as speech apps do before they ask for float32
 
     def model(self, positions: int = 1024) -> Any:
         torch.manual_seed(0)
@@ -39,23 +40,22 @@ class Shape:
             settings.update(num_key_value_heads=self.heads // 3, tie_word_embeddings=True)
             settings.update(intermediate_size=self.width * 8 // 3)
         with torch.device(DEVICE):
-            return kind(kind.config_class(**settings)).eval()
+            model = kind(kind.config_class(**settings)).eval()
+        return model.half().float() if self.is_rounded else model
+
+    def injected(self, model: Any) -> Any:
+        dtype, model = model.dtype, copy.deepcopy(model)
+        model = model.half() if self.is_rounded else model
+        return deepspeed.init_inference(model, dtype=dtype, replace_with_kernel_inject=True).module
 
 
 SHAPES = {
     "gpt2": Shape(12, 768, 12, 50257),
-    "xtts": Shape(30, 1024, 16, 1026),
+    "xtts": Shape(30, 1024, 16, 1026, is_rounded=True),
     "indextts": Shape(24, 1280, 20, 8194, beams=3),
     "smollm": Shape(30, 576, 9, 49152, is_llama=True),
     "tiny": Shape(2, 64, 4, 300),  # for rehearsals
 }
-
-
-def injected(model: Any) -> Any:
-    dtype = model.dtype
-    return deepspeed.init_inference(
-        copy.deepcopy(model), dtype=dtype, replace_with_kernel_inject=True
-    ).module
 
 
 def prompt_of(length: int) -> torch.Tensor:

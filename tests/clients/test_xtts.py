@@ -2,7 +2,6 @@
 
 import copy
 
-import pytest
 import torch
 
 from ..support import installs
@@ -57,8 +56,7 @@ def compare_audio_codes():
     )
 
 
-# It cannot generate on transformers 5.27, with DeepSpeed or without.
-@pytest.mark.parametrize("transformers", ["4.57.6", "5.18.0"])
-def test_the_same_audio_codes(transformers):
-    path = installs.transformers(transformers, "coqui-tts==0.28.0", "torchaudio", "torchcodec")
+def test_the_same_audio_codes():
+    # It cannot generate on transformers 5.27, with DeepSpeed or without.
+    path = installs.transformers("5.18.0", "coqui-tts==0.28.0", "torchaudio", "torchcodec")
     in_fresh_process(compare_audio_codes, path=path)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import deepspeed
 import pytest
@@ -74,6 +75,8 @@ def test_int8_weights_take_a_byte_each_and_load_back(family, real_place):
     other.load_state_dict(ours.state_dict())
     prompt = tokens(1, 4)
     assert torch.equal(other(prompt).logits, ours(prompt).logits)
+    with pytest.raises(TypeError, match=r"weight is int8 here, but torch\.float32 in the state"):
+        ours.load_state_dict(plain_model(family).state_dict())
 
 
 def test_hidden_states_and_attentions(family, real_place):
@@ -182,6 +185,23 @@ def test_the_call_that_speech_apps_make(real_place):
     assert torch.equal(generate(engine.module.eval(), prompt), generate(plain, prompt))
     engine.destroy()
     assert torch.equal(generate(inject(engine.module), prompt), generate(plain, prompt))
+
+
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
+def test_half_weights_stay_so_in_a_float32_model_until_they_must_change(half, real_place):
+    rounded, other = plain_model("gpt2").to(half), plain_model("gpt2")
+    ours, plain = inject(rounded).module, copy.deepcopy(rounded).float()
+    assert storage_bytes(ours) < 0.7 * storage_bytes(plain)
+    for prompt in (tokens(2, 3), tokens(1, 70)):
+        assert_close(scores(ours, prompt).scores, scores(plain, prompt).scores)
+    assert_close(pickle.loads(pickle.dumps(ours)).state_dict(), plain.state_dict(), 0)
+
+    learner = copy.deepcopy(ours).requires_grad_()
+    with torch.enable_grad():
+        learner(prompt).logits.sum().backward()
+    assert {each.grad.dtype for each in learner.parameters()} == {torch.float32}
+    ours.load_state_dict(other.state_dict())
+    assert_close(ours.state_dict(), other.state_dict(), 0)
 
 
 _SIZES = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 97}

@@ -1,6 +1,8 @@
 // Products of rows in memory with a few vectors of floats.
 #pragma once
 
+#include <atomic>
+
 #include "core/sizes.h"
 #include "cpu/kernels/formats.h"
 
@@ -55,13 +57,20 @@ DW_INLINE void dot_tile(const Dots& dots, int64_t step, int64_t first_input) {
   std::array<Block, kInputs> sums{};
   for (Block& each : sums) each = zero_block();
   dots.rows.read_step<Format>(step, [&](int64_t column, const auto& load) {
+    const auto input_at = [&](size_t input) {
+      return Floats::load_unaligned(inputs + (static_cast<int64_t>(input) * dots.input_stride) +
+                                    column);
+    };
+    // A third input is read anew for each stream. Held in a register, it would push out a sum.
+    const std::array held{input_at(0), input_at(kInputs > 1 ? 1 : 0)};
     DW_UNROLL
     for (size_t stream = 0; stream < kBlockVectors; ++stream) {
+      if constexpr (kInputs > 2) std::atomic_signal_fence(std::memory_order_seq_cst);
       const Floats weights = load(stream);
       DW_UNROLL
       for (size_t input = 0; input < kInputs; ++input) {
-        const float* x = inputs + (static_cast<int64_t>(input) * dots.input_stride) + column;
-        sums[input][stream] = xsimd::fma(weights, Floats::load_unaligned(x), sums[input][stream]);
+        const Floats x = input < held.size() ? held[input] : input_at(input);
+        sums[input][stream] = xsimd::fma(weights, x, sums[input][stream]);
       }
     }
   });

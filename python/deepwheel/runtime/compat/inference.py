@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import warnings
+from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -42,7 +43,7 @@ def _needs_deepspeeds_layers(config: Any) -> str:
 def _start(
     initialize: Function, engine: Any, model: torch.nn.Module, given: Any, mark: Any
 ) -> None:
-    from ..injection.models import fusable_layers, inject
+    from ..injection.models import fusable_layers, inject, sparing_half_weights
 
     ops.load(_OP)
     is_fusable, is_int8 = bool(fusable_layers(model)), given.dtype == torch.int8
@@ -57,7 +58,8 @@ def _start(
     if is_int8:  # before the move to the GPU, where the larger weights may not fit
         config.dtype = torch.float16
         inject(model.half(), mark, int8=True)
-    initialize(engine, model, config)
+    with sparing_half_weights(model) if config.dtype == torch.float32 else nullcontext():
+        initialize(engine, model, config)
     config.replace_with_kernel_inject, config.dtype = True, given.dtype
 
     if is_fusable:

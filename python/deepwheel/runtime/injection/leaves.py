@@ -12,6 +12,12 @@ from ..native.product import Matrix
 from ..native.rowwise import Function, Term, map_rows
 from .classes import Injected, autocast_dtype, can_read, is_traced
 
+HALVES = (torch.float16, torch.bfloat16)
+
+
+def _is_native(x: Tensor, matrix: Matrix) -> bool:
+    return can_read(x, *matrix) and matrix.is_packable() and matrix.weight.dtype in packing.CODES
+
 
 class Projection(Injected):
     """An nn.Linear, or transformers' Conv1D, whose weight has the shape [inputs, outputs]."""
@@ -39,28 +45,56 @@ class Projection(Injected):
         self.weight = nn.Parameter(self._by_outputs(codes), requires_grad=False)
         self.scale = nn.Parameter(scale, requires_grad=False)
 
+    def _is_narrow(self) -> bool:
+        """Whether it is a float32 module whose weights came in 16 bits, and were left so."""
+        return (
+            self.weight.dtype in HALVES
+            and self.bias is not None
+            and self.bias.dtype == torch.float32
+        )
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        given = getattr(state.get(f"{prefix}weight"), "dtype", self.weight.dtype)
+        if "scale" in self._parameters and given != torch.int8:
+            raise TypeError(
+                f"{prefix}weight is int8 here, but {given} in the state dict. Load those weights "
+                "before init_inference(), which quantizes them."
+            )
+        if self._is_narrow() and given != self.weight.dtype:
+            self.weight.data = self.weight.data.float()
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+
     def plain_state(self) -> dict[str, Any]:
         state = super().plain_state()
-        if "scale" in self._parameters:
-            weight = self._by_outputs(self._dequantized()).detach()
+        if "scale" in self._parameters or self._is_narrow():
+            weight = self._by_outputs(self._widened()).detach()
             state["_parameters"] = {"weight": nn.Parameter(weight, False), "bias": self.bias}
         return state
 
-    def _dequantized(self) -> Tensor:
-        return self._by_outputs(self.weight) * self.scale[:, None]
+    def _widened(self) -> Tensor:
+        weight, _, scales = self.matrix()
+        return weight.float() if scales is None else weight * scales[:, None]
 
     def forward(self, input: Tensor) -> Any:
+        is_narrow = self._is_narrow()
+        if is_narrow and self.weight.requires_grad:  # 16 bits would round its updates away.
+            self.weight.data = self.weight.data.float()
         weight, _, scales = matrix = self.matrix()
-        is_native = can_read(input, *matrix) and matrix.is_packable()
-        if is_native and input.shape[-1:] == weight.shape[1:] and weight.dtype in packing.CODES:
-            own_dtype = weight.dtype if scales is None else scales.dtype
+        if (
+            can_read(input)
+            and weight.device == input.device
+            and input.shape[-1:] == weight.shape[1:]
+        ):
+            own_dtype = torch.float32 if is_narrow else (weight if scales is None else scales).dtype
             cast = autocast_dtype(input.device)
-            dtype, rows = cast or own_dtype, input.numel() // weight.shape[1]
-            if (cast or input.dtype == own_dtype) and product.is_ours(rows, dtype, input.device):
+            dtype, rows = cast or own_dtype, input.shape[:-1].numel()
+            is_ours = (cast or input.dtype == own_dtype) and product.is_ours(rows, dtype, weight)
+            if is_ours and _is_native(input, matrix):
                 return product.multiply(input, matrix, dtype)
-        if scales is None:
+        if scales is None and not is_narrow:
             return self.plain_class.forward(self, input)
-        weight = matrix.dequantized(scales.dtype) if is_native else self._dequantized()
+        is_native = scales is not None and _is_native(input, matrix)
+        weight = matrix.dequantized(self.scale.dtype) if is_native else self._widened()
         return nn.functional.linear(input, weight, self.bias)
 
 

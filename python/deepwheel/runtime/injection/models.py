@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
 from torch import nn
 
 from ..native.rowwise import Function
@@ -28,6 +33,25 @@ def _inject_leaves(root: nn.Module, int8: bool) -> None:
             become(module, leaves.RmsNorm)
         elif ACTIVATIONS.get(name) is Function.GELU_TANH:
             become(module, leaves.GeluTanh)
+
+
+@contextmanager
+def sparing_half_weights(model: nn.Module) -> Iterator[None]:
+    """Hides GPT-2's 16-bit matrices from a conversion to float32, as integers.
+
+    Speech apps round their model to float16 and then ask for float32. Widening the weights as they
+    are read gives the same results from half the bytes.
+    """
+    parts = (part for layer in fusable_layers(model) for part in layer.modules())
+    matrices: list[Any] = [part for part in parts if stock_name(part) == "Conv1D"]
+    spared = {part: part.weight.dtype for part in matrices if part.weight.dtype in leaves.HALVES}
+    for part in spared:
+        part.weight.requires_grad_(False).data = part.weight.data.view(torch.int16)
+    try:
+        yield
+    finally:
+        for part, dtype in spared.items():
+            part.weight.data = part.weight.data.view(dtype)
 
 
 def inject(model: nn.Module, mark: type, int8: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from .families import FAMILIES, Unfit, stock_name
 
 # From transformers 5, hooks from this module stay on a model once it has returned hidden states.
 _RECORDER = "transformers.utils.output_capturing"
+
+_FORM = operator.attrgetter("dtype", "shape")
 
 
 def attentions_are_recorded() -> bool:
@@ -93,11 +96,12 @@ class Planner:
         return [each for owner in self._parameters for each in owner.values() if each is not None]
 
     def _look(self) -> tuple[Any, ...]:
+        weights = self.weights()
         return (
             [[*each.values()] for each in self._children],
             [[*each] for each in self._hooks if each],
             [each["forward"] for each in self._attributes if "forward" in each],
-            [(each.data_ptr(), each.dtype, each.shape, each.stride()) for each in self.weights()],
+            [*map(Tensor.data_ptr, weights), *map(Tensor.stride, weights), *map(_FORM, weights)],
         )
 
     def is_current(self, block: nn.Module) -> bool:

@@ -45,9 +45,13 @@ def _cpu_multiplies(dtype: torch.dtype) -> bool:
     return name is None or bool(ask())
 
 
-def is_ours(rows: int, dtype: torch.dtype, device: torch.device) -> bool:
-    is_cpu = device.type == "cpu"
-    return rows > 0 and (rows <= FEW_ROWS[device.type] or (is_cpu and not _cpu_multiplies(dtype)))
+def is_ours(rows: int, dtype: torch.dtype, weight: Tensor) -> bool:
+    """For a product in that type."""
+    limit = FEW_ROWS[weight.device.type]
+    if weight.is_cpu and not _cpu_multiplies(dtype):
+        return rows > 0
+    # Torch would have to convert the weights first, which is dear on a CPU.
+    return 0 < rows <= limit * (5 if weight.is_cpu and weight.dtype != dtype else 1)
 
 
 def multiply(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:

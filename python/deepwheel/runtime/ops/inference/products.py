@@ -55,7 +55,7 @@ def _multiply(x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         bias = pointwise.per_column("bias", bias, x.new_empty((0, len(weight)))).tensor.contiguous()
     matrix = Matrix(weight, bias, scales)
     rows = x.shape[:-1].numel() if weight.numel() else 0
-    if product.is_ours(rows, x.dtype, x.device) and matrix.is_packable():
+    if product.is_ours(rows, x.dtype, weight) and matrix.is_packable():
         return product.multiply(x, matrix, x.dtype)
     weight = weight.to(x.dtype) if scales is None else matrix.dequantized(x.dtype)
     return torch.nn.functional.linear(x, weight, None if bias is None else bias.to(x.dtype))
