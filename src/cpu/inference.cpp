@@ -33,6 +33,12 @@ void stage(const Product& product, const StagedRows& rows, float* to, const dw_e
   map_rows(rowwise, executor);
 }
 
+// Passes are of equal size, in whole tiles of three, and their rows fit a core's second cache.
+int64_t rows_per_pass(int64_t rows, int64_t floats_per_row) {
+  const int64_t most = std::clamp<int64_t>((1 << 16) / floats_per_row, 18, kProductRows);
+  return rows <= most ? rows : divide_up(rows, 3 * divide_up(rows, most)) * 3;
+}
+
 void copy_past(const View& old, Values to, RowIndex head, int64_t past, int64_t size) {
   const auto bytes = static_cast<size_t>(size * bytes_of(to.type));
   if (old.strides.inner == size) {
@@ -67,16 +73,16 @@ void multiply(const Product& product, const dw_executor& executor) {
   constexpr size_t kLine = 64;
   const auto kernel = with_isa(executor, [](auto isa) { return &multiply_columns<isa.value>; });
   const int64_t stride = divide_up(product.inputs, 16) * 16;
-  const auto floats = static_cast<size_t>(stride * std::min(product.rows, kProductRows));
+  const int64_t per_pass = rows_per_pass(product.rows, stride);
+  const auto floats = static_cast<size_t>(stride * per_pass);
   std::vector<float> memory(floats + (kLine / sizeof(float)));
   void* start = memory.data();
   size_t space = memory.size() * sizeof(float);
   auto* const staged = static_cast<float*>(std::align(kLine, floats * sizeof(float), start, space));
 
   const int64_t grain = divide_up(grain_for(product.inputs), 4) * 4;
-  for (int64_t first_row = 0; first_row < product.rows; first_row += kProductRows) {
-    const StagedRows rows{staged, stride, first_row,
-                          std::min(kProductRows, product.rows - first_row)};
+  for (int64_t first_row = 0; first_row < product.rows; first_row += per_pass) {
+    const StagedRows rows{staged, stride, first_row, std::min(per_pass, product.rows - first_row)};
     stage(product, rows, staged, executor);
     platform::parallel_ranges(executor, product.outputs(), grain, [&](int64_t first, int64_t last) {
       kernel(product, rows, first, last);

@@ -17,7 +17,7 @@ template <class Target>
 struct BackEnd {
   Target& target;
   const Tokens& tokens;
-  const Cache* caches;
+  const Cache* caches = nullptr;
   const Step* stored = nullptr;
   int64_t layer = 0;
 

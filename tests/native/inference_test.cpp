@@ -51,7 +51,7 @@ const Case kProducts("products of ragged sizes", [](const auto& executor) {
   for (const int64_t weights :
        std::array<int64_t, 4>{DW_FLOAT32, DW_FLOAT16, DW_BFLOAT16, DW_INT8}) {
     for (const Shape shape :
-         {Shape{1, 1, 1}, {1, 1040, 41}, {2, 33, 130}, {5, 9000, 3}, {50, 7, 6}}) {
+         {Shape{1, 1, 1}, {1, 1040, 41}, {2, 33, 130}, {5, 9000, 3}, {50, 7, 6}, {20, 4000, 2}}) {
       Store store(2);
       const uint8_t type = kFloats.at(static_cast<size_t>((weights + shape.rows) % 3));
       const dw_product call{store.matrix(weights, shape.outputs, shape.inputs, shape.rows != 2),
@@ -98,7 +98,7 @@ const Case kRefusals("a bad step is refused before any write", [](const auto& ex
            Fault{"eps", [](auto&, auto& last, auto&) { last.mlp_norm.eps = -1; }},
        }) {
     Decoder decoder(kSmall);
-    dw_decoding step = decoder.prepare(2);
+    dw_decoding step = decoder.prepare(2);  // NOLINT(misc-const-correctness): a fault changes it
     const dw_values keys{decoder.caches[0].keys, DW_FLOAT32};
     const Doubles before = decoder.store.read(keys);
     fault.make(step, decoder.layers.back(), decoder.caches.back());

@@ -48,3 +48,8 @@ def test_the_optimizer_and_engine_tests():
     tests = ("tests/optimizers", "tests/training/test_engine.py")
     emulator = wine.windows_path(native.zig(WINDOWS, BUILD).emulator())
     succeeds(wine.PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, EMULATOR=emulator)
+
+
+def test_the_inference_tests():
+    tests = ("tests/inference", "-k", "not emulator and not compile")
+    succeeds(wine.PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..native import packing, product
 from ..native.product import Matrix
-from ..native.rowwise import Function, Term, map_rows
+from ..native.rowwise import Function, map_dense_rows
 from .classes import Injected, autocast_dtype, can_read, is_traced
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -53,8 +53,8 @@ class Projection(Injected):
             and self.bias.dtype == torch.float32
         )
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        given = getattr(state.get(f"{prefix}weight"), "dtype", self.weight.dtype)
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        given = getattr(state_dict.get(f"{prefix}weight"), "dtype", self.weight.dtype)
         if "scale" in self._parameters and given != torch.int8:
             raise TypeError(
                 f"{prefix}weight is int8 here, but {given} in the state dict. Load those weights "
@@ -62,7 +62,7 @@ class Projection(Injected):
             )
         if self._is_narrow() and given != self.weight.dtype:
             self.weight.data = self.weight.data.float()
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def plain_state(self) -> dict[str, Any]:
         state = super().plain_state()
@@ -76,6 +76,14 @@ class Projection(Injected):
         return weight.float() if scales is None else weight * scales[:, None]
 
     def forward(self, input: Tensor) -> Any:
+        weight = self._parameters.get("weight")
+        # A long prompt comes here seven times a layer, so the usual case is decided first.
+        is_usual = weight is not None and input.dtype == weight.dtype == torch.float32
+        if is_usual and (is_traced() or input.shape[:-1].numel() > max(product.FEW_ROWS.values())):
+            return self.plain_class.forward(self, input)
+        return self._multiply(input)
+
+    def _multiply(self, input: Tensor) -> Any:
         is_narrow = self._is_narrow()
         if is_narrow and self.weight.requires_grad:  # 16 bits would round its updates away.
             self.weight.data = self.weight.data.float()
@@ -102,9 +110,9 @@ class GeluTanh(Injected):
     """In transformers it is eight passes over memory."""
 
     def forward(self, input: Tensor) -> Any:
-        if not can_read(input):
+        if not can_read(input) or not input.dim():
             return self.plain_class.forward(self, input)
-        return map_rows([Term("input", input)], Function.GELU_TANH)
+        return map_dense_rows(input, Function.GELU_TANH)
 
 
 class RmsNorm(Injected):
@@ -114,12 +122,9 @@ class RmsNorm(Injected):
     def forward(self, hidden_states: Tensor) -> Any:
         if not can_read(hidden_states, self.weight) or hidden_states.dtype != self.weight.dtype:
             return self.plain_class.forward(self, hidden_states)
-        return map_rows(
-            [Term("hidden_states", hidden_states)],
-            Function.RMS_NORM,
-            gain=[Term("the norm's weight", self.weight)],
-            eps=self.variance_epsilon,
-        )
+        if hidden_states.shape[-1:] != self.weight.shape or not self.weight.is_contiguous():
+            return self.plain_class.forward(self, hidden_states)
+        return map_dense_rows(hidden_states, Function.RMS_NORM, self.weight, self.variance_epsilon)
 
 
 class PositionError(ValueError, IndexError):
