@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import sysconfig
 import tempfile
 import zipfile
 from pathlib import Path
@@ -13,6 +14,7 @@ from .paths import ROOT
 from .targets import LINUX
 
 MAX_BYTES = 50_000_000
+PYTHON = "3.12"
 SOURCES = (
     *("pyproject.toml", "tools/__init__.py", "tools/paths.py", "bench/*.py", "tests/*.py"),
     *(
@@ -22,10 +24,10 @@ SOURCES = (
 )
 
 
-def download(folder: Path, *arguments: str) -> list[Path]:
+def download(folder: Path, python: str, *arguments: str) -> list[Path]:
     run(
         *(sys.executable, "-m", "pip", "download", "--quiet", "--dest", folder),
-        *("--python-version", "3.12", "--only-binary", ":all:"),
+        *("--python-version", python, "--only-binary", ":all:"),
         *("--platform", "manylinux2014_x86_64", "--platform", "manylinux_2_28_x86_64"),
         *arguments,
     )
@@ -36,8 +38,9 @@ def main() -> None:
     bundle = ROOT / "dist/gpu-check.zip"
     bundle.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=bundle.parent) as folder:
-        carried = download(Path(folder, "wheels"), *gpu_check.CARRIED)
-        carried += download(Path(folder, "older-wheels"), "--no-deps", *gpu_check.OLDER)
+        carried = download(Path(folder, "wheels"), PYTHON, *gpu_check.CARRIED)
+        for python in {PYTHON, sysconfig.get_python_version()}:  # The rehearsal uses this one.
+            carried += download(Path(folder, "older-wheels"), python, "--no-deps", *gpu_check.OLDER)
         files = {
             "__main__.py": Path(gpu_check.__file__),
             "stock.tar.gz": wheels.sdist(),

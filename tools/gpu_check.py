@@ -23,7 +23,10 @@ from pathlib import Path
 PART_SECONDS = 540
 
 # Stock DeepSpeed cannot inject into a recent transformers.
-OLDER = ("transformers==4.36.2", "tokenizers==0.15.2", "huggingface-hub==0.36.2", "requests")
+OLDER = (
+    *("transformers==4.36.2", "tokenizers==0.15.2", "huggingface-hub==0.36.2"),
+    *("requests", "certifi", "charset-normalizer", "idna", "urllib3"),
+)
 
 # What DeepSpeed and its stock build need besides, with the module that each provides.
 CARRIED = {
@@ -93,7 +96,7 @@ def optimizers(folder: Path, has_gpu: bool) -> list[Step]:
 
 def inference(folder: Path, has_gpu: bool) -> list[Step]:
     bench = [PYTHON, "-m", "bench.gpu_inference"]
-    older = [*PIP, "--no-deps", "--target", "older", *map(str, folder.glob("older-wheels/*"))]
+    older = [*PIP, "--no-deps", "--find-links", "older-wheels", "--target", "older", *OLDER]
     path = f"PYTHONPATH={folder / 'older'}:{os.environ['PYTHONPATH']}"
     [stock] = folder.glob("deepspeed-*")
     return [
