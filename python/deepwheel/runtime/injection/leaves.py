@@ -53,7 +53,9 @@ class Projection(Injected):
             and self.bias.dtype == torch.float32
         )
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
         given = getattr(state_dict.get(f"{prefix}weight"), "dtype", self.weight.dtype)
         if "scale" in self._parameters and given != torch.int8:
             raise TypeError(
