@@ -28,6 +28,21 @@ GPT2 = [50257 * _WIDTH, 1024 * _WIDTH, *_LAYER * 12, _WIDTH, _WIDTH]
 LARGE = [64 << 20]
 
 
+def stock_op(source: Path, files: list[Path], more_flags: list[str], *link_flags: str) -> Any:
+    from torch.utils.cpp_extension import load
+
+    folder = files[0].parent
+    flags = ["-O3", "-DVERSION_GE_1_1", "-DVERSION_GE_1_3", "-DVERSION_GE_1_5"]
+    return load(
+        f"stock_{folder.name}",
+        list(map(str, files)),
+        extra_cflags=[*flags, *(each for each in more_flags if each.startswith("-D"))],
+        extra_cuda_cflags=[*flags, *more_flags],
+        extra_ldflags=list(link_flags),
+        extra_include_paths=list(map(str, (source / "csrc/includes", folder, folder / "includes"))),
+    )
+
+
 def stock_fused_adam(source: Path) -> Callable[..., Any]:
     """DeepSpeed's own class with, on a GPU, its own kernel, compiled from its unpacked sdist."""
     file = source / "deepspeed/ops/adam/fused_adam.py"
@@ -37,16 +52,9 @@ def stock_fused_adam(source: Path) -> Callable[..., Any]:
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     if HAS_GPU:
-        from torch.utils.cpp_extension import load
-
-        flags = ["-O3", "-DVERSION_GE_1_1", "-DVERSION_GE_1_3", "-DVERSION_GE_1_5"]
         files = ("fused_adam_frontend.cpp", "multi_tensor_adam.cu")
-        kernel = load(
-            "stock_fused_adam",
-            [str(source / "csrc/adam" / name) for name in files],
-            extra_cflags=flags,
-            extra_cuda_cflags=[*flags, "--use_fast_math"],
-            extra_include_paths=[str(source / "csrc" / name) for name in ("includes", "adam")],
+        kernel = stock_op(
+            source, [source / "csrc/adam" / name for name in files], ["--use_fast_math"]
         )
 
     def make(*args: Any, **kwargs: Any) -> Any:

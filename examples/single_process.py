@@ -17,7 +17,9 @@ MAX_GRAD_NORM = 1.0
 
 
 @contextmanager
-def start_engine(model: torch.nn.Module, batch_size: int, adamw: dict[str, Any]) -> Iterator[Any]:
+def start_engine(
+    model: torch.nn.Module, batch_size: int, adamw: dict[str, Any], **settings: Any
+) -> Iterator[Any]:
     config = {
         "train_micro_batch_size_per_gpu": batch_size,
         "gradient_clipping": MAX_GRAD_NORM,
@@ -27,6 +29,7 @@ def start_engine(model: torch.nn.Module, batch_size: int, adamw: dict[str, Any])
             "offload_optimizer": {"device": "cpu"},
             "reduce_bucket_size": 10_000_000,
         },
+        **settings,
     }
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
     with tempfile.TemporaryDirectory() as folder:

@@ -22,7 +22,7 @@
 extern "C" {
 #endif
 
-enum { DW_ABI_VERSION = 3 };
+enum { DW_ABI_VERSION = 4 };
 
 /* After any status but DW_OK, dw_last_error() gives the cause. */
 typedef int32_t dw_status;
@@ -57,6 +57,7 @@ typedef struct dw_info {
   int64_t optimizer_calls; /* successful calls so far: proof that this library did the work */
   int64_t inference_calls;
   int64_t graph_replays;
+  int64_t quantizer_calls;
 } dw_info;
 
 DW_API int32_t dw_abi_version(void);
@@ -307,6 +308,88 @@ DW_API dw_status dw_decode_workspace(const dw_layer* layer, int64_t rows, int64_
 
 /* Runs the new tokens through consecutive layers. */
 DW_API dw_status dw_decode(const dw_decoding* decoding, const dw_executor* executor);
+
+/* Quantizers. A seed that is negative rounds to the nearest, and any other stochastically.
+ * A group with an infinity or a NaN comes back as all NaN. No output may overlap an input. */
+
+/* Minifloats, from the lowest bit up, in groups that each have a float32 scale. Addresses and
+ * strides are multiples of 4 bytes, or of 2 for 6-bit codes. The dw_values that go with them are
+ * aligned to four values. */
+typedef struct dw_packed {
+  void* codes;
+  void* scales;
+  int64_t code_stride; /* in bytes, from one group to the next */
+  int64_t scale_stride;
+  int64_t groups;
+  int64_t group_size; /* a multiple of 8 */
+  int64_t exponent_bits;
+  int64_t mantissa_bits;
+  int64_t has_zero; /* an exponent of 0 means zero or a subnormal number */
+} dw_packed;
+
+typedef struct dw_packing {
+  dw_values input;
+  dw_packed output;
+  int64_t seed;
+} dw_packing;
+
+DW_API dw_status dw_pack(const dw_packing* packing, const dw_executor* executor);
+
+/* Takes the input as rows of `width` values. An index out of range gives a row of NaN. */
+typedef struct dw_unpacking {
+  dw_packed input;
+  dw_values output;
+  const int64_t* indexes; /* null for the first row alone */
+  int64_t rows;
+  int64_t width; /* a multiple of 4 */
+} dw_unpacking;
+
+DW_API dw_status dw_unpack(const dw_unpacking* unpacking, const dw_executor* executor);
+
+/* Meant for few rows. The weights are [outputs, inputs], or [inputs, outputs] if transposed, and
+ * the last of the two is a multiple of 4. */
+typedef struct dw_packed_product {
+  dw_packed weights;
+  dw_values input;
+  dw_values output;
+  int64_t rows;
+  int64_t inputs;
+  int64_t outputs;
+  int64_t is_transposed;
+} dw_packed_product;
+
+DW_API dw_status dw_multiply_packed(const dw_packed_product* product, const dw_executor* executor);
+
+enum { DW_ASYMMETRIC = 1, DW_UNSIGNED = 2 };
+enum { DW_MAX_ROUNDED_BITS = 22 };
+
+/* A value is its code times its group's step, plus the group's origin if it is asymmetric. */
+typedef struct dw_integers {
+  void* codes;       /* of 4 or 8 bits; the first of a pair is the high nibble */
+  float* parameters; /* [groups, 1 or 2] */
+  int64_t groups;
+  int64_t group_size;
+  int64_t bits;
+  int64_t flags;
+} dw_integers;
+
+/* With null codes, it rounds the values in place, to any number of bits. */
+typedef struct dw_quantizing {
+  dw_values values;
+  dw_integers output;
+  int64_t seed;
+} dw_quantizing;
+
+DW_API dw_status dw_quantize(const dw_quantizing* quantizing, const dw_executor* executor);
+
+/* The output is the sum of the input's equal parts. */
+typedef struct dw_dequantizing {
+  dw_integers input;
+  int64_t parts;
+  dw_values output;
+} dw_dequantizing;
+
+DW_API dw_status dw_dequantize(const dw_dequantizing* dequantizing, const dw_executor* executor);
 
 #ifdef __cplusplus
 }

@@ -19,7 +19,7 @@ SOURCES = (
     *("pyproject.toml", "tools/__init__.py", "tools/paths.py", "bench/*.py", "tests/*.py"),
     *(
         f"tests/{folder}/*.py"
-        for folder in ("gpu", "inference", "optimizers", "support", "training")
+        for folder in ("gpu", "inference", "optimizers", "quantization", "support", "training")
     ),
 )
 

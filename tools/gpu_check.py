@@ -112,8 +112,20 @@ def inference(folder: Path, has_gpu: bool) -> list[Step]:
     ]
 
 
+def quantizers(folder: Path, has_gpu: bool) -> list[Step]:
+    bench = [PYTHON, "-m", "bench.gpu_quantizers"]
+    [stock] = folder.glob("deepspeed-*")
+    cases = "cuda" if has_gpu else "every_code and host"
+    return [
+        Step("cases", 150, [*PYTEST, "tests/quantization", "-k", cases]),
+        Step("benchmarks", 60, bench),
+        sanitized(has_gpu, "tests/quantization", "-k", "cuda and (few_rows or selected)"),
+        beside_stock(has_gpu, 300, *bench, "--stock", str(stock)),
+    ]
+
+
 PARTS: dict[str, Callable[[Path, bool], list[Step]]] = {
-    part.__name__: part for part in (optimizers, inference)
+    part.__name__: part for part in (optimizers, inference, quantizers)
 }
 
 

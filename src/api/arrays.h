@@ -1,4 +1,5 @@
-// Checks of the sizes and arrays that the inference calls take. Each names its argument.
+// Checks of the sizes and arrays that the inference and quantizer calls take. Each names its
+// argument.
 #pragma once
 
 #include <cstdint>

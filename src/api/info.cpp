@@ -12,5 +12,6 @@ void dw_describe(dw_info* info) {
       .optimizer_calls = dw::optimizer_calls,
       .inference_calls = dw::inference_calls,
       .graph_replays = dw::graph_replays,
+      .quantizer_calls = dw::quantizer_calls,
   };
 }

@@ -1,43 +1,16 @@
 // Shares the work out among threads. No result depends on how.
 #include "cpu/inference.h"
 
-#include <algorithm>
 #include <cstring>
-#include <memory>
-#include <vector>
 
 #include "cpu/kernels/attention.h"
 #include "cpu/kernels/product.h"
 #include "cpu/kernels/rowwise.h"
+#include "cpu/staging.h"
 #include "platform/threads.h"
 
 namespace dw::cpu {
 namespace {
-
-// The fewest items that are worth a thread's while, if each has so many values.
-int64_t grain_for(int64_t values) { return divide_up(8192, std::max<int64_t>(values, 1)); }
-
-View rows_of(Values values, int64_t stride) { return {values, {0, 0, stride}, 1}; }
-
-void stage(const Product& product, const StagedRows& rows, float* to, const dw_executor& executor) {
-  Rowwise rowwise{};
-  rowwise.shape = {1, 1, rows.count};
-  rowwise.width = product.inputs;
-  rowwise.function = product.norm.function;
-  rowwise.eps = product.norm.eps;
-  rowwise.output = rows_of({reinterpret_cast<char*>(to), Dtype::kFloat32}, rows.stride);
-  const Values input = product.input.from(rows.first * product.inputs);
-  rowwise.add({rows_of(input, product.inputs), 1, Role::kInput});
-  if (product.norm.gain) rowwise.add({rows_of(product.norm.gain, 0), 1, Role::kGain});
-  if (product.norm.shift) rowwise.add({rows_of(product.norm.shift, 0), 1, Role::kShift});
-  map_rows(rowwise, executor);
-}
-
-// Passes are of equal size, in whole tiles of three, and their rows fit a core's second cache.
-int64_t rows_per_pass(int64_t rows, int64_t floats_per_row) {
-  const int64_t most = std::clamp<int64_t>((1 << 16) / floats_per_row, 18, kProductRows);
-  return rows <= most ? rows : divide_up(rows, 3 * divide_up(rows, most)) * 3;
-}
 
 void copy_past(const View& old, Values to, RowIndex head, int64_t past, int64_t size) {
   const auto bytes = static_cast<size_t>(size * bytes_of(to.type));
@@ -70,24 +43,14 @@ void map_rows(const Rowwise& rowwise, const dw_executor& executor) {
 }
 
 void multiply(const Product& product, const dw_executor& executor) {
-  constexpr size_t kLine = 64;
   const auto kernel = with_isa(executor, [](auto isa) { return &multiply_columns<isa.value>; });
-  const int64_t stride = divide_up(product.inputs, 16) * 16;
-  const int64_t per_pass = rows_per_pass(product.rows, stride);
-  const auto floats = static_cast<size_t>(stride * per_pass);
-  std::vector<float> memory(floats + (kLine / sizeof(float)));
-  void* start = memory.data();
-  size_t space = memory.size() * sizeof(float);
-  auto* const staged = static_cast<float*>(std::align(kLine, floats * sizeof(float), start, space));
-
   const int64_t grain = divide_up(grain_for(product.inputs), 4) * 4;
-  for (int64_t first_row = 0; first_row < product.rows; first_row += per_pass) {
-    const StagedRows rows{staged, stride, first_row, std::min(per_pass, product.rows - first_row)};
-    stage(product, rows, staged, executor);
+  const ProductInput input{product.input, product.rows, product.inputs, product.norm};
+  for_each_pass(input, executor, [&](const StagedRows& rows) {
     platform::parallel_ranges(executor, product.outputs(), grain, [&](int64_t first, int64_t last) {
       kernel(product, rows, first, last);
     });
-  }
+  });
 }
 
 // A task is one head of keys with all its queries, which then find the cache in the processor's.

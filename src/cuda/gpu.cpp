@@ -113,6 +113,11 @@ bool is_capturing(void* stream) {
   return status != 0;
 }
 
+int32_t as_grid(int64_t blocks) {
+  if (blocks > INT32_MAX) refuse("the work needs more than 2^31 - 1 blocks. Use a smaller batch.");
+  return static_cast<int32_t>(blocks);
+}
+
 Launcher::Launcher(int ordinal, void* stream) : gpu_(&loaded(ordinal, stream)), stream_(stream) {
   push(gpu_->context);
 }

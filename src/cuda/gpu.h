@@ -20,6 +20,9 @@ Gpu find_gpu(int ordinal);
 
 bool is_capturing(void* stream);
 
+// Refuses more blocks than a launch can have.
+int32_t as_grid(int64_t blocks);
+
 struct LoadedGpu;
 
 // Launches on one stream. While it lives, the GPU's primary context, which torch uses too, is

@@ -7,11 +7,6 @@
 namespace dw::cuda {
 namespace {
 
-int32_t as_grid(int64_t blocks) {
-  if (blocks > INT32_MAX) refuse("the work needs more than 2^31 - 1 blocks. Use a smaller batch.");
-  return static_cast<int32_t>(blocks);
-}
-
 // Sends a layer's kernels to a Launcher or a Graph.
 template <class Target>
 struct BackEnd {

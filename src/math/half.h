@@ -8,8 +8,8 @@
 
 namespace dw {
 
-// Each back end specializes this with Bits, bits(), from_bits() and below(a, b, then, otherwise),
-// which compares values under 2^31.
+// Each back end specializes this with Bits, bits() and from_bits(), and for values under 2^31 with
+// least(), most() and below(a, b, then, otherwise).
 template <class F>
 struct Lanes;
 

@@ -48,6 +48,8 @@ struct Lanes<float> {
   DW_INLINE static Bits below(Bits a, Bits b, Bits then, Bits otherwise) {
     return select(a < b, then, otherwise);
   }
+  DW_INLINE static Bits least(Bits a, Bits b) { return lesser(a, b); }
+  DW_INLINE static Bits most(Bits a, Bits b) { return greater(a, b); }
 };
 
 }  // namespace dw

@@ -12,8 +12,10 @@ from unittest import mock
 import pytest
 import torch
 
+from . import linear_symptoms
+
 SUPPLIED = {"cpu_adagrad", "cpu_adam", "cpu_lion", "fused_adam", "fused_lamb", "fused_lion"}
-SUPPLIED |= {"transformer_inference"}
+SUPPLIED |= {"fp_quantizer", "quantizer", "transformer_inference"}
 OPTIMIZERS = {
     "cpu-adam": "adam.DeepSpeedCPUAdam",
     "cpu-adagrad": "adagrad.DeepSpeedCPUAdagrad",
@@ -47,6 +49,14 @@ def starting_no_program():
     assert not started
 
 
+def succeeds(check):
+    """For a fault that shows as an exception of DeepSpeed's or torch's choosing."""
+    try:
+        check()
+    except Exception as error:
+        raise AssertionError(repr(error)) from error
+
+
 def builders():
     from deepspeed.ops.op_builder import CPUAdamBuilder
 
@@ -59,8 +69,8 @@ def cpu_builders():
     from deepspeed.ops import op_builder
 
     assert op_builder.FusedLambBuilder.NAME == "fused_lamb"
-    with pytest.raises(ValueError, match="'quantizer'"):
-        op_builder.QuantizerBuilder().load()
+    with pytest.raises(ValueError, match="'evoformer_attn'"):
+        op_builder.EvoformerAttnBuilder().load()
 
 
 def op_list():
@@ -224,5 +234,9 @@ CHECKS = {
             *(no_cpuinfo, no_df, quiet_cpu, fused_adam_counts, fp32_state, safe_del, jit_script),
             *(pascal_fp16, cpu_fp16, injection, layer_cache),
         )
+    },
+    **{
+        check.__name__.replace("_", "-"): partial(succeeds, check)
+        for check in linear_symptoms.CHECKS
     },
 }

@@ -16,3 +16,4 @@ def test_the_gpu_check_runs_from_its_bundle(tmp_path):
     )  # its own wheel
     assert "x torch" in report
     assert "x stock" in report.partition("== inference: beside stock")[2]
+    assert "differ from stock" in report.partition("== quantizers: beside stock")[2]

@@ -50,6 +50,7 @@ def test_the_optimizer_and_engine_tests():
     succeeds(wine.PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, EMULATOR=emulator)
 
 
-def test_the_inference_tests():
-    tests = ("tests/inference", "-k", "not emulator and not compile")
+@pytest.mark.parametrize("folder", ["tests/inference", "tests/quantization"])
+def test_the_other_ops(folder):
+    tests = (folder, "-k", "not emulator and not compile")
     succeeds(wine.PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests)

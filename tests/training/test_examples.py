@@ -20,3 +20,13 @@ def test_distilgpt2_follows_plain_torch():
     assert len(ours) == 8
     assert max(abs(a - b) for a, b in zip(ours, plain)) < 1e-3
     assert ours[7] < ours[0] - 0.5  # The eighth batch is the first one again.
+
+
+def test_lora_over_fp8_follows_bfloat16():
+    require_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    output = run(sys.executable, "examples/finetune_lora_fp8.py", "--steps", "4").stdout
+    rows = re.findall(r"^(?:loss \d|base weights, MB) +(\S+) +(\S+)", output, re.MULTILINE)
+    (*ours, our_bytes), (*plain, plain_bytes) = ([*map(float, each)] for each in zip(*rows))
+    assert max(abs(a - b) for a, b in zip(ours, plain)) < 0.15
+    assert ours[2] < ours[0] - 0.1  # The resumed run sees the first batch again.
+    assert our_bytes <= 0.52 * plain_bytes

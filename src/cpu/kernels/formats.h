@@ -38,6 +38,26 @@ DW_INLINE Codes truncate(Bits bits) {
   return __builtin_convertvector(__builtin_bit_cast(WideCodes, bits), Codes);
 }
 
+// Of lanes that are all under 256.
+DW_INLINE auto low_bytes(const std::array<Bits, kBlockVectors>& lanes) {
+#if defined(__AVX2__) && !defined(__AVX512BW__)
+  const __m256i mixed = _mm256_packus_epi16(_mm256_packus_epi32(lanes[0], lanes[1]),
+                                            _mm256_packus_epi32(lanes[2], lanes[3]));
+  return _mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+#else
+  return per_vector([&](size_t i) {
+    return __builtin_convertvector(__builtin_bit_cast(WideCodes, lanes[i]), Bytes);
+  });
+#endif
+}
+
+// The index of each lane, in one vector of the block that starts at `first`.
+DW_INLINE Bits columns_of(int64_t first, size_t vector) {
+  constexpr std::array<uint32_t, 16> kCounts{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const int64_t start = first + (static_cast<int64_t>(vector) * kLanes);
+  return Bits::load_unaligned(kCounts.data()) + Bits(static_cast<uint32_t>(start));
+}
+
 // A format that converts each vector on its own.
 template <class Coding, class Stored>
 struct Plain {

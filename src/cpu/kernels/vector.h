@@ -42,10 +42,17 @@ struct dw::Lanes<dw::cpu::Floats> {
   DW_INLINE static Bits bits(Floats value) { return xsimd::bitwise_cast<uint32_t>(value); }
   DW_INLINE static Floats from_bits(Bits bits) { return xsimd::bitwise_cast<float>(bits); }
 
-  // Signed, because SSE2 and AVX2 have no unsigned comparison.
+  // SSE2 and AVX2 have no unsigned comparison.
+  DW_INLINE static auto as_signed(Bits value) { return xsimd::bitwise_cast<int32_t>(value); }
+
   DW_INLINE static Bits below(Bits a, Bits b, Bits then, Bits otherwise) {
-    const auto as_signed = [](Bits value) { return xsimd::bitwise_cast<int32_t>(value); };
     return xsimd::bitwise_cast<uint32_t>(
         xsimd::select(as_signed(a) < as_signed(b), as_signed(then), as_signed(otherwise)));
+  }
+  DW_INLINE static Bits least(Bits a, Bits b) {
+    return xsimd::bitwise_cast<uint32_t>(xsimd::min(as_signed(a), as_signed(b)));
+  }
+  DW_INLINE static Bits most(Bits a, Bits b) {
+    return xsimd::bitwise_cast<uint32_t>(xsimd::max(as_signed(a), as_signed(b)));
   }
 };

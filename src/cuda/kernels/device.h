@@ -129,16 +129,24 @@ DW_INLINE Array<float, Width::kCount> load_floats(Values values, int64_t index) 
 
 DW_INLINE int this_thread() { return static_cast<int>(threadIdx.x); }
 DW_INLINE int this_block() { return static_cast<int>(blockIdx.x); }
+DW_INLINE int this_lane() { return this_thread() % kWarpSize; }
 
 constexpr int kWarps = kThreads / kWarpSize;
+
+// As block_reduce(), for one warp.
+template <class T, class Combine>
+DW_INLINE T warp_reduce(T value, const Combine& combine) {
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(0xffffffffU, value, distance));
+  }
+  return value;
+}
 
 // Combines a block's values, in a fixed order. Every thread must call it, and every thread gets it.
 template <class T, class Combine>
 DW_INLINE T block_reduce(T value, const Combine& combine) {
   __shared__ Array<T, kWarps> of_warps;
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-    value = combine(value, __shfl_xor_sync(0xffffffffU, value, distance));
-  }
+  value = warp_reduce(value, combine);
   if (threadIdx.x % kWarpSize == 0) of_warps[threadIdx.x / kWarpSize] = value;
   __syncthreads();
   T total = of_warps[0];

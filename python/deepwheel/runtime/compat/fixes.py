@@ -9,6 +9,10 @@ _CPU_ADAM, _CPU_LION = f"{_ADAM}.cpu_adam", f"{_LION}.cpu_lion"
 _CPU_ADAGRAD = "deepspeed.ops.adagrad.cpu_adagrad"
 _REFLOW = "deepspeed.runtime.reflow.reflow_cpu"
 _BUILDERS = "deepspeed.ops.op_builder"
+_FP_QUANTIZE = ("deepspeed.ops.fp_quantizer.quantize",)
+_QUANTIZED = ("deepspeed.linear.quantization",)
+_LORA = ("deepspeed.linear.optimized_linear",)
+_ENGINE = ("deepspeed.runtime.engine",)
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,25 @@ FIXES = (
     Fix("fused-lion-step", "steps.fused_lion", (f"{_LION}.fused_lion",)),
     Fix("fused-lamb-step", "steps.fused_lamb", ("deepspeed.ops.lamb.fused_lamb",)),
     Fix("fused-adam-counts", "checkpoints.recover_step_counts", (f"{_ADAM}.fused_adam",)),
+    Fix("fp-no-zero", "linear.fp_quantize.drop_zero", _FP_QUANTIZE, releases="<0.20"),
+    Fix("fp-quantize", "linear.fp_quantize.accept_any_tensor", _FP_QUANTIZE),
+    Fix("fp-move", "linear.fp_quantize.move_only_tensors", _FP_QUANTIZE),
+    Fix(
+        "fp8-matmul",
+        "linear.fp_quantize.multiply_natively",
+        ("deepspeed.ops.fp_quantizer.fp8_gemm",),
+    ),
+    Fix("quantized-anywhere", "linear.parameters.quantize_anywhere", _QUANTIZED),
+    Fix("quantized-copy", "linear.parameters.copy_whole", _QUANTIZED),
+    Fix("quantized-linear", "linear.layers.multiply_packed", _QUANTIZED),
+    Fix("quantized-load", "linear.loading.load_any_weight", _LORA),
+    Fix("lora-bias", "linear.layers.accept_any_layer", _LORA),
+    Fix("lora-forward", "linear.layers.gather_packed", _LORA),
+    Fix("lora-offload", "linear.engine.offload_any_base", _ENGINE),
+    Fix("lora-checkpoint", "linear.engine.save_every_shard", _ENGINE),
+    Fix(
+        "linear-init", "linear.context.convert_after_loading", ("deepspeed.linear.context_manager",)
+    ),
     Fix(
         "fp32-state",
         "checkpoints.keep_fp32_state",

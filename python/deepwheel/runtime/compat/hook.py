@@ -90,7 +90,7 @@ def _apply(fix: Fix, module: ModuleType) -> Any:
 
     if fix.releases and _release() not in SpecifierSet(fix.releases):
         return None
-    file, function = fix.function.split(".")
+    file, function = fix.function.rsplit(".", 1)
     repair = getattr(importlib.import_module(f".{file}", __package__), function)
     try:
         return repair(module)

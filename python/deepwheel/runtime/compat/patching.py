@@ -5,7 +5,8 @@ from __future__ import annotations
 import builtins
 import functools
 import marshal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -24,6 +25,22 @@ def wrap(owner: object, name: str) -> Callable[[Function], None]:
         setattr(owner, name, wrapper)
 
     return install
+
+
+def replace(owner: object, **functions: Function) -> None:
+    for name, function in functions.items():
+        getattr(owner, name)
+        setattr(owner, name, function)
+
+
+@contextmanager
+def swapped(owner: object, name: str, value: object) -> Iterator[None]:
+    original = vars(owner)[name]
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
 def optimizer_class(module: ModuleType) -> Any:

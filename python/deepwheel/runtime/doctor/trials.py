@@ -72,6 +72,25 @@ def _try_inference(op: str, device: str) -> str:
     return _judge("vector_matmul_fp32", result, x.double() @ weight.double().t())
 
 
+def _try_quantizer(op: str, device: str) -> str:
+    """On values that the format holds exactly."""
+    builders = importlib.import_module("deepspeed.ops.op_builder")
+    module = getattr(builders, ops.SUPPLIED[op])().load()
+    row = [480, -15, 0.25, 1, -7, 96, 3.5, -208] if op == "fp_quantizer" else [-128, 127, 0, 5] * 2
+    values = (torch.tensor(row) / 8).repeat(999, 5).to(device)
+    calls = library.info().quantizer_calls
+    if op == "fp_quantizer":
+        packed = values.new_empty((999, 44), dtype=torch.uint8)
+        module.quantize(packed, values, 40, False, 8, 3)
+        module.dequantize(result := torch.empty_like(values), packed, 40, 3, 4)
+    else:
+        settings = 999, 8, module.Symmetric
+        result = module.dequantize_fp32(*module.quantize(values, *settings), *settings)
+    if library.info().quantizer_calls == calls:
+        raise RuntimeError(f"{op} did not call deepwheel's library")
+    return _judge("a round trip", result, values.cpu().double())
+
+
 def _judge(name: str, actual: Tensor, expected: Tensor) -> str:
     error = float((actual.cpu().double() - expected).abs().max())
     if not error < 1e-5:
@@ -80,7 +99,9 @@ def _judge(name: str, actual: Tensor, expected: Tensor) -> str:
 
 
 def _try_op(op: str, device: str) -> str:
-    return (_try_optimizer if op in _TRIALS else _try_inference)(op, device)
+    if op in _TRIALS:
+        return _try_optimizer(op, device)
+    return (_try_quantizer if op.endswith("quantizer") else _try_inference)(op, device)
 
 
 def trials() -> dict[str, Callable[[], str]]:

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-ABI_VERSION = 3
+ABI_VERSION = 4
 PATH = Path(__file__).with_name("deepwheel.dll" if sys.platform == "win32" else "libdeepwheel.so")
 
 # Numbered as in deepwheel.h, as are the struct layouts in this package.
 INSTRUCTION_SETS = {"sse2": 1, "avx2": 2, "avx512": 3, "neon": 4}
 _EXCEPTIONS: dict[int, type[Exception]] = {1: ValueError, 2: MemoryError}
-_INFO = struct.Struct("=iiqqq")
+_INFO = struct.Struct("=iiqqqq")
 
 
 @functools.cache
@@ -64,6 +64,7 @@ class Info:
     optimizer_calls: int
     inference_calls: int
     graph_replays: int
+    quantizer_calls: int
 
 
 def info() -> Info:

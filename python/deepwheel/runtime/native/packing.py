@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from . import executor, library
-from .tensors import DTYPE_CODES
+from .tensors import DTYPE_CODES, check_writable
 
 CODES = {**DTYPE_CODES, torch.int8: 3, torch.bool: 4}
 
@@ -34,6 +36,33 @@ def view(tensor: Tensor | None) -> bytes:
 
 def dense_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def _is_aligned(tensor: Tensor, unit: int) -> bool:
+    return tensor.is_contiguous() and tensor.data_ptr() % unit == 0
+
+
+def aligned(tensor: Tensor, unit: int) -> Tensor:
+    """Contiguous, at a multiple of so many bytes. A copy only if it must be."""
+    is_fit = _is_aligned(tensor, unit)
+    return tensor if is_fit else tensor.clone(memory_format=torch.contiguous_format)
+
+
+@contextmanager
+def writing(out: Tensor, unit: int, source: Tensor | None = None) -> Iterator[Tensor]:
+    """Gives aligned memory, apart from the source's, whose values end up in `out`."""
+    check_writable("the output", out)
+    shared = source is not None and source.untyped_storage() is out.untyped_storage()
+    if _is_aligned(out, unit) and not shared:
+        yield out.data
+    else:
+        yield (dense := out.new_empty(out.shape))
+        out.data.copy_(dense)
+
+
+def seed(is_stochastic: bool) -> int:
+    """From torch's CPU generator, which no GPU has to be waited for to read."""
+    return int(torch.randint(2**32, (), device="cpu")) if is_stochastic else -1
 
 
 def call(function: str, arguments: bytes, device: torch.device) -> None:

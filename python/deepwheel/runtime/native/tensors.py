@@ -30,8 +30,7 @@ def is_plain(tensor: Tensor) -> bool:
     return is_dense and not tensor.is_nested and tensor.data_ptr() != 0
 
 
-def check_dense(name: str, tensor: object, also: torch.dtype | None = None) -> None:
-    """Raises, naming the argument, unless this is a float tensor with memory of its own."""
+def _with_memory(name: str, tensor: object) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if not owns_its_values(type(tensor)):
@@ -44,10 +43,22 @@ def check_dense(name: str, tensor: object, also: torch.dtype | None = None) -> N
         raise TypeError(f"{name} is not dense: its layout is {layout}. Make it a dense tensor.")
     if tensor.is_meta:
         raise DeviceError(f"{name} is on the meta device, and has no values. Load them first.")
-    if tensor.dtype not in DTYPE_CODES and tensor.dtype != also:
-        raise TypeError(f"{name} is {tensor.dtype}. Convert it to float32, float16 or bfloat16.")
     if is_freed(tensor):
         raise ValueError(f"{name} has had its storage freed. Gather or allocate it first.")
+    return tensor
+
+
+def check_dense(name: str, tensor: object, also: torch.dtype | None = None) -> None:
+    """Raises, naming the argument, unless this is a float tensor with memory of its own."""
+    dtype = _with_memory(name, tensor).dtype
+    if dtype not in DTYPE_CODES and dtype != also:
+        raise TypeError(f"{name} is {dtype}. Convert it to float32, float16 or bfloat16.")
+
+
+def check_typed(name: str, tensor: object, *dtypes: torch.dtype) -> None:
+    """As check_dense, for other types."""
+    if (dtype := _with_memory(name, tensor).dtype) not in dtypes:
+        raise TypeError(f"{name} is {dtype}, but must be {' or '.join(map(str, dtypes))}.")
 
 
 def check_beside(name: str, tensor: Tensor, first: Tensor, also: torch.dtype | None = None) -> None:

@@ -12,15 +12,20 @@ _BUILDERS = {
     "cpu_adagrad": "CPUAdagradBuilder",
     "cpu_adam": "CPUAdamBuilder",
     "cpu_lion": "CPULionBuilder",
+    "fp_quantizer": "FPQuantizerBuilder",
     "fused_adam": "FusedAdamBuilder",
     "fused_lamb": "FusedLambBuilder",
     "fused_lion": "FusedLionBuilder",
+    "quantizer": "QuantizerBuilder",
     "transformer_inference": "InferenceBuilder",
 }
 
 # The build writes the manifest. DS_BUILD_<OP>=0 puts an op on this list.
 _LEFT_OUT = json.loads((Path(__file__).parent.parent / "manifest.json").read_bytes())["left_out"]
 SUPPLIED = {name: builder for name, builder in _BUILDERS.items() if name not in _LEFT_OUT}
+
+# The hook clears this in the DeepSpeed releases whose lowest exponent is one like any other.
+minifloats_have_zero = True
 
 
 def load(name: str) -> ModuleType:

@@ -1,0 +1,24 @@
+"""The fixes to deepspeed.linear and FP_Quantize."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+
+from ... import ops
+
+OP = "fp_quantizer"
+
+
+def where_ours(fix: Callable[[ModuleType], None]) -> Callable[[ModuleType], None]:
+    """Gaudi has an op of its own, with another format, and a build may have left ours out."""
+
+    @functools.wraps(fix)
+    def apply(module: ModuleType) -> None:
+        from deepspeed.accelerator import get_accelerator
+
+        if OP in ops.SUPPLIED and get_accelerator().device_name() != "hpu":
+            fix(module)
+
+    return apply

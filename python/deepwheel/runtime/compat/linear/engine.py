@@ -1,0 +1,98 @@
+"""What the engine does with base weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+from deepspeed.accelerator import get_accelerator
+from deepspeed.linear.optimized_linear import LoRAOptimizedLinear
+from deepspeed.linear.quantization import QuantizedLinear
+
+from ..patching import Function, wrap
+from . import where_ours
+from .weights import Layout
+
+
+def _lora_layers(model: Any) -> list[Any]:
+    found = (each for each in model.modules() if isinstance(each, LoRAOptimizedLinear))
+    return [layer for layer in found if not layer.disabled]
+
+
+@where_ours
+def offload_any_base(module: ModuleType) -> None:
+    """Offload fails on a plain base, follows the move to the GPU, and is undone by the next."""
+
+    @wrap(module.DeepSpeedEngine, "_optimized_linear_offload_setup")
+    def _(original: Function, engine: Any) -> None:
+        weights = (layer.weight for layer in _lora_layers(engine.module))
+        lacking = [weight for weight in weights if not hasattr(weight, "offload")]
+        for weight in lacking:
+            weight.offload = lambda weight=weight: setattr(weight, "data", weight.data.cpu())
+        try:
+            original(engine)
+        finally:
+            for weight in lacking:
+                vars(weight).pop("offload", None)
+
+    @wrap(module.DeepSpeedEngine, "_configure_distributed_model")
+    def _(original: Function, engine: Any, model: Any) -> None:
+        if layers := [layer for layer in _lora_layers(model) if layer._initialized]:
+            for layer in layers:
+                layer.weight.ds_optim_param = True  # A copy of a plain Parameter has lost it.
+            engine._set_client_model(model)
+            engine._optimized_linear_offload_setup()
+        original(engine, model)
+
+    @wrap(LoRAOptimizedLinear, "_apply")
+    def _(original: Function, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        if not getattr(weight := layer.weight, "ds_offload", False):
+            return original(layer, *args, **kwargs)
+        layer._parameters["weight"] = None
+        try:
+            return original(layer, *args, **kwargs)
+        finally:
+            layer._parameters["weight"] = weight
+
+
+@contextmanager
+def _made_whole(layers: list[Any], is_writer: bool) -> Iterator[None]:
+    """Only the rank that writes keeps the whole weights, and in the host's memory."""
+    shards = [layer.weight.data for layer in layers]
+    device = get_accelerator().current_device_name()
+    try:
+        for layer, shard in zip(layers, shards):
+            whole = Layout.of(layer).joined(shard.to(device))
+            if is_writer:
+                layer.weight.data, layer.is_gathered = whole.cpu(), True
+        yield
+    finally:
+        for layer, shard in zip(layers, shards):
+            layer.weight.data, layer.is_gathered = shard, False
+
+
+@where_ours
+def save_every_shard(module: ModuleType) -> None:
+    """A checkpoint holds only the first rank's shard of each base weight."""
+
+    @wrap(module.DeepSpeedEngine, "save_checkpoint")
+    def _(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
+        is_left_out = kwargs.get("exclude_frozen_parameters", len(args) > 4 and args[4])
+        layers = [layer for layer in _lora_layers(engine.module) if layer.zero_shards > 1]
+        with _made_whole([] if is_left_out else layers, engine.save_non_zero_checkpoint):
+            return original(engine, *args, **kwargs)
+
+    @wrap(module.DeepSpeedEngine, "load_module_state_dict")
+    def _(original: Function, engine: Any, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
+        # These are copied in raw, over what the layers have just made of the same tensors.
+        if fragments := checkpoint.get(module.FROZEN_PARAM_FRAGMENTS):
+            loaded = {
+                f"{name}.weight".lstrip("."): layer.weight
+                for name, layer in engine.module.named_modules()
+                if isinstance(layer, (LoRAOptimizedLinear, QuantizedLinear))
+                and not hasattr(layer.weight, "ds_id")
+            }
+            checkpoint = {**checkpoint, module.FROZEN_PARAM_FRAGMENTS: {**fragments, **loaded}}
+        return original(engine, checkpoint, *args, **kwargs)

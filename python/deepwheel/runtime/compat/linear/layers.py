@@ -1,0 +1,137 @@
+"""Building and running QuantizedLinear and LoRAOptimizedLinear."""
+
+from __future__ import annotations
+
+import math
+from types import ModuleType
+from typing import Any
+
+import torch
+from deepspeed import comm
+from deepspeed.accelerator import get_accelerator
+from torch import Tensor, nn
+
+from ...quantized.product import product
+from ..patching import Function, replace, wrap
+from . import where_ours
+from .weights import Layout, is_packed, whole_weight
+
+
+def _base_product(layer: Any, x: Tensor) -> Tensor:
+    weight, bias = layer.weight, layer.bias if isinstance(layer.bias, Tensor) else None
+    if weight.dim() == 2 and not is_packed(weight) and not getattr(weight, "ds_offload", False):
+        return nn.functional.linear(x, weight, bias)
+    device = x.device  # Backward has no need of x itself.
+    y = product(x, lambda: whole_weight(layer, device))
+    return y if bias is None else y + bias.to(y.dtype)
+
+
+@where_ours
+def multiply_packed(module: ModuleType) -> None:
+    """QuantizedLinear takes only bfloat16, dequantizes all of its weight, and keeps that copy."""
+    kind = module.QuantizedLinear
+
+    def initialize(
+        layer: Any,
+        input_dim: int,
+        output_dim: int,
+        bias: bool = False,
+        quantization_config: Any = None,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> None:
+        super(kind, layer).__init__(input_dim, output_dim, bias=bias, dtype=dtype)
+        layer.weight = module.QuantizedParameter(layer.weight.data, False, quantization_config)
+        layer.quantization_config, layer.dtype = layer.weight.quantization_config, dtype
+
+    def forward(layer: Any, input: Tensor) -> Tensor:
+        return _base_product(layer, input)
+
+    replace(kind, __init__=initialize, forward=forward)
+
+
+@where_ours
+def accept_any_layer(module: ModuleType) -> None:
+    """LoRA layers refuse a bias, quantize only bfloat16, and cut off sizes that shard unevenly."""
+    kind = module.LoRAOptimizedLinear
+
+    def initialize(
+        layer: Any,
+        input_dim: int,
+        output_dim: int,
+        bias: bool = False,
+        lora_config: Any = None,
+        quantization_config: Any = None,
+        device: Any = None,
+        dtype: torch.dtype = torch.bfloat16,
+        linear_cls: type = module.nn.Linear,
+    ) -> None:
+        if lora_config is None:
+            raise ValueError("LoRAOptimizedLinear needs a lora_config.")
+        shards = lora_config.base_weight_sharding
+        if shards != 1 and not (comm.is_initialized() and shards == comm.get_world_size()):
+            raise ValueError(
+                f"base_weight_sharding is {shards}, but must be 1 or the number of ranks. To "
+                "shard, call deepspeed.init_distributed() first."
+            )
+        super(kind, layer).__init__()
+        vars(layer).update(
+            input_dim=input_dim,
+            output_dim=output_dim,
+            lora_config=lora_config,
+            quantization_config=quantization_config,
+            device=get_accelerator().current_device_name() if device is None else device,
+            dtype=dtype,
+            linear_cls=linear_cls,
+            zero_shards=shards,
+            sharded_weight_size=input_dim // shards,
+            disabled=False,
+            _initialized=False,
+        )
+
+        def drawn(shape: tuple[int, ...], bound: float) -> Tensor:
+            return torch.empty(shape, dtype=dtype, device=device).uniform_(-bound, bound)
+
+        layout = Layout((output_dim, input_dim), dtype, quantization_config, shards)
+        xavier = math.sqrt(6 / (output_dim + input_dim // shards))
+        layer.weight = layout.parameter(drawn(layout.local_shape, xavier))
+        layer.bias = bool(bias) and nn.Parameter(drawn((output_dim,), input_dim**-0.5), False)
+        if not lora_config.delay_lora_init:
+            layer.init_lora()
+
+    replace(kind, __init__=initialize)
+
+    @wrap(kind, "init_lora")
+    def _(original: Function, layer: Any) -> None:
+        if "bias" in vars(layer):
+            return original(layer)  # type: ignore[no-any-return]
+        vars(layer)["bias"] = False  # hides the parameter, since the adapters take this setting
+        try:
+            original(layer)
+        finally:
+            del vars(layer)["bias"]
+
+    @wrap(module.OptimizedLinear, "__new__")
+    def _(original: Function, *args: Any, **kwargs: Any) -> Any:
+        layer = original(*args, **kwargs)
+        device = kwargs.get("device", args[6] if len(args) > 6 else None)
+        return layer if device is None else layer.to(device)
+
+
+@where_ours
+def gather_packed(module: ModuleType) -> None:
+    """LoRA layers gather and keep their base dequantized, and offload it only if it is sharded."""
+
+    def forward(layer: Any, input_tensor: Tensor) -> Tensor:
+        if layer.disabled:
+            return _base_product(layer, input_tensor)
+        if not layer._initialized:
+            raise AssertionError("Call deepspeed.linear.init_lora(model) before running the model.")
+        correction = layer.lora_weight_2(layer.lora_weight_1(input_tensor))
+        base = _base_product(layer, input_tensor)
+        return torch.add(base, correction, alpha=layer.lora_scaling_factor)
+
+    def full_weight(layer: Any) -> Tensor:
+        whole = whole_weight(layer, torch.device(get_accelerator().current_device_name()))
+        return whole if isinstance(whole, Tensor) else whole.dequantized(layer.dtype)
+
+    replace(module.LoRAOptimizedLinear, forward=forward, full_weight=full_weight)

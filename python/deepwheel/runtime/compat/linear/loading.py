@@ -1,0 +1,142 @@
+"""State dicts. Their tensors are DeepSpeed's; a note in their metadata says how to read them."""
+
+from __future__ import annotations
+
+import math
+from types import ModuleType
+from typing import Any
+
+import torch
+from deepspeed import comm
+from torch import Tensor, nn
+
+from ...quantized import codec, portable
+from ..patching import Function, replace, wrap
+from . import where_ours
+from .weights import Layout, has_other_quantizer, is_packed, set_weight
+
+NOTE = "deepwheel_weight"
+
+
+def _note(layer: Any) -> dict[str, Any]:
+    layout = Layout.of(layer)
+    note: dict[str, Any] = {"shape": list(layout.shape)}
+    if layout.shards > 1 and not getattr(layer, "is_gathered", False):
+        note["shard"] = [comm.get_rank(), layout.shards]
+    if layout.config and not has_other_quantizer(layer.weight):
+        note.update(layout.format(layer.weight)._asdict())
+    return note
+
+
+def _check_packed(saved: Tensor, note: dict[str, Any], layout: Layout, own: dict[str, Any]) -> None:
+    if layout.config is None:
+        raise ValueError("It is quantized, and the layer is not. Give it a QuantizationConfig.")
+    for name in ("shape", "exponent_bits", "mantissa_bits", "group_size"):
+        if note.get(name, own[name]) != own[name]:
+            raise ValueError(
+                f"It was saved with {name} {note[name]}, but the layer has {own[name]}. Build the "
+                "layer with the settings that it was saved with."
+            )
+    scales = portable.scales_of(codec.as_packed("it", saved, layout.format()))
+    if not saved.is_meta and bool(((scales < 0) | scales.isinf()).any()):
+        raise ValueError(
+            "Some of its scales are negative or infinite. It is damaged, or was quantized with "
+            "other settings."
+        )
+
+
+def _share_in(saved: Tensor, note: dict[str, Any], layer: Any) -> Tensor:
+    """This rank's part, if the tensor is the whole weight or is that very part."""
+    layout, own = Layout.of(layer), _note(layer)
+    whole: tuple[int, ...] = layout.shape
+    local = layout.local_shape
+    if is_packed(saved):
+        _check_packed(saved, note, layout, own)
+        whole, local = (
+            codec.shape_for(math.prod(each), layout.format()) for each in (whole, local)
+        )
+    elif not saved.is_floating_point():
+        raise ValueError(f"It is {saved.dtype}, but must hold floats or packed uint8.")
+
+    is_noted_whole = "shard" not in note
+    if saved.shape == local and not is_noted_whole and note["shard"] == own.get("shard"):
+        return saved
+    is_flat = saved.shape == (layout.size,) and not is_packed(saved)
+    if is_noted_whole and (saved.shape == whole or is_flat):
+        return layout.share_of(saved.reshape(whole))
+    if not is_noted_whole or (layout.shards > 1 and saved.shape == local):
+        raise ValueError(
+            "It is one rank's shard, and not known to be this one's. Load a whole weight, such as "
+            "engine.save_checkpoint() writes, or the state_dict() that this rank saved."
+        )
+    raise ValueError(f"It has shape {tuple(saved.shape)}, but the layer needs {whole}.")
+
+
+def _load_weight(layer: Any, saved: Tensor, metadata: dict[str, Any]) -> None:
+    note, old = metadata.get(NOTE, {}), layer.weight
+    share = _share_in(saved.detach(), note, layer)
+    is_assigned = metadata.get("assign_to_params_buffers") or old.is_meta
+    is_offloaded = getattr(old, "ds_offload", False)
+    share = share if is_assigned and not is_offloaded else share.to(old.device)
+    if share.dtype == torch.float64:
+        share = share.float()
+    layout = Layout.of(layer)
+    if not is_assigned and layout.config is None:
+        layout = layout._replace(dtype=old.dtype)
+    new: Any = layout.parameter(share, note.get("has_zero"))
+    if not is_assigned and (type(old), old.dtype, old.shape) == (type(new), new.dtype, new.shape):
+        old.data.copy_(new)  # The engine knows the parameter by its identity.
+        if is_packed(new):
+            old.quantizer.has_zero = new.quantizer.has_zero
+    else:
+        if not is_assigned and new.data_ptr() == saved.data_ptr():
+            new.data = new.data.clone()
+        set_weight(layer, new)
+
+
+def _load(
+    layer: Any, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+) -> None:
+    key, layout = f"{prefix}weight", Layout.of(layer)
+    saved = state_dict.get(key)
+    is_plain = (layout.config is None and layout.shards == 1) or has_other_quantizer(layer.weight)
+    if isinstance(saved, Tensor) and not is_plain:
+        try:
+            _load_weight(layer, saved, metadata)
+        except ValueError as error:
+            *_, errors = rest
+            errors.append(f"Cannot load {key}. {error}")
+        state_dict = {**state_dict, key: layer.weight}  # leaves torch nothing to do for it
+    nn.Module._load_from_state_dict(layer, state_dict, prefix, metadata, *rest)
+
+
+def _write_notes(kind: type) -> None:
+    @wrap(kind, "_save_to_state_dict")
+    def _(original: Function, layer: Any, destination: Any, prefix: str, keep_vars: bool) -> None:
+        original(layer, destination, prefix, keep_vars)
+        if hasattr(destination, "_metadata"):
+            destination._metadata.setdefault(prefix[:-1], {})[NOTE] = _note(layer)
+
+
+def is_target(name: str, lora_config: Any) -> bool:
+    targets = lora_config.target_mods
+    return any(each in f"{name}." for each in ([targets] if isinstance(targets, str) else targets))
+
+
+@where_ours
+def load_any_weight(module: ModuleType) -> None:
+    """Floats do not load into a quantized layer, and loading turns trained LoRA layers off."""
+
+    def load_lora(layer: Any, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        saved = state_dict.get(f"{prefix}weight")
+        is_undecided = not layer._initialized and not layer.disabled
+        is_plain = isinstance(saved, Tensor) and not is_packed(saved)
+        if is_undecided and is_plain and not is_target(prefix[:-1], layer.lora_config):
+            with torch.device(layer.weight.device):
+                layer.disable()
+        _load(layer, state_dict, prefix, *rest)
+
+    replace(module.QuantizedLinear, _load_from_state_dict=_load)
+    replace(module.LoRAOptimizedLinear, _load_from_state_dict=load_lora)
+    _write_notes(module.QuantizedLinear)
+    _write_notes(module.LoRAOptimizedLinear)

@@ -1,0 +1,133 @@
+"""How a layer of deepspeed.linear holds its base weight: quantized, sharded, offloaded or plain."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from deepspeed import comm
+from deepspeed.linear.quantization import QuantizedParameter
+from deepspeed.ops.fp_quantizer import FP_Quantize
+from torch import Tensor
+from torch.nn import Parameter
+
+from ...native.minifloats import Format
+from ...quantized import codec
+from ...quantized.product import PackedMatrix
+from .fp_quantize import format_of
+
+# The engine reads these. The first keeps it from broadcasting one rank's shard to all.
+_MARKS = ("ds_optim_param", "ds_offload")
+
+
+def is_packed(weight: Tensor) -> bool:
+    return weight.dtype == torch.uint8
+
+
+def has_other_quantizer(weight: Tensor) -> bool:
+    """The application's own, whose bytes only it can read."""
+    return hasattr(weight, "quantizer") and type(weight.quantizer) is not FP_Quantize
+
+
+def padded(values: Tensor, size: int) -> Tensor:
+    """Flat, with zeros up to that size."""
+    missing = size - values.numel()
+    return torch.nn.functional.pad(values.flatten(), (0, missing)) if missing else values.flatten()
+
+
+def gathered(shard: Tensor, shards: int) -> Tensor:
+    """Along the first dimension. Every rank must call it."""
+    whole = shard.new_empty((shards * len(shard), *shard.shape[1:]))
+    as_bytes = (each.contiguous().view(-1).view(torch.uint8) for each in (whole, shard))
+    comm.all_gather_into_tensor(*as_bytes)
+    return whole
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, int]
+    dtype: torch.dtype
+    config: Any = None  # a QuantizationConfig
+    shards: int = 1
+
+    @classmethod
+    def of(cls, layer: Any) -> Layout:
+        weight = layer.weight
+        config = getattr(weight, "quantization_config", None) or layer.quantization_config
+        if not hasattr(layer, "lora_config"):
+            shape = getattr(getattr(weight, "quantizer", None), "orig_shape", ())
+            shape = shape if len(shape) == 2 else (layer.out_features, layer.in_features)
+            return cls(tuple(shape), layer.dtype, config)
+        shape = layer.output_dim, layer.input_dim
+        if layer.disabled:
+            return cls(shape, layer.dtype)
+        return cls(shape, layer.dtype, config, layer.zero_shards)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        """Shards are whole groups, so that end to end they are the whole weight's bytes."""
+        if self.shards == 1:
+            return self.shape
+        unit = self.config.group_size if self.config else 1
+        return (-(-self.size // (self.shards * unit)) * unit,)
+
+    def format(self, weight: Any = None) -> Format:
+        bits, mantissa_bits = self.config.q_bits, self.config.mantissa_bits
+        if hasattr(weight, "quantizer"):
+            return format_of(weight.quantizer, bits, mantissa_bits)
+        return codec.format_for(bits, mantissa_bits, self.config.group_size, None)
+
+    def share_of(self, whole: Tensor) -> Tensor:
+        """This rank's part of all the values, or of all the packed groups."""
+        if self.shards == 1:
+            return whole
+        [count] = self.local_shape
+        rows = whole if is_packed(whole) else whole.flatten()
+        count //= self.config.group_size if is_packed(whole) else 1
+        mine = rows[comm.get_rank() * count :][:count]
+        return torch.cat([mine, mine.new_zeros((count - len(mine), *mine.shape[1:]))])
+
+    def joined(self, shard: Tensor) -> Tensor:
+        """The reverse of share_of(). Every rank must call it."""
+        if self.shards == 1:
+            return shard
+        whole = gathered(shard, self.shards)
+        if is_packed(whole):
+            return whole[: codec.shape_for(self.size, self.format())[0]]
+        return whole[: self.size].view(self.shape)
+
+    def parameter(self, share: Tensor, has_zero: bool | None = None) -> Parameter:
+        """From this rank's values, or from its packed groups."""
+        if self.config is None:
+            return Parameter(share.to(self.dtype), requires_grad=False)
+        weight: Any = QuantizedParameter(share, quantization_config=self.config)
+        if is_packed(share):
+            weight.quantizer.has_zero = has_zero
+        if is_packed(weight):
+            weight.quantizer.orig_shape = torch.Size(self.local_shape)
+            weight.quantizer.orig_dtype = self.dtype
+        return weight  # type: ignore[no-any-return]
+
+
+def set_weight(layer: Any, weight: Parameter) -> None:
+    vars(weight).update(
+        {name: vars(layer.weight)[name] for name in _MARKS & vars(layer.weight).keys()}
+    )
+    layer.weight = weight
+
+
+def whole_weight(layer: Any, device: torch.device) -> PackedMatrix | Tensor:
+    """As it is stored, but gathered, and on that device if it was offloaded."""
+    weight, layout = layer.weight, Layout.of(layer)
+    data = weight.dequantized() if has_other_quantizer(weight) else weight.data
+    if getattr(weight, "ds_offload", False):
+        data = data.to(device)
+    data = layout.joined(data)
+    if not is_packed(data):
+        return data
+    packed = codec.as_packed("the weight", data, layout.format(weight), layout.size)
+    return PackedMatrix(packed, *layout.shape)

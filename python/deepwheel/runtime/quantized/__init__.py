@@ -1,0 +1,1 @@
+"""Weights that are stored as minifloats, on any device. Imports nothing of DeepSpeed's."""

@@ -1,0 +1,121 @@
+"""Products with frozen weights. Backward fetches them again, so that it keeps no copy."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple, Union
+
+import torch
+from torch import Tensor
+
+from ..native import executor, minifloats
+from ..native.minifloats import QUAD, Packed
+from ..native.tensors import check_dense
+from . import codec
+
+# Up to so many rows, reading the packed bytes beats dequantizing them for torch.
+FEW_ROWS = {"cpu": 48, "cuda": 16}
+TILE_VALUES = {"cpu": 1 << 22, "other": 1 << 25}
+
+
+class PackedMatrix(NamedTuple):
+    packed: Packed
+    height: int
+    width: int
+
+    def dequantized(self, dtype: torch.dtype) -> Tensor:
+        values = codec.dequantized(self.packed, dtype)
+        return values[: self.height * self.width].view(self.height, self.width)
+
+
+Fetch = Callable[[], Union[PackedMatrix, Tensor]]
+
+
+@functools.cache
+def _cpu_has_bfloat16() -> bool:
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+
+
+def _working_dtype(x: Tensor) -> torch.dtype:
+    """Most processors multiply float32 faster than the half types."""
+    is_native = not x.is_cpu or (x.dtype == torch.bfloat16 and _cpu_has_bfloat16())
+    return x.dtype if is_native else torch.float32
+
+
+def _by_tiles(x: Tensor, matrix: PackedMatrix, is_transposed: bool) -> Tensor:
+    packed, height, width = matrix
+    group_size = packed.format.group_size
+    period = group_size // math.gcd(group_size, width)  # rows, until one starts with a group
+    step = period * max(1, TILE_VALUES["cpu" if x.is_cpu else "other"] // (period * width))
+    work = x.to(_working_dtype(x))
+    if is_transposed and step < height:
+        out = work.new_zeros((len(x), width), dtype=torch.float32)
+    else:
+        out = x.new_zeros((len(x), width)) if is_transposed else x.new_empty((len(x), height))
+    memory = work.new_empty(min(step * width, packed.size))
+    for first in range(0, height, step):
+        rows = min(step, height - first)
+        groups = packed.groups(first * width // group_size, (first + step) * width // group_size)
+        codec.dequantize(groups, memory[: groups.size])
+        tile = memory[: rows * width].view(rows, width)
+        if not is_transposed:
+            out[:, first : first + rows] = work @ tile.t()
+        elif out.dtype == work.dtype:
+            out.addmm_(work[:, first : first + rows], tile)
+        else:
+            out += work[:, first : first + rows] @ tile
+    return out.to(x.dtype)
+
+
+def _is_autocasting(device: torch.device) -> bool:
+    return torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type)
+
+
+def _multiply(x: Tensor, matrix: PackedMatrix | Tensor, is_transposed: bool) -> Tensor:
+    if isinstance(matrix, Tensor):
+        return x @ (matrix if is_transposed else matrix.t()).to(x.dtype)
+    packed, height, width = matrix
+    inputs, outputs = (height, width) if is_transposed else (width, height)
+    check_dense("the input", x)
+    if x.device != packed.codes.device or x.shape[-1:] != (inputs,):
+        raise ValueError(
+            f"The input has shape {tuple(x.shape)} and is on {x.device}, but the weight takes "
+            f"rows of {inputs} values and is on {packed.codes.device}. Make the two agree."
+        )
+    if not x.numel() or not outputs:
+        return x.new_zeros((*x.shape[:-1], outputs))
+    rows = x.reshape(-1, inputs)
+    is_ours = executor.is_supported(x.device) and len(rows) <= FEW_ROWS[x.device.type]
+    if is_ours and width % QUAD == 0:
+        out = minifloats.multiply(codec.in_quads(rows), packed, outputs, is_transposed)
+    else:
+        is_cast = _is_autocasting(x.device)
+        with torch.autocast(x.device.type, enabled=False) if is_cast else nullcontext():
+            out = _by_tiles(rows, matrix, is_transposed)
+    return out.view(*x.shape[:-1], outputs)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, fetch: Fetch, is_transposed: bool) -> Tensor:
+        context.fetch, context.is_transposed = fetch, is_transposed
+        return _multiply(
+            x, fetch(), is_transposed
+        ).detach()  # A view could not be changed in place.
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return product(gradient, context.fetch, not context.is_transposed), None, None
+
+
+def product(x: Tensor, fetch: Fetch, is_transposed: bool = False) -> Tensor:
+    """As F.linear(x, fetch()), or x @ fetch() if transposed."""
+    if _is_autocasting(x.device):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    if x.requires_grad and torch.is_grad_enabled():
+        result: Tensor = _Product.apply(x, fetch, is_transposed)  # type: ignore[no-untyped-call]
+        return result
+    return _multiply(x, fetch(), is_transposed)

@@ -1,0 +1,143 @@
+// One row meets the weights as they are decoded. For more, four rows of weights at a time are
+// decoded into a tile that stays in the first cache.
+#include "cpu/kernels/dots.h"
+#include "cpu/kernels/minifloats.h"
+#include "cpu/kernels/quantizers.h"
+
+namespace dw::cpu {
+namespace {
+
+constexpr int64_t kTileRows = kBlockVectors;
+constexpr int64_t kTileWidth = 1024;
+
+// NOLINTBEGIN(cppcoreguidelines-pro-type-member-init): only what was written is read.
+struct Tile {
+  alignas(64) std::array<float, (kTileRows * kTileWidth) + kLanes> values;
+
+  // Rows that are missing become zeros, as does one vector after the last.
+  void fill(const Packed& weights, int64_t first, int64_t stride, int64_t rows, int64_t width) {
+    for (int64_t row = 0; row < rows; ++row) {
+      unpack<Float32>(weights, first + (row * stride), width,
+                      reinterpret_cast<char*>(values.data() + (row * width)));
+    }
+    std::memset(values.data() + (rows * width), 0,
+                static_cast<size_t>(((kTileRows - rows) * width) + kLanes) * sizeof(float));
+  }
+};
+
+template <class Decoder>
+DW_INLINE float dot(const Decoder& decoder, const PackedProduct& job, const float* input,
+                    int64_t output) {
+  Floats total(0.0F);
+  const auto add_share = [&](int64_t offset, const char* codes, int64_t count, float scale) {
+    const auto* const from = reinterpret_cast<const char*>(input + offset);
+    Block sums = zero_block();
+    for_each_decoded(decoder, codes, count, [&](int64_t index, const Block& weights, auto span) {
+      const Block x = span.load(Float32{}, from, index);
+      sums = per_vector([&](size_t i) { return xsimd::fma(weights[i], x[i], sums[i]); });
+    });
+    const Floats sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    total = xsimd::fma(sum, Floats(scale * decoder.gain()), total);
+  };
+  for_each_share(job.weights, output * job.inputs, job.inputs, add_share);
+  return xsimd::reduce_add(total);
+}
+
+DW_FLATTEN void multiply_one(const PackedProduct job, const StagedRows& rows, int64_t first,
+                             int64_t last) {
+  const Values to = job.output.from(rows.first * job.outputs);
+  with_decoder(job.weights.format, [&](const auto decoder) {
+    for (int64_t output = first; output < last; ++output) {
+      to.set(output, dot(decoder, job, rows.data, output));
+    }
+  });
+}
+
+// The outputs are at most kTileRows.
+void multiply_several(const PackedProduct& job, const StagedRows& rows, int64_t first,
+                      int64_t count) {
+  Tile tile;
+  std::array<float, kProductRows * kTileRows> sums;
+  std::array<float, kProductRows * kTileRows> totals{};
+  for (int64_t column = 0; column < job.inputs; column += kTileWidth) {
+    const int64_t width = lesser(kTileWidth, job.inputs - column);
+    tile.fill(job.weights, (first * job.inputs) + column, job.inputs, count, width);
+    dot_all<Float32>({{reinterpret_cast<const char*>(tile.values.data()), kTileRows, width},
+                      rows.data + column,
+                      rows.count,
+                      rows.stride,
+                      sums.data(),
+                      kTileRows});
+    for (size_t i = 0; i < static_cast<size_t>(rows.count * kTileRows); ++i) totals[i] += sums[i];
+  }
+  for (int64_t row = 0; row < rows.count; ++row) {
+    const float* const each = totals.data() + (row * kTileRows);
+    const Values to = job.output.from(((rows.first + row) * job.outputs) + first);
+    for (int64_t i = 0; i < count; ++i) to.set(i, each[i]);
+  }
+}
+
+constexpr int64_t kTransposedSums = kProductRows * 256;
+
+DW_INLINE int64_t transposed_width(const StagedRows& rows) {
+  return lesser(kTileWidth, kTransposedSums / rows.count / kBlockSize * kBlockSize);
+}
+
+// Rows of weights lie too far apart for the processor to foresee.
+DW_INLINE void prefetch_row(const Packed& weights, int64_t first, int64_t width) {
+  const char* const codes = weights.codes_at(weights.place_of(first));
+  for (int64_t byte = 0; byte < width * weights.format.bits() / 8; byte += 64) {
+    __builtin_prefetch(codes + byte, /*write=*/0, /*into L2=*/2);
+  }
+}
+
+void multiply_transposed(const PackedProduct& job, const StagedRows& rows, int64_t first,
+                         int64_t width) {
+  constexpr int64_t kRowsAhead = 8;
+  const int64_t stride = transposed_width(rows);
+  Tile tile;
+  alignas(64) std::array<float, kTransposedSums> sums{};
+  for (int64_t input = 0; input < job.inputs; input += kTileRows) {
+    const int64_t count = lesser(kTileRows, job.inputs - input);
+    for (int64_t ahead = input + kRowsAhead;
+         ahead < lesser(input + kRowsAhead + kTileRows, job.inputs); ++ahead) {
+      prefetch_row(job.weights, (ahead * job.outputs) + first, width);
+    }
+    tile.fill(job.weights, (input * job.outputs) + first, job.outputs, count, width);
+    for (int64_t row = 0; row < rows.count; ++row) {
+      const float* const inputs = rows.data + (row * rows.stride) + input;
+      const Block x = per_vector([&](size_t i) { return Floats(inputs[i]); });
+      float* const each = sums.data() + (row * stride);
+      for (int64_t column = 0; column < width; column += kLanes) {
+        Floats sum = Floats::load_unaligned(each + column);
+        const float* weights = tile.values.data() + column;
+        for (const Floats& factor : x) {
+          sum = xsimd::fma(Floats::load_unaligned(weights), factor, sum);
+          weights += width;
+        }
+        sum.store_unaligned(each + column);
+      }
+    }
+  }
+  for (int64_t row = 0; row < rows.count; ++row) {
+    const float* const each = sums.data() + (row * stride);
+    const Values to = job.output.from(((rows.first + row) * job.outputs) + first);
+    for (int64_t i = 0; i < width; ++i) to.set(i, each[i]);
+  }
+}
+// NOLINTEND(cppcoreguidelines-pro-type-member-init)
+
+}  // namespace
+
+template <>
+void multiply_packed<kThisIsa>(const PackedProduct& job, const StagedRows& rows, int64_t first,
+                               int64_t last) {
+  if (!job.is_transposed && rows.count == 1) return multiply_one(job, rows, first, last);
+  const int64_t step = job.is_transposed ? transposed_width(rows) : kTileRows;
+  for (; first < last; first += step) {
+    (job.is_transposed ? multiply_transposed : multiply_several)(job, rows, first,
+                                                                 lesser(step, last - first));
+  }
+}
+
+}  // namespace dw::cpu

@@ -1,0 +1,86 @@
+// Moving minifloats between their packed bytes and registers, four at a time.
+#pragma once
+
+#include "cuda/kernels/device.h"
+#include "cuda/kernels/quantizer_shapes.h"
+#include "math/fp_quantizer.h"
+
+namespace dw::cuda {
+
+using Quad = Array<float, kQuad>;
+
+// The bytes of 8-bit codes are aligned to 4, and those of the others only to 2 or 1.
+DW_INLINE uint64_t load_quad(const char* from, int32_t bits) {
+  const auto byte = [&](int index) { return uint64_t{fetch<Use::kAgain, uint8_t>(from, index)}; };
+  const auto half = [&](int index) { return uint64_t{fetch<Use::kAgain, uint16_t>(from, index)}; };
+  if (bits == 8) return fetch<Use::kAgain, uint32_t>(from, 0);
+  if (bits == 4) return half(0);
+  if (bits == 6) return byte(0) | (byte(1) << 8) | (byte(2) << 16);
+  return half(0) | (half(1) << 16) | (half(2) << 32);
+}
+
+template <class T>
+DW_INLINE void store_pieces(char* to, uint64_t packed, int count) {
+  DW_UNROLL
+  for (int i = 0; i < count; ++i) {
+    __stcs(reinterpret_cast<T*>(to) + i, static_cast<T>(packed >> (8 * int{sizeof(T)} * i)));
+  }
+}
+
+DW_INLINE void store_quad(char* to, uint64_t packed, int32_t bits) {
+  if (bits == 8) return store_pieces<uint32_t>(to, packed, 1);
+  if (bits == 4) return store_pieces<uint16_t>(to, packed, 1);
+  if (bits == 6) return store_pieces<uint8_t>(to, packed, 3);
+  store_pieces<uint16_t>(to, packed, 3);
+}
+
+// After 6-bit codes, a scale is aligned only to 2.
+DW_INLINE float load_scale(const Packed& packed, int64_t group) {
+  const char* const from = packed.scale_at(group);
+  const auto half = [&](int index) { return uint32_t{fetch<Use::kAgain, uint16_t>(from, index)}; };
+  return Lanes<float>::from_bits(packed.format.bits() == 6 ? half(0) | (half(1) << 16)
+                                                           : fetch<Use::kAgain, uint32_t>(from, 0));
+}
+
+// Loading and decoding are apart, so that a thread can start all its loads before it waits.
+struct LoadedQuad {
+  uint64_t codes;
+  float scale;
+
+  DW_INLINE static LoadedQuad from(const Packed& packed, Place place) {
+    return {load_quad(packed.codes_at(place), packed.format.bits()),
+            load_scale(packed, place.group)};
+  }
+
+  [[nodiscard]] DW_INLINE float factor(const Minifloat& format) const {
+    return format.is_e4m3() ? scale * format.e4m3_gain() : scale;
+  }
+
+  // The factor has yet to multiply them.
+  [[nodiscard]] DW_INLINE Quad values(const Minifloat& format) const {
+    Quad quad{};
+    const uint64_t apart = unpack_quad(codes, format.bits());
+    DW_UNROLL
+    for (int i = 0; i < kQuad; ++i) {
+      if (format.is_e4m3()) {
+        const uint32_t pair = (static_cast<uint32_t>(codes) >> (8 * (i % 2))) & 0x00ff00ffU;
+        const uint32_t halves = format.e4m3_as_float16(pair);
+        quad[i] = widen((halves >> (16 * (i / 2))) & 0xffffU, Dtype::kFloat16);
+      } else {
+        quad[i] = format.decode<float>(static_cast<uint32_t>(apart >> (16 * i)));
+      }
+    }
+    return quad;
+  }
+};
+
+// Calls run(packed, type). For the usual settings both are constants, so that loops do not branch.
+template <class Run>
+DW_INLINE void with_constants(Packed packed, Dtype type, const Run& run) {
+  if (!packed.format.is_e4m3() || type == Dtype::kFloat32) return run(packed, type);
+  packed.format = {4, 3, packed.format.has_zero};
+  if (type == Dtype::kBfloat16) return run(packed, Dtype::kBfloat16);
+  run(packed, Dtype::kFloat16);
+}
+
+}  // namespace dw::cuda

@@ -1,0 +1,206 @@
+// The quantizers against their definitions, in buffers that end where their values do.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "arrays.h"
+#include "harness.h"
+
+namespace test {
+namespace {
+
+struct Widths {
+  int64_t exponent, mantissa;
+};
+
+constexpr std::array<Widths, 5> kFormats{{{2, 1}, {3, 2}, {4, 3}, {5, 2}, {4, 7}}};
+
+size_t as_size(int64_t count) { return static_cast<size_t>(count); }
+
+Array random_array(int64_t type, int64_t size) {
+  std::mt19937 generator(static_cast<unsigned>(size));
+  Array array(static_cast<uint8_t>(type % 3), as_size(size));
+  for (size_t i = 0; i < array.size(); ++i) {
+    array.set(i, (static_cast<double>(generator()) / 0x1p31) - 1);
+  }
+  return array;
+}
+
+dw_values values_of(Array& array) { return {array.data(), array.type()}; }
+
+struct PackedArray {
+  PackedArray(Widths widths, bool has_zero, int64_t groups, int64_t group_size)
+      : bits(1 + widths.exponent + widths.mantissa),
+        stride((group_size * bits / 8) + 4),
+        bytes(as_size(groups * stride)),
+        packed{bytes.data(), bytes.data() + stride - 4, stride,          stride,          groups,
+               group_size,   widths.exponent,           widths.mantissa, has_zero ? 1 : 0} {}
+
+  [[nodiscard]] double scale_at(int64_t index) const {
+    float scale = 0;
+    std::memcpy(&scale, &bytes[as_size((index / packed.group_size * stride) + stride - 4)], 4);
+    return scale;
+  }
+
+  [[nodiscard]] double at(int64_t index) const {
+    const int64_t start =
+        (index / packed.group_size * stride * 8) + (index % packed.group_size * bits);
+    const auto field = [&](int64_t first, int64_t count) {
+      int value = 0;
+      for (int64_t bit = start + first + count - 1; bit >= start + first; --bit) {
+        value = (2 * value) + ((bytes[as_size(bit / 8)] >> (bit % 8)) & 1);
+      }
+      return value;
+    };
+    const int exponent = field(packed.mantissa_bits, packed.exponent_bits);
+    const double fraction = field(0, packed.mantissa_bits) / double(1 << packed.mantissa_bits);
+    const double size = packed.has_zero != 0 && exponent == 0 ? 2 * fraction : 1 + fraction;
+    return std::ldexp(size, exponent + 1 - (1 << (packed.exponent_bits - 1))) * scale_at(index) *
+           (field(bits - 1, 1) == 0 ? 1 : -1);
+  }
+
+  int64_t bits;
+  int64_t stride;
+  std::vector<uint8_t> bytes;
+  dw_packed packed;
+};
+
+Array fill(const PackedArray& array, int64_t type, int64_t seed, const dw_executor& executor) {
+  Array input = random_array(type, array.packed.groups * array.packed.group_size);
+  const dw_packing packing{values_of(input), array.packed, seed};
+  expect(dw_pack(&packing, &executor) == DW_OK, dw_last_error());
+  return input;
+}
+
+const Case kRoundTrips("minifloats round to a neighbour, and decode", [](const auto& executor) {
+  int64_t turn = 0;
+  for (const Widths widths : kFormats) {
+    for (const int64_t size : {8, 72, 512, 1000}) {
+      ++turn;
+      const PackedArray array(widths, turn % 8 < 4 || size == 512, 9, size);
+      const bool is_stochastic = size == 72;
+      const Array input = fill(array, turn, is_stochastic ? 7 : -1, executor);
+      Array output = random_array(turn + 1, 9 * size);
+      const dw_unpacking unpacking{array.packed, values_of(output), nullptr, 1, 9 * size};
+      expect(dw_unpack(&unpacking, &executor) == DW_OK, "success");
+      const double smallest_normal = std::ldexp(1.0, 2 - (1 << (widths.exponent - 1)));
+      for (int64_t i = 0; i < 9 * size; ++i) {
+        const double given = input.at(as_size(i));
+        const double step = std::abs(given) / double(1 << widths.mantissa);
+        const double allowed =
+            std::max(is_stochastic ? step : step / 2, smallest_normal / 2 * array.scale_at(i));
+        expect(std::abs(array.at(i) - given) <= allowed * 1.0001, "a neighbour");
+        expect(output.at(as_size(i)) == rounded(static_cast<float>(array.at(i)), output.type()),
+               "the code's value");
+      }
+    }
+  }
+});
+
+const Case kIndexes("an index out of range reads nothing", [](const auto& executor) {
+  const PackedArray array({4, 3}, true, 3, 16);
+  fill(array, DW_FLOAT32, -1, executor);
+  const std::array<int64_t, 4> indexes{3, 4, -1, INT64_MAX};
+  Array output(DW_FLOAT32, 48);
+  const dw_unpacking unpacking{array.packed, values_of(output), indexes.data(), 4, 12};
+  expect(dw_unpack(&unpacking, &executor) == DW_OK, "success");
+  for (int64_t i = 0; i < 48; ++i) {
+    const double found = output.at(as_size(i));
+    expect(i < 12 ? found == static_cast<float>(array.at(36 + i)) : std::isnan(found), "NaN");
+  }
+});
+
+void check_product(const PackedArray& weights, dw_packed_product call,
+                   const dw_executor& executor) {
+  Array input = random_array(call.rows, call.rows * call.inputs);
+  Array output = random_array(DW_FLOAT32, call.rows * call.outputs);
+  call.input = values_of(input);
+  call.output = values_of(output);
+  expect(dw_multiply_packed(&call, &executor) == DW_OK, "success");
+  for (int64_t i = 0; i < call.rows * call.outputs; ++i) {
+    const int64_t column = i % call.outputs;
+    double sum = 0;
+    for (int64_t k = 0; k < call.inputs; ++k) {
+      const int64_t at =
+          call.is_transposed != 0 ? (k * call.outputs) + column : (column * call.inputs) + k;
+      sum += input.at(as_size((i / call.outputs * call.inputs) + k)) * weights.at(at);
+    }
+    expect(std::abs(output.at(as_size(i)) - sum) < 1e-4, "the product");
+  }
+}
+
+const Case kProducts("products with packed weights", [](const auto& executor) {
+  struct Shape {
+    int64_t rows, height, width, group_size;
+  };
+  for (const Widths widths : kFormats) {
+    for (const Shape shape : {Shape{1, 6, 1100, 264}, {2, 10, 1028, 40}, {50, 2, 4, 8}}) {
+      const PackedArray weights(widths, shape.rows != 2,
+                                shape.height * shape.width / shape.group_size, shape.group_size);
+      fill(weights, DW_FLOAT32, -1, executor);
+      const auto [rows, height, width, group_size] = shape;
+      check_product(weights, {weights.packed, {}, {}, rows, width, height, 0}, executor);
+      check_product(weights, {weights.packed, {}, {}, rows, height, width, 1}, executor);
+    }
+  }
+});
+
+const Case kIntegers("integer codes, and the sum of their parts", [](const auto& executor) {
+  for (const int64_t size : {2, 64, 70, 602}) {
+    for (const int64_t bits : {4, 8}) {
+      const int64_t flags = size % 4 == 0 ? 0 : DW_ASYMMETRIC;
+      Array input = random_array(size, 4 * size);
+      std::vector<char> codes(as_size(4 * size * bits / 8));
+      std::vector<float> parameters(as_size(4 * (1 + flags)));
+      const dw_integers groups{codes.data(), parameters.data(), 4, size, bits, flags};
+      const dw_quantizing quantizing{values_of(input), groups, -1};
+      Array output(DW_FLOAT32, as_size(2 * size));
+      const dw_dequantizing dequantizing{groups, 2, values_of(output)};
+      expect(dw_quantize(&quantizing, &executor) == DW_OK, "success");
+      expect(dw_dequantize(&dequantizing, &executor) == DW_OK, "success");
+
+      const Array before = input;
+      const dw_quantizing in_place{values_of(input), {nullptr, nullptr, 4, size, bits, flags}, 3};
+      expect(dw_quantize(&in_place, &executor) == DW_OK && input != before, "a change");
+      const double step = 2.0 / double(1 << bits);
+      for (size_t i = 0; i < output.size(); ++i) {
+        const double sum = before.at(i) + before.at(i + output.size());
+        expect(std::abs(output.at(i) - sum) <= 2 * step, "the sum, within a step of each part");
+        expect(std::abs(input.at(i) - before.at(i)) <= step + spacing(1, input.type()), "a level");
+      }
+    }
+  }
+});
+
+const Case kRefusals("bad packed weights are refused", [](const auto& executor) {
+  struct Fault {
+    const char* message;
+    void (*make)(dw_packed_product& call);
+  };
+  for (const Fault& fault : {
+           Fault{"none of", [](auto& call) { call.weights.mantissa_bits = 4; }},
+           Fault{"multiple of 8", [](auto& call) { call.weights.group_size = 4; }},
+           Fault{"groups is", [](auto& call) { call.weights.groups = INT64_MAX; }},
+           Fault{"code_stride", [](auto& call) { call.weights.code_stride = 4; }},
+           Fault{"no memory", [](auto& call) { call.weights.scales = nullptr; }},
+           Fault{"aligned",
+                 [](auto& call) { call.input.data = static_cast<char*>(call.input.data) + 4; }},
+           Fault{"number of weights", [](auto& call) { ++call.outputs; }},
+           Fault{"multiple of 4", [](auto& call) { --call.inputs; }},
+       }) {
+    const PackedArray weights({4, 3}, true, 2, 8);
+    Array values(DW_FLOAT32, 8);
+    // NOLINTNEXTLINE(misc-const-correctness): a fault changes it
+    dw_packed_product call{weights.packed, values_of(values), values_of(values), 1, 8, 2, 0};
+    fault.make(call);
+    expect(dw_multiply_packed(&call, &executor) == DW_BAD_ARGUMENT, fault.message);
+    expect(std::string(dw_last_error()).find(fault.message) != std::string::npos, dw_last_error());
+  }
+});
+
+}  // namespace
+}  // namespace test
