@@ -54,16 +54,20 @@ def torch_dequantize(packed: tuple[Tensor, Tensor]) -> Tensor:
 
 
 def judge(
-    name: str, ours: Callable[[], object], peer: Callable[[], object], traffic: int, target: float
+    name: str,
+    ours: Callable[[], object],
+    peer: Callable[[], object],
+    moved: list[Tensor],
+    target: float,
 ) -> bool:
-    """`traffic` is the bytes that one call must move, and a target of 0 only reports."""
-    memory = torch.ones(traffic * COUNT // 4)
+    """`moved` is all that a turn must read or write. A target of 0 only reports."""
+    memory = torch.ones(sum(each.nbytes for each in moved) // 4)
     ours(), peer()
     times = race({"ours": ours, "torch": peer, "limit": memory.sum}, ROUNDS)
     ratio = speedup(times, "ours", "torch")
     bandwidth = memory.nbytes / median(times["limit"]) / 1e9
     print(
-        f"{name:16}{median(times['ours']) / COUNT * 1e3:7.2f} ms",
+        f"{name:16}{median(times['ours']) * 1e3:7.1f} ms",
         f"{ratio:.2f}x torch" + (f" (target {target})" if target else ""),
         f"{speedup(times, 'ours', 'limit'):.0%} of {bandwidth:.0f} GB/s",
         "met" if ratio >= target else "MISSED",
@@ -81,16 +85,19 @@ def convert(name: str, target: float) -> bool:
         turns = for_each(quantizer.quantize, weights), for_each(torch_quantize, weights)
     else:
         turns = for_each(quantizer.dequantize, ours), for_each(torch_dequantize, theirs)
-    return judge(name, *turns, weights[0].nbytes + ours[0].nbytes, target)
+    return judge(name, *turns, [*weights, *ours], target)
 
 
 @torch.no_grad()
 def linear(rows: int, target: float) -> bool:
-    weights, x = random_weights(COUNT, WIDTH, WIDTH), torch.randn(rows, WIDTH).bfloat16()
+    count = (
+        COUNT if rows < 100 else 2
+    )  # Many rows are bound by arithmetic, wherever the weights lie.
+    weights, x = random_weights(count, WIDTH, WIDTH), torch.randn(rows, WIDTH).bfloat16()
     layers, plain = [*map(quantized_layer, weights)], partial(torch.nn.functional.linear, x)
     require_close(layers[0](x), plain(weights[0]))
     turns = for_each(lambda layer: layer(x), layers), for_each(plain, weights)
-    return judge(f"fp8-linear-b{rows}", *turns, layers[0].weight.nbytes, target)
+    return judge(f"fp8-linear-b{rows}", *turns, [each.weight for each in layers], target)
 
 
 BENCHMARKS: dict[str, Callable[[], bool]] = {

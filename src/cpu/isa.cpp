@@ -33,9 +33,9 @@ int32_t usable_isas() {
   return known;
 }
 
-// AVX-512 runs only on request, until its tests have passed on hardware.
 Isa default_isa() {
   if (is_usable(DW_ISA_NEON)) return Isa::kNeon;
+  if (is_usable(DW_ISA_AVX512)) return Isa::kAvx512;
   return is_usable(DW_ISA_AVX2) ? Isa::kAvx2 : Isa::kSse2;
 }
 

@@ -19,6 +19,21 @@ void share(const Job& job, Kernel kernel, int64_t count, int64_t values_each,
                             [&](int64_t first, int64_t last) { kernel(job, first, last); });
 }
 
+bool has_short_cut(const PackedProduct& job) {
+  return !job.is_transposed && job.rows <= InterleavedRows::kMost && job.weights.format.is_e4m3() &&
+         job.inputs % InterleavedRows::kUnit == 0 &&
+         job.weights.group_size % InterleavedRows::kUnit == 0;
+}
+
+void take_short_cut(const PackedProduct& job, const StagedRows& staged,
+                    const dw_executor& executor) {
+  InterleavedRows rows{staged.data, staged.count, {}};
+  with_isa(executor, [](auto isa) { return &interleave<isa.value>; })(job, rows);
+  const auto kernel = with_isa(executor, [](auto isa) { return &multiply_e4m3<isa.value>; });
+  platform::parallel_ranges(executor, job.outputs, grain_for(job.inputs / 4),
+                            [&](int64_t first, int64_t last) { kernel(job, rows, first, last); });
+}
+
 }  // namespace
 
 void run(const Packing& job, const dw_executor& executor) {
@@ -38,6 +53,7 @@ void run(const PackedProduct& job, const dw_executor& executor) {
   // Transposed, a thread reads a piece of every row of weights, and short pieces come slowly.
   const int64_t grain = job.is_transposed ? 512 : divide_up(grain_for(job.inputs), 4) * 4;
   for_each_pass({job.input, job.rows, job.inputs, {}}, executor, [&](const StagedRows& rows) {
+    if (has_short_cut(job)) return take_short_cut(job, rows, executor);
     platform::parallel_ranges(executor, job.outputs, grain,
                               [&](int64_t first, int64_t last) { kernel(job, rows, first, last); });
   });

@@ -11,14 +11,13 @@ namespace {
 
 View rows_of(Values values, int64_t stride) { return {values, {0, 0, stride}, 1}; }
 
-void stage(const ProductInput& input, const StagedRows& rows, float* to,
-           const dw_executor& executor) {
+void stage(const ProductInput& input, const StagedRows& rows, const dw_executor& executor) {
   Rowwise rowwise{};
   rowwise.shape = {1, 1, rows.count};
   rowwise.width = input.width;
   rowwise.function = input.norm.function;
   rowwise.eps = input.norm.eps;
-  rowwise.output = rows_of({reinterpret_cast<char*>(to), Dtype::kFloat32}, rows.stride);
+  rowwise.output = rows_of({reinterpret_cast<char*>(rows.data), Dtype::kFloat32}, rows.stride);
   rowwise.add({rows_of(input.values.from(rows.first * input.width), input.width), 1, Role::kInput});
   if (input.norm.gain) rowwise.add({rows_of(input.norm.gain, 0), 1, Role::kGain});
   if (input.norm.shift) rowwise.add({rows_of(input.norm.shift, 0), 1, Role::kShift});
@@ -48,7 +47,7 @@ void for_each_pass(const ProductInput& input, const dw_executor& executor,
 
   for (int64_t first = 0; first < input.rows; first += per_pass) {
     const StagedRows rows{staged, stride, first, std::min(per_pass, input.rows - first)};
-    stage(input, rows, staged, executor);
+    stage(input, rows, executor);
     use(rows);
   }
 }

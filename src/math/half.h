@@ -18,12 +18,17 @@ DW_INLINE F widen_bfloat16(U code) {
   return Lanes<F>::from_bits(code << 16);
 }
 
+// May turn a NaN that has low bits into a number.
+template <class F, class U = typename Lanes<F>::Bits>
+DW_INLINE U round_bfloat16(F value) {
+  const U bits = Lanes<F>::bits(value);
+  return (bits + U(0x7fffU) + ((bits >> 16) & U(1U))) >> 16;
+}
+
 template <class F, class U = typename Lanes<F>::Bits>
 DW_INLINE U narrow_bfloat16(F value) {
-  const U bits = Lanes<F>::bits(value);
-  const U magnitude = bits & U(0x7fffffffU);
-  const U rounded = (bits + U(0x7fffU) + ((bits >> 16) & U(1U))) >> 16;
-  return Lanes<F>::below(U(0x7f800000U), magnitude, U(0x7fc0U), rounded);
+  const U magnitude = Lanes<F>::bits(value) & U(0x7fffffffU);
+  return Lanes<F>::below(U(0x7f800000U), magnitude, U(0x7fc0U), round_bfloat16(value));
 }
 
 template <class F, class U = typename Lanes<F>::Bits>

@@ -77,10 +77,11 @@ struct Minifloat {
   [[nodiscard]] DW_INLINE bool is_e4m3() const { return exponent_bits == 4 && mantissa_bits == 3; }
   [[nodiscard]] DW_INLINE float e4m3_gain() const { return has_zero ? 256.0F : 1.0F; }
 
-  // Each 16-bit half holds a code, and becomes a float16 that is its value divided by the gain.
+  // Each 16-bit half holds a code, with its sign extended by at least one bit. It becomes a float16
+  // that is its value divided by the gain.
   template <class U>
   [[nodiscard]] DW_INLINE U e4m3_as_float16(U pair) const {
-    return ((pair + (pair & U(0x00800080U))) << 7) + U(has_zero ? 0U : 0x20002000U);
+    return ((pair << 7) & U(0xbf80bf80U)) + U(has_zero ? 0U : 0x20002000U);
   }
 };
 

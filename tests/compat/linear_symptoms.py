@@ -98,6 +98,13 @@ def lora_offload():
         assert engine.module.to("meta")[0].weight.is_cpu
 
 
+def zero_dtype():
+    with tempfile.TemporaryDirectory() as folder:
+        join(Path(folder))
+        first, second = runs.train(runs.engine_for(runs.network(0)), 2)
+        assert second < first
+
+
 def lora_checkpoint():
     """On one rank it shows as a checkpoint of floats that a quantized model cannot take."""
     with tempfile.TemporaryDirectory() as folder:
@@ -117,5 +124,5 @@ def linear_init():
 CHECKS = (
     *(fp_no_zero, fp_quantize, fp_move, fp8_matmul, quantized_anywhere, quantized_copy),
     *(quantized_linear, quantized_load, lora_bias, lora_forward, lora_offload, lora_checkpoint),
-    linear_init,
+    *(zero_dtype, linear_init),
 )

@@ -138,7 +138,11 @@ const Case kProducts("products with packed weights", [](const auto& executor) {
     int64_t rows, height, width, group_size;
   };
   for (const Widths widths : kFormats) {
-    for (const Shape shape : {Shape{1, 6, 1100, 264}, {2, 10, 1028, 40}, {50, 2, 4, 8}}) {
+    for (const Shape shape : {Shape{1, 6, 1100, 264},
+                              {2, 10, 1028, 40},
+                              {50, 2, 4, 8},
+                              {3, 4, 192, 256},
+                              {2, 3, 64, 64}}) {
       const PackedArray weights(widths, shape.rows != 2,
                                 shape.height * shape.width / shape.group_size, shape.group_size);
       fill(weights, DW_FLOAT32, -1, executor);

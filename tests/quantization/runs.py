@@ -95,7 +95,7 @@ def follow_and_resume(folder, stage, **settings):
 
 def on_one_rank(folder, backend="gloo"):
     join(folder, backend=backend)
-    for stage in (0, 2, 3):
+    for stage in range(4):
         follow_and_resume(folder / str(stage), stage)
     for is_quantized in (False, True):
         settings = {"is_quantized": is_quantized, "offload_ratio": 0.5}
@@ -129,6 +129,10 @@ def on_one_of_two_ranks(folder, rank):
         for state in (states[1 - rank], dict(own)):
             with pytest.raises(RuntimeError, match="one rank's shard"):
                 model.load_state_dict(state)
+
+    follow_and_resume(folder / "zero3", 3)
+    with pytest.raises(ValueError, match="set base_weight_sharding=1"):
+        engine_for(network(0, shards=2), 3)
 
     logits = []
     for shards in (1, 2):

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from _deepwheel import ops
+from _deepwheel.native import library
 from _deepwheel.quantized import product
 from deepspeed.linear import LoRAConfig, OptimizedLinear, QuantizationConfig
 from deepspeed.ops.fp_quantizer import FP_Quantize, matmul_fp8
@@ -51,10 +52,25 @@ def test_many_rows_by_tiles(real_place, inputs, outputs, dtype, is_widened, monk
 
 
 def test_the_limit_of_few_rows_on_several_threads(real_place):
-    layer = OptimizedLinear(2100, 150, quantization_config=config(), dtype=torch.float32)
-    for rows in (1, 16, 31, 48, 49):
-        check_both_ways(layer, torch.randn(2100, rows).t())
-    assert layer(torch.empty(0, 2100)).shape == (0, 150)
+    layer = OptimizedLinear(2112, 150, quantization_config=config(), dtype=torch.float32)
+    for rows in (1, 5, 6, 7, 16, 31, 48, 49):
+        check_both_ways(layer, torch.randn(2112, rows).t())
+    assert layer(torch.empty(0, 2112)).shape == (0, 150)
+
+
+@pytest.mark.parametrize("has_zero", [True, False])
+@pytest.mark.parametrize("name", library.info().instruction_sets)
+def test_every_code_times_inputs_of_any_size(name, has_zero, monkeypatch):
+    monkeypatch.setattr(ops, "minifloats_have_zero", has_zero)
+    monkeypatch.setattr(library, "instruction_set", lambda: name)
+    layer = OptimizedLinear(64, 256, quantization_config=config(), dtype=torch.float32)
+    layer.weight.data[:, :64] = (torch.arange(256)[:, None] + 5 * torch.arange(64)) % 256
+    weight, sizes = weight_of(layer.weight), torch.tensor([1e-30, 1, 1e36])
+    for column in range(64):
+        x = torch.eye(64)[column] * sizes[:, None]
+        torch.testing.assert_close(layer(x), (x.double() @ weight.t()).float(), rtol=1e-6, atol=0)
+    x[0, 1], x[1, 2] = torch.nan, torch.inf
+    assert layer(x).isfinite().sum(1).tolist() == [0, 0, 256]
 
 
 @pytest.mark.parametrize("rows", [1, 7, 100])

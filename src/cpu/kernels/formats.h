@@ -159,6 +159,26 @@ struct InterleavedBfloat16 {
   }
 };
 
+// Only written, and only with values whose NaNs have no low bits.
+struct QuickBfloat16 {
+  DW_INLINE static constexpr int64_t bytes() { return 2; }
+  DW_INLINE static void store(char* to, const Block& block) {
+    const auto codes = per_vector([&](size_t i) { return round_bfloat16(block[i]); });
+    for (size_t i = 0; i < kBlockVectors; i += 2) {
+#if defined(__AVX512BW__)
+      const __m512i pair = _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7),
+                                                    _mm512_packus_epi32(codes[i], codes[i + 1]));
+#elif defined(__AVX2__)
+      const __m256i pair =
+          _mm256_permute4x64_epi64(_mm256_packus_epi32(codes[i], codes[i + 1]), 0xd8);
+#else
+      const std::array pair{truncate(codes[i]), truncate(codes[i + 1])};
+#endif
+      write(to + (i * sizeof(Codes)), pair);
+    }
+  }
+};
+
 // Decides at run time. It serves the rare mixes of types, which would multiply the code's size.
 struct AnyFormat {
   Dtype type;
@@ -179,16 +199,22 @@ struct AnyFormat {
   }
 };
 
+enum Level : uint8_t { kIntoL2 = 2, kIntoL1 = 3 };
+
 // Past the array's end this is harmless: a prefetch never faults.
+template <Level kLevel>
+DW_INLINE void prefetch(const char* array, int64_t bytes) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(array) + static_cast<uintptr_t>(bytes);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the array.
+  __builtin_prefetch(reinterpret_cast<const void*>(address), /*write=*/0, kLevel);
+}
+
 template <class Format>
 DW_INLINE void prefetch_ahead(Format format, const char* array, int64_t index) {
   constexpr int64_t kDistance = 1024;
   constexpr int64_t kLine = 64;
   for (int64_t line = 0; line < kBlockSize * format.bytes(); line += kLine) {
-    const auto offset = static_cast<uintptr_t>((index * format.bytes()) + kDistance + line);
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the array.
-    const auto* ahead = reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(array) + offset);
-    __builtin_prefetch(ahead, /*write=*/0, /*into L2=*/2);
+    prefetch<kIntoL2>(array, (index * format.bytes()) + kDistance + line);
   }
 }
 

@@ -91,7 +91,9 @@ void unpack_values<kThisIsa>(const Unpacking& job, int64_t first, int64_t last) 
       for (int64_t i = 0; i < count; ++i) to.set(i, Lanes<float>::from_bits(kNanBits));
     } else {
       with_format<false>(to.type, [&](auto format) {
-        unpack<decltype(format)>(job.input, start + column, count, to.data);
+        constexpr bool kIsBfloat16 = std::is_same_v<decltype(format), Bfloat16>;
+        unpack<std::conditional_t<kIsBfloat16, QuickBfloat16, decltype(format)>>(
+            job.input, start + column, count, to.data);
       });
     }
     first += count;

@@ -9,8 +9,8 @@ namespace dw::cpu::inline DW_ISA {
 using CodeBlock = std::array<Bits, kBlockVectors>;
 
 // For two vectors' worth of codes, as bytes and as 16 bits each.
-using BytePairs = uint8_t __attribute__((vector_size(kLanes * 2)));
-using CodePairs = uint16_t __attribute__((vector_size(kLanes * 4)));
+using BytePairs = int8_t __attribute__((vector_size(kLanes * 2)));
+using CodePairs = int16_t __attribute__((vector_size(kLanes * 4)));
 
 // Calls use(tag), where tag.value is the number of bits.
 template <class Use>
@@ -132,7 +132,9 @@ template <class Format>
 DW_FLATTEN void unpack(const Packed packed, int64_t first, int64_t count, char* to) {
   with_decoder(packed.format, [&](const auto decoder) {
     const auto unpack_share = [&](int64_t offset, const char* codes, int64_t share, float scale) {
-      const Floats factor(scale * decoder.gain());
+      // A NaN with low bits set could round to a number.
+      const bool is_nan = magnitude_bits(scale) > kInfinityBits;
+      const Floats factor(is_nan ? Lanes<float>::from_bits(kNanBits) : scale * decoder.gain());
       for_each_decoded(decoder, codes, share, [&](int64_t index, const Block& block, auto span) {
         span.store(Format{}, to, offset + index,
                    per_vector([&](size_t i) { return block[i] * factor; }));

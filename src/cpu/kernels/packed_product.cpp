@@ -1,5 +1,4 @@
-// One row meets the weights as they are decoded. For more, four rows of weights at a time are
-// decoded into a tile that stays in the first cache.
+// Four rows of weights at a time are decoded into a tile that stays in the first cache.
 #include "cpu/kernels/dots.h"
 #include "cpu/kernels/minifloats.h"
 #include "cpu/kernels/quantizers.h"
@@ -24,34 +23,6 @@ struct Tile {
                 static_cast<size_t>(((kTileRows - rows) * width) + kLanes) * sizeof(float));
   }
 };
-
-template <class Decoder>
-DW_INLINE float dot(const Decoder& decoder, const PackedProduct& job, const float* input,
-                    int64_t output) {
-  Floats total(0.0F);
-  const auto add_share = [&](int64_t offset, const char* codes, int64_t count, float scale) {
-    const auto* const from = reinterpret_cast<const char*>(input + offset);
-    Block sums = zero_block();
-    for_each_decoded(decoder, codes, count, [&](int64_t index, const Block& weights, auto span) {
-      const Block x = span.load(Float32{}, from, index);
-      sums = per_vector([&](size_t i) { return xsimd::fma(weights[i], x[i], sums[i]); });
-    });
-    const Floats sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    total = xsimd::fma(sum, Floats(scale * decoder.gain()), total);
-  };
-  for_each_share(job.weights, output * job.inputs, job.inputs, add_share);
-  return xsimd::reduce_add(total);
-}
-
-DW_FLATTEN void multiply_one(const PackedProduct job, const StagedRows& rows, int64_t first,
-                             int64_t last) {
-  const Values to = job.output.from(rows.first * job.outputs);
-  with_decoder(job.weights.format, [&](const auto decoder) {
-    for (int64_t output = first; output < last; ++output) {
-      to.set(output, dot(decoder, job, rows.data, output));
-    }
-  });
-}
 
 // The outputs are at most kTileRows.
 void multiply_several(const PackedProduct& job, const StagedRows& rows, int64_t first,
@@ -87,7 +58,7 @@ DW_INLINE int64_t transposed_width(const StagedRows& rows) {
 DW_INLINE void prefetch_row(const Packed& weights, int64_t first, int64_t width) {
   const char* const codes = weights.codes_at(weights.place_of(first));
   for (int64_t byte = 0; byte < width * weights.format.bits() / 8; byte += 64) {
-    __builtin_prefetch(codes + byte, /*write=*/0, /*into L2=*/2);
+    prefetch<kIntoL2>(codes, byte);
   }
 }
 
@@ -132,7 +103,6 @@ void multiply_transposed(const PackedProduct& job, const StagedRows& rows, int64
 template <>
 void multiply_packed<kThisIsa>(const PackedProduct& job, const StagedRows& rows, int64_t first,
                                int64_t last) {
-  if (!job.is_transposed && rows.count == 1) return multiply_one(job, rows, first, last);
   const int64_t step = job.is_transposed ? transposed_width(rows) : kTileRows;
   for (; first < last; first += step) {
     (job.is_transposed ? multiply_transposed : multiply_several)(job, rows, first,

@@ -9,7 +9,7 @@ constexpr int64_t kProductRows = 48;
 
 // Up to kProductRows rows of the input, past the norm, each padded with zeros to 16 floats.
 struct StagedRows {
-  const float* data;
+  float* data;
   int64_t stride;
   int64_t first;
   int64_t count;

@@ -1,6 +1,8 @@
 // Each does the items from `first` up to `last`.
 #pragma once
 
+#include <array>
+
 #include "cpu/kernels/product.h"
 #include "math/fp_quantizer.h"
 #include "math/quantizer.h"
@@ -17,6 +19,23 @@ void unpack_values(const Unpacking& job, int64_t first, int64_t last);
 // The items are the product's outputs. `first` is a multiple of four.
 template <Isa kIsa>
 void multiply_packed(const PackedProduct& job, const StagedRows& rows, int64_t first, int64_t last);
+
+// A faster product, for E4M3 weights and very few rows. It reads the rows in a form of its own.
+struct InterleavedRows {
+  static constexpr int64_t kMost = 6;
+  static constexpr int64_t kUnit = 64;  // must divide the rows' width and the groups
+
+  float* data;
+  int64_t count;
+  std::array<double, kMost> gains;
+};
+
+template <Isa kIsa>
+void interleave(const PackedProduct& job, InterleavedRows& rows);  // in place
+
+template <Isa kIsa>
+void multiply_e4m3(const PackedProduct& job, const InterleavedRows& rows, int64_t first,
+                   int64_t last);
 
 template <Isa kIsa>
 void quantize_groups(const Quantizing& job, int64_t first, int64_t last);

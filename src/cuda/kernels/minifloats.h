@@ -64,7 +64,7 @@ struct LoadedQuad {
     for (int i = 0; i < kQuad; ++i) {
       if (format.is_e4m3()) {
         const uint32_t pair = (static_cast<uint32_t>(codes) >> (8 * (i % 2))) & 0x00ff00ffU;
-        const uint32_t halves = format.e4m3_as_float16(pair);
+        const uint32_t halves = format.e4m3_as_float16(pair + (pair & 0x00800080U));
         quad[i] = widen((halves >> (16 * (i / 2))) & 0xffffU, Dtype::kFloat16);
       } else {
         quad[i] = format.decode<float>(static_cast<uint32_t>(apart >> (16 * i)));

@@ -74,6 +74,7 @@ FIXES = (
     Fix("lora-bias", "linear.layers.accept_any_layer", _LORA),
     Fix("lora-forward", "linear.layers.gather_packed", _LORA),
     Fix("lora-offload", "linear.engine.offload_any_base", _ENGINE),
+    Fix("zero-dtype", "linear.engine.put_floats_first", _ENGINE),
     Fix("lora-checkpoint", "linear.engine.save_every_shard", _ENGINE),
     Fix(
         "linear-init", "linear.context.convert_after_loading", ("deepspeed.linear.context_manager",)

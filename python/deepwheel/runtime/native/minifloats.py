@@ -5,7 +5,6 @@ from __future__ import annotations
 import struct
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from . import packing
@@ -34,28 +33,36 @@ class Format(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """Two uint8 tensors with a dense row for each group."""
+    """Contiguous uint8 tensors with a row for each group."""
 
-    codes: Tensor
-    scales: Tensor
+    data: Tensor
     format: Format
+    scales_apart: Tensor | None = None  # Otherwise each group's scale follows its codes.
 
-    @classmethod
-    def of(cls, rows: Tensor, format: Format) -> Packed:
-        """DeepSpeed's layout: each group's scale follows its codes."""
-        return cls(rows[:, : format.code_bytes], rows[:, format.code_bytes :], format)
+    @property
+    def codes(self) -> Tensor:
+        return self.data[:, : self.format.code_bytes]
+
+    @property
+    def scales(self) -> Tensor:
+        return self.data[:, -SCALE_BYTES:] if self.scales_apart is None else self.scales_apart
 
     @property
     def size(self) -> int:
-        return len(self.codes) * self.format.group_size
+        return self.data.shape[0] * self.format.group_size
 
     def groups(self, first: int, last: int) -> Packed:
-        return Packed(self.codes[first:last], self.scales[first:last], self.format)
+        apart = None if self.scales_apart is None else self.scales_apart[first:last]
+        return Packed(self.data[first:last], self.format, apart)
 
     def arguments(self) -> bytes:
-        codes, scales, (exponent_bits, mantissa_bits, has_zero, group_size) = self
-        where = codes.data_ptr(), scales.data_ptr(), codes.stride(0), scales.stride(0)
-        return _PACKED.pack(*where, len(codes), group_size, exponent_bits, mantissa_bits, has_zero)
+        data, (*settings, group_size), apart = self
+        (groups, stride), codes = data.shape, data.data_ptr()
+        if apart is None:
+            scales, scale_stride = codes + stride - SCALE_BYTES, stride
+        else:
+            scales, scale_stride = apart.data_ptr(), SCALE_BYTES
+        return _PACKED.pack(codes, scales, stride, scale_stride, groups, group_size, *settings)
 
 
 def pack(values: Tensor, out: Packed, seed: int) -> None:
@@ -75,8 +82,9 @@ def unpack_rows(packed: Packed, indexes: Tensor, out: Tensor) -> None:
 
 
 def multiply(x: Tensor, weights: Packed, outputs: int, is_transposed: bool) -> Tensor:
-    out = torch.empty((len(x), outputs), dtype=x.dtype, device=x.device)
-    sizes = struct.pack("=4q", *x.shape, outputs, is_transposed)
+    *outer, inputs = x.shape
+    out = x.new_empty(*outer, outputs)
+    sizes = struct.pack("=4q", x.numel() // inputs, inputs, outputs, is_transposed)
     arguments = weights.arguments() + packing.values(x) + packing.values(out) + sizes
     packing.call("dw_multiply_packed", arguments, x.device)
     return out

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 
 import torch
@@ -19,6 +20,12 @@ _MANTISSA_BITS = {4: 1, 6: 2, 12: 7}
 
 def format_for(bits: int, mantissa_bits: int, group_size: int, has_zero: bool | None) -> Format:
     """Unless told whether it has a zero, it is the format of this DeepSpeed release."""
+    has_zero = ops.minifloats_have_zero if has_zero is None else has_zero
+    return _checked_format(bits, mantissa_bits, group_size, has_zero)
+
+
+@functools.lru_cache(typed=True)
+def _checked_format(bits: int, mantissa_bits: int, group_size: int, has_zero: bool) -> Format:
     bits, mantissa_bits, group_size = map(operator.index, (bits, mantissa_bits, group_size))
     if bits not in (4, 6, 8, 12):
         raise ValueError(f"q_bits is {bits}, but must be 4, 6, 8 or 12.")
@@ -29,7 +36,6 @@ def format_for(bits: int, mantissa_bits: int, group_size: int, has_zero: bool | 
             f"group_size is {group_size}, but must be positive, divisible by 8 and at most 2^30."
         )
     mantissa_bits = _MANTISSA_BITS.get(bits, mantissa_bits)
-    has_zero = ops.minifloats_have_zero if has_zero is None else has_zero
     return Format(bits - 1 - mantissa_bits, mantissa_bits, has_zero, group_size)
 
 
@@ -52,6 +58,8 @@ def as_packed(name: str, data: Tensor, format: Format, size: int | None = None) 
     check_typed(name, data, torch.uint8)
     width = format.code_bytes + SCALE_BYTES
     groups = data.numel() // width if size is None else shape_for(size, format)[0]
+    if data.shape == (groups, width):
+        return Packed(packing.aligned(data, SCALE_BYTES), format)
     if data.numel() != groups * width or (data.dim() == 2 and data.shape[1] % width):
         wanted = "each group takes" if size is None else f"{size} values take {groups} rows of"
         raise ValueError(
@@ -59,7 +67,7 @@ def as_packed(name: str, data: Tensor, format: Format, size: int | None = None) 
             f"{format.group_size}, {wanted} {width} bytes. It is damaged, or was quantized with "
             "other settings or from another shape."
         )
-    return Packed.of(packing.aligned(data, SCALE_BYTES).view(groups, width), format)
+    return Packed(packing.aligned(data, SCALE_BYTES).view(groups, width), format)
 
 
 def joined(codes: Tensor, scales: Tensor, format: Format) -> Packed:
@@ -80,7 +88,7 @@ def joined(codes: Tensor, scales: Tensor, format: Format) -> Packed:
         )
     codes, scales = (packing.aligned(each, SCALE_BYTES).view(-1) for each in (codes, scales))
     scales = scales.view(torch.uint8).view(groups, SCALE_BYTES)
-    return Packed(codes.view(groups, format.code_bytes), scales, format)
+    return Packed(codes.view(groups, format.code_bytes), format, scales)
 
 
 def quantize(
@@ -96,7 +104,7 @@ def quantize(
     if values.numel():
         back_end = minifloats if executor.is_supported(values.device) else portable
         with packing.writing(out, SCALE_BYTES, values) as dense:
-            packed = Packed.of(dense.view(shape), format)
+            packed = Packed(dense.view(shape), format)
             back_end.pack(in_quads(values.detach()), packed, packing.seed(is_stochastic))
     return out
 
@@ -114,18 +122,18 @@ def check_size(packed: Packed, size: int) -> None:
 
 
 def dequantize(packed: Packed, out: Tensor) -> Tensor:
-    check_beside("the output", out, packed.codes)
+    check_beside("the output", out, packed.data)
     check_size(packed, out.numel())
     if packed.size:
         back_end = minifloats if executor.is_supported(out.device) else portable
-        with packing.writing(out, QUAD * out.element_size(), packed.codes) as dense:
+        with packing.writing(out, QUAD * out.element_size(), packed.data) as dense:
             back_end.unpack(packed, dense)
     return out
 
 
 def dequantized(packed: Packed, dtype: torch.dtype) -> Tensor:
     """Flat, with any padding."""
-    return dequantize(packed, torch.empty(packed.size, dtype=dtype, device=packed.codes.device))
+    return dequantize(packed, torch.empty(packed.size, dtype=dtype, device=packed.data.device))
 
 
 def _check_range(indexes: Tensor, count: int) -> None:
@@ -138,7 +146,7 @@ def _check_range(indexes: Tensor, count: int) -> None:
 
 def dequantize_rows(packed: Packed, indexes: Tensor, out: Tensor) -> Tensor:
     """`out` has a slice for each index."""
-    check_beside("the output", out, packed.codes)
+    check_beside("the output", out, packed.data)
     check_typed("indexes", indexes, torch.int32, torch.int64)
     if indexes.dim() != 1 or out.shape[:1] != indexes.shape:
         raise ValueError(
@@ -155,7 +163,7 @@ def dequantize_rows(packed: Packed, indexes: Tensor, out: Tensor) -> Tensor:
         )
     _check_range(indexes, packed.size // width)
     indexes = indexes.to(out.device, torch.int64).contiguous()
-    with packing.writing(out, QUAD * out.element_size(), packed.codes) as dense:
+    with packing.writing(out, QUAD * out.element_size(), packed.data) as dense:
         if width % QUAD == 0 and executor.is_supported(out.device):
             minifloats.unpack_rows(packed, indexes, dense.view(-1, width))
         else:

@@ -70,8 +70,8 @@ def _by_tiles(x: Tensor, matrix: PackedMatrix, is_transposed: bool) -> Tensor:
     return out.to(x.dtype)
 
 
-def _is_autocasting(device: torch.device) -> bool:
-    return torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type)
+def _is_autocasting(x: Tensor) -> bool:
+    return torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
 
 
 def _multiply(x: Tensor, matrix: PackedMatrix | Tensor, is_transposed: bool) -> Tensor:
@@ -80,22 +80,23 @@ def _multiply(x: Tensor, matrix: PackedMatrix | Tensor, is_transposed: bool) -> 
     packed, height, width = matrix
     inputs, outputs = (height, width) if is_transposed else (width, height)
     check_dense("the input", x)
-    if x.device != packed.codes.device or x.shape[-1:] != (inputs,):
+    device, shape = x.device, x.shape
+    if device != packed.data.device or not shape or shape[-1] != inputs:
         raise ValueError(
-            f"The input has shape {tuple(x.shape)} and is on {x.device}, but the weight takes "
-            f"rows of {inputs} values and is on {packed.codes.device}. Make the two agree."
+            f"The input has shape {tuple(shape)} and is on {device}, but the weight takes "
+            f"rows of {inputs} values and is on {packed.data.device}. Make the two agree."
         )
-    if not x.numel() or not outputs:
-        return x.new_zeros((*x.shape[:-1], outputs))
-    rows = x.reshape(-1, inputs)
-    is_ours = executor.is_supported(x.device) and len(rows) <= FEW_ROWS[x.device.type]
-    if is_ours and width % QUAD == 0:
-        out = minifloats.multiply(codec.in_quads(rows), packed, outputs, is_transposed)
-    else:
-        is_cast = _is_autocasting(x.device)
-        with torch.autocast(x.device.type, enabled=False) if is_cast else nullcontext():
-            out = _by_tiles(rows, matrix, is_transposed)
-    return out.view(*x.shape[:-1], outputs)
+    if not (size := x.numel()) or not outputs:
+        return x.new_zeros((*shape[:-1], outputs))
+    if (
+        executor.is_supported(device)
+        and size <= FEW_ROWS[device.type] * inputs
+        and width % QUAD == 0
+    ):
+        return minifloats.multiply(codec.in_quads(x), packed, outputs, is_transposed)
+    with torch.autocast(device.type, enabled=False) if _is_autocasting(x) else nullcontext():
+        out = _by_tiles(x.reshape(-1, inputs), matrix, is_transposed)
+    return out.view(*shape[:-1], outputs)
 
 
 class _Product(torch.autograd.Function):
@@ -113,7 +114,7 @@ class _Product(torch.autograd.Function):
 
 def product(x: Tensor, fetch: Fetch, is_transposed: bool = False) -> Tensor:
     """As F.linear(x, fetch()), or x @ fetch() if transposed."""
-    if _is_autocasting(x.device):
+    if _is_autocasting(x):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     if x.requires_grad and torch.is_grad_enabled():
         result: Tensor = _Product.apply(x, fetch, is_transposed)  # type: ignore[no-untyped-call]

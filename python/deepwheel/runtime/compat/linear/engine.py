@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.linear.optimized_linear import LoRAOptimizedLinear
 from deepspeed.linear.quantization import QuantizedLinear
 
 from ..patching import Function, wrap
 from . import where_ours
-from .weights import Layout
+from .weights import Layout, is_packed
 
 
 def _lora_layers(model: Any) -> list[Any]:
@@ -40,6 +41,12 @@ def offload_any_base(module: ModuleType) -> None:
     @wrap(module.DeepSpeedEngine, "_configure_distributed_model")
     def _(original: Function, engine: Any, model: Any) -> None:
         if layers := [layer for layer in _lora_layers(model) if layer._initialized]:
+            is_sharded = any(layer.zero_shards > 1 for layer in layers)
+            if is_sharded and engine.zero_optimization_partition_weights():
+                raise ValueError(
+                    "ZeRO-3 would mix up the ranks' shards of the base weights. It shards them by "
+                    "itself: set base_weight_sharding=1, or use ZeRO-2."
+                )
             for layer in layers:
                 layer.weight.ds_optim_param = True  # A copy of a plain Parameter has lost it.
             engine._set_client_model(model)
@@ -55,6 +62,25 @@ def offload_any_base(module: ModuleType) -> None:
             return original(layer, *args, **kwargs)
         finally:
             layer._parameters["weight"] = weight
+
+
+@where_ours
+def put_floats_first(module: ModuleType) -> None:
+    """ZeRO takes the model's dtype from its first parameter, even if that is packed bytes."""
+    from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
+
+    @wrap(DeepSpeedZeRoOffload, "_convert_to_zero_parameters")
+    def _(original: Function, offload: Any, config: Any, model: Any, *rest: Any) -> None:
+        if offload.dtype == torch.uint8:
+            floats = (each.dtype for each in model.parameters() if each.is_floating_point())
+            offload.dtype = next(floats, torch.bfloat16)
+        original(offload, config, model, *rest)
+
+    @wrap(module.DeepSpeedEngine, "_configure_zero_optimizer")
+    def _(original: Function, engine: Any, optimizer: Any) -> Any:
+        for group in getattr(optimizer, "param_groups", ()):
+            group["params"].sort(key=is_packed)  # stable, and ZeRO then drops what is frozen
+        return original(engine, optimizer)
 
 
 @contextmanager

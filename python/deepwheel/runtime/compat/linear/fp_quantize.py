@@ -62,9 +62,9 @@ def _quantize(
         return data
     quantizer.mantissa_bits = format.mantissa_bits  # matmul_fp8 has no argument for it.
     dense = torch.contiguous_format
-    codes, scales, _ = Packed.of(data, format)
-    quantizer.scale = scales.clone(memory_format=dense)
-    return codes.clone(memory_format=dense).view(input.shape), quantizer.scale
+    packed = Packed(data, format)
+    quantizer.scale = packed.scales.clone(memory_format=dense)
+    return packed.codes.clone(memory_format=dense).view(input.shape), quantizer.scale
 
 
 def _dequantize(

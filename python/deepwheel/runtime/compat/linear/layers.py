@@ -18,8 +18,9 @@ from .weights import Layout, is_packed, whole_weight
 
 
 def _base_product(layer: Any, x: Tensor) -> Tensor:
-    weight, bias = layer.weight, layer.bias if isinstance(layer.bias, Tensor) else None
-    if weight.dim() == 2 and not is_packed(weight) and not getattr(weight, "ds_offload", False):
+    weight, bias = layer.weight, layer.bias
+    bias = None if bias is False else bias
+    if not is_packed(weight) and weight.dim() == 2 and not getattr(weight, "ds_offload", False):
         return nn.functional.linear(x, weight, bias)
     device = x.device  # Backward has no need of x itself.
     y = product(x, lambda: whole_weight(layer, device))

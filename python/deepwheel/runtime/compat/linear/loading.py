@@ -100,7 +100,8 @@ def _load(
     key, layout = f"{prefix}weight", Layout.of(layer)
     saved = state_dict.get(key)
     is_plain = (layout.config is None and layout.shards == 1) or has_other_quantizer(layer.weight)
-    if isinstance(saved, Tensor) and not is_plain:
+    is_partitioned = hasattr(layer.weight, "ds_id") and not layer.weight.numel()  # by ZeRO-3
+    if isinstance(saved, Tensor) and not is_plain and not is_partitioned:
         try:
             _load_weight(layer, saved, metadata)
         except ValueError as error:

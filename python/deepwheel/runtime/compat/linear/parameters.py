@@ -68,7 +68,8 @@ def _to(parameter: Any, *args: Any, **kwargs: Any) -> Any:
     if data.is_meta and not old.is_meta:
         return data  # torch rebuilds the parameter for this move, and takes no subclass.
     result = _like(parameter, data, attributes)
-    result.quantizer.to(data.device, non_blocking=non_blocking)
+    if hasattr(result.quantizer, "to"):
+        result.quantizer.to(data.device, non_blocking=non_blocking)
     result._ensure_quantized(result)
     return result
 

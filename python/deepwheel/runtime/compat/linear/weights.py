@@ -54,7 +54,7 @@ class Layout(NamedTuple):
     def of(cls, layer: Any) -> Layout:
         weight = layer.weight
         config = getattr(weight, "quantization_config", None) or layer.quantization_config
-        if not hasattr(layer, "lora_config"):
+        if "lora_config" not in vars(layer):
             shape = getattr(getattr(weight, "quantizer", None), "orig_shape", ())
             shape = shape if len(shape) == 2 else (layer.out_features, layer.in_features)
             return cls(tuple(shape), layer.dtype, config)
