@@ -53,7 +53,10 @@ void run(const PackedProduct& job, const dw_executor& executor) {
   // Transposed, a thread reads a piece of every row of weights, and short pieces come slowly.
   const int64_t grain = job.is_transposed ? 512 : divide_up(grain_for(job.inputs), 4) * 4;
   for_each_pass({job.input, job.rows, job.inputs, {}}, executor, [&](const StagedRows& rows) {
-    if (has_short_cut(job)) return take_short_cut(job, rows, executor);
+    if (has_short_cut(job)) {
+      take_short_cut(job, rows, executor);
+      return;
+    }
     platform::parallel_ranges(executor, job.outputs, grain,
                               [&](int64_t first, int64_t last) { kernel(job, rows, first, last); });
   });

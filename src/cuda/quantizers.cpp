@@ -27,7 +27,9 @@ void run(const PackedProduct& job, const dw_executor& executor) {
       divide_up(job.rows, kPackedRows) *
       divide_up(job.outputs, job.is_transposed ? kTransposedOutputs : kGroupsPerBlock);
   const char* const plain = job.rows == 1 ? "multiply_packed_row" : "multiply_packed_rows";
-  launch(job.is_transposed ? "multiply_transposed_rows" : plain, blocks, job, executor);
+  const char* const transposed =
+      job.rows == 1 ? "multiply_transposed_row" : "multiply_transposed_rows";
+  launch(job.is_transposed ? transposed : plain, blocks, job, executor);
 }
 
 void run(const Quantizing& job, const dw_executor& executor) {

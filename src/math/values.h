@@ -42,7 +42,7 @@ DW_INLINE void write(char* to, T value) {
 #else
 template <class T>
 DW_INLINE T read(const char* from) {
-  T value;
+  T value;  // NOLINT(cppcoreguidelines-pro-type-member-init)
   __builtin_memcpy(static_cast<void*>(&value), from, sizeof value);
   return value;
 }

@@ -21,6 +21,8 @@ constexpr std::array<Widths, 5> kFormats{{{2, 1}, {3, 2}, {4, 3}, {5, 2}, {4, 7}
 
 size_t as_size(int64_t count) { return static_cast<size_t>(count); }
 
+double power(int64_t exponent) { return std::ldexp(1.0, static_cast<int>(exponent)); }
+
 Array random_array(int64_t type, int64_t size) {
   std::mt19937 generator(static_cast<unsigned>(size));
   Array array(static_cast<uint8_t>(type % 3), as_size(size));
@@ -57,9 +59,9 @@ struct PackedArray {
       return value;
     };
     const int exponent = field(packed.mantissa_bits, packed.exponent_bits);
-    const double fraction = field(0, packed.mantissa_bits) / double(1 << packed.mantissa_bits);
+    const double fraction = field(0, packed.mantissa_bits) / power(packed.mantissa_bits);
     const double size = packed.has_zero != 0 && exponent == 0 ? 2 * fraction : 1 + fraction;
-    return std::ldexp(size, exponent + 1 - (1 << (packed.exponent_bits - 1))) * scale_at(index) *
+    return size * std::exp2(exponent + 1 - power(packed.exponent_bits - 1)) * scale_at(index) *
            (field(bits - 1, 1) == 0 ? 1 : -1);
   }
 
@@ -90,7 +92,7 @@ const Case kRoundTrips("minifloats round to a neighbour, and decode", [](const a
       const double smallest_normal = std::ldexp(1.0, 2 - (1 << (widths.exponent - 1)));
       for (int64_t i = 0; i < 9 * size; ++i) {
         const double given = input.at(as_size(i));
-        const double step = std::abs(given) / double(1 << widths.mantissa);
+        const double step = std::abs(given) / power(widths.mantissa);
         const double allowed =
             std::max(is_stochastic ? step : step / 2, smallest_normal / 2 * array.scale_at(i));
         expect(std::abs(array.at(i) - given) <= allowed * 1.0001, "a neighbour");
@@ -170,7 +172,7 @@ const Case kIntegers("integer codes, and the sum of their parts", [](const auto&
       const Array before = input;
       const dw_quantizing in_place{values_of(input), {nullptr, nullptr, 4, size, bits, flags}, 3};
       expect(dw_quantize(&in_place, &executor) == DW_OK && input != before, "a change");
-      const double step = 2.0 / double(1 << bits);
+      const double step = 2.0 / power(bits);
       for (size_t i = 0; i < output.size(); ++i) {
         const double sum = before.at(i) + before.at(i + output.size());
         expect(std::abs(output.at(i) - sum) <= 2 * step, "the sum, within a step of each part");

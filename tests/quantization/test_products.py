@@ -53,7 +53,7 @@ def test_many_rows_by_tiles(real_place, inputs, outputs, dtype, is_widened, monk
 
 def test_the_limit_of_few_rows_on_several_threads(real_place):
     layer = OptimizedLinear(2112, 150, quantization_config=config(), dtype=torch.float32)
-    for rows in (1, 5, 6, 7, 16, 31, 48, 49):
+    for rows in (1, 5, 6, 7, 16, 17, 32, 33):
         check_both_ways(layer, torch.randn(2112, rows).t())
     assert layer(torch.empty(0, 2112)).shape == (0, 150)
 

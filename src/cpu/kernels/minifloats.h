@@ -121,7 +121,7 @@ DW_INLINE void for_each_share(const Packed& packed, int64_t first, int64_t count
                               const Body& body) {
   Place place = packed.place_of(first);
   for (int64_t offset = 0; offset < count; place = {place.group + 1, 0}) {
-    const int64_t share = lesser<int64_t>(count - offset, packed.group_size - place.column);
+    const auto share = lesser<int64_t>(count - offset, packed.group_size - place.column);
     body(offset, packed.codes_at(place), share, read<float>(packed.scale_at(place.group)));
     offset += share;
   }

@@ -39,7 +39,8 @@ void multiply_several(const PackedProduct& job, const StagedRows& rows, int64_t 
                       rows.stride,
                       sums.data(),
                       kTileRows});
-    for (size_t i = 0; i < static_cast<size_t>(rows.count * kTileRows); ++i) totals[i] += sums[i];
+    const auto used = static_cast<size_t>(rows.count * kTileRows);
+    for (size_t i = 0; i < used; ++i) totals[i] += sums[i];
   }
   for (int64_t row = 0; row < rows.count; ++row) {
     const float* const each = totals.data() + (row * kTileRows);

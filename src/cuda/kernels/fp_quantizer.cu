@@ -89,6 +89,8 @@ DW_KERNEL(multiply_packed_row, PackedProduct) { multiply_packed<1>(arguments); }
 
 DW_KERNEL(multiply_packed_rows, PackedProduct) { multiply_packed<kPackedRows>(arguments); }
 
+DW_KERNEL(multiply_transposed_row, PackedProduct) { multiply_transposed<1>(arguments); }
+
 DW_KERNEL(multiply_transposed_rows, PackedProduct) { multiply_transposed<kPackedRows>(arguments); }
 
 }  // namespace dw::cuda

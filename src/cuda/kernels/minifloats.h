@@ -28,10 +28,15 @@ DW_INLINE void store_pieces(char* to, uint64_t packed, int count) {
 }
 
 DW_INLINE void store_quad(char* to, uint64_t packed, int32_t bits) {
-  if (bits == 8) return store_pieces<uint32_t>(to, packed, 1);
-  if (bits == 4) return store_pieces<uint16_t>(to, packed, 1);
-  if (bits == 6) return store_pieces<uint8_t>(to, packed, 3);
-  store_pieces<uint16_t>(to, packed, 3);
+  if (bits == 8) {
+    store_pieces<uint32_t>(to, packed, 1);
+  } else if (bits == 4) {
+    store_pieces<uint16_t>(to, packed, 1);
+  } else if (bits == 6) {
+    store_pieces<uint8_t>(to, packed, 3);
+  } else {
+    store_pieces<uint16_t>(to, packed, 3);
+  }
 }
 
 // After 6-bit codes, a scale is aligned only to 2.

@@ -38,7 +38,8 @@ def _scrambled(bits: Tensor) -> Tensor:
 
 def _noise(seed: int, first_group: int, like: Tensor) -> Tensor:
     groups, columns = (torch.arange(size, device=like.device) for size in like.shape)
-    return _scrambled(_scrambled(seed + _scrambled(first_group + groups))[:, None] + columns)
+    keys = _scrambled(seed + _scrambled(first_group + groups))
+    return _scrambled(keys[:, None] + columns)
 
 
 def _regroup(fields: Tensor, old_bits: int, new_bits: int) -> Tensor:

@@ -16,9 +16,7 @@ from ..native.minifloats import QUAD, Packed
 from ..native.tensors import check_dense
 from . import codec
 
-# Up to so many rows, reading the packed bytes beats dequantizing them for torch.
-FEW_ROWS = {"cpu": 48, "cuda": 16}
-TILE_VALUES = {"cpu": 1 << 22, "other": 1 << 25}
+TILE_VALUES = {"cpu": 1 << 21, "other": 1 << 25}
 
 
 class PackedMatrix(NamedTuple):
@@ -43,6 +41,11 @@ def _working_dtype(x: Tensor) -> torch.dtype:
     """Most processors multiply float32 faster than the half types."""
     is_native = not x.is_cpu or (x.dtype == torch.bfloat16 and _cpu_has_bfloat16())
     return x.dtype if is_native else torch.float32
+
+
+def _few_rows(x: Tensor, is_transposed: bool) -> int:
+    """Up to so many, reading the packed bytes beats dequantizing them for torch."""
+    return 32 if x.is_cpu and not is_transposed and _working_dtype(x) == torch.float32 else 16
 
 
 def _by_tiles(x: Tensor, matrix: PackedMatrix, is_transposed: bool) -> Tensor:
@@ -88,11 +91,8 @@ def _multiply(x: Tensor, matrix: PackedMatrix | Tensor, is_transposed: bool) -> 
         )
     if not (size := x.numel()) or not outputs:
         return x.new_zeros((*shape[:-1], outputs))
-    if (
-        executor.is_supported(device)
-        and size <= FEW_ROWS[device.type] * inputs
-        and width % QUAD == 0
-    ):
+    is_few = size <= _few_rows(x, is_transposed) * inputs
+    if is_few and width % QUAD == 0 and executor.is_supported(device):
         return minifloats.multiply(codec.in_quads(x), packed, outputs, is_transposed)
     with torch.autocast(device.type, enabled=False) if _is_autocasting(x) else nullcontext():
         out = _by_tiles(x.reshape(-1, inputs), matrix, is_transposed)
@@ -117,6 +117,6 @@ def product(x: Tensor, fetch: Fetch, is_transposed: bool = False) -> Tensor:
     if _is_autocasting(x):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     if x.requires_grad and torch.is_grad_enabled():
-        result: Tensor = _Product.apply(x, fetch, is_transposed)  # type: ignore[no-untyped-call]
+        result: Tensor = _Product.apply(x, fetch, is_transposed)
         return result
     return _multiply(x, fetch(), is_transposed)

@@ -63,7 +63,7 @@ class _Recipe:
         targets = (each for each in self._targets(model).values() if each is not head)
         self._layouts.update({each: self._layout(each) for each in targets})
 
-    def shrink(self, linear: nn.Module, name: str, value: Any) -> nn.Parameter | None:
+    def shrink(self, linear: nn.Module, name: str, value: Any) -> Any:
         """Takes each weight as transformers 5 loads it, so that the floats are never all there."""
         is_loaded = getattr(value, "_is_hf_initialized", False) and not value.is_meta
         if name != "weight" or not is_loaded or linear not in self._layouts:
@@ -72,7 +72,7 @@ class _Recipe:
         weight: Any = layout.parameter(layout.share_of(value.data))
         weight._is_hf_initialized = True
         self._shrunk.add(linear)
-        return weight  # type: ignore[no-any-return]
+        return weight
 
     def convert(self, model: Any) -> None:
         targets = self._targets(model)

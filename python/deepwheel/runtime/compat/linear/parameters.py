@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -50,7 +51,7 @@ def _dequantized(parameter: Any) -> Any:
     return codec.dequantized(packed, quantizer.orig_dtype)[: size.numel()].view(size)
 
 
-def _like(parameter: Any, data: Tensor, attributes: dict[str, Any]) -> Any:
+def _like(parameter: Any, data: Tensor, attributes: Mapping[str, Any]) -> Any:
     result = Tensor._make_subclass(type(parameter), data, False)
     vars(result).update(attributes)
     return result
@@ -63,7 +64,7 @@ def _to(parameter: Any, *args: Any, **kwargs: Any) -> Any:
     if is_packed(old) and dtype not in (None, old.dtype):
         # A cast would take the bytes for numbers. It becomes the type that they are decoded to.
         attributes["quantizer"] = copy.copy(parameter.quantizer)
-        attributes["quantizer"].orig_dtype, dtype = dtype, None
+        attributes["quantizer"].orig_dtype, dtype = dtype, old.dtype
     data = old.to(device, dtype, non_blocking, is_copied)
     if data.is_meta and not old.is_meta:
         return data  # torch rebuilds the parameter for this move, and takes no subclass.
