@@ -107,6 +107,18 @@ def on_one_rank(folder, backend="gloo"):
     torch.distributed.destroy_process_group()
 
 
+def check_quantized_gradients(rank):
+    """DeepSpeed's own ZeRO++ reduction, as on two machines."""
+    from deepspeed.runtime.comm.coalesced_collectives import all_to_all_quant_reduce
+
+    groups = {f"local_{each}": torch.distributed.new_group([each]) for each in range(2)}
+    groups["global_0"] = torch.distributed.group.WORLD
+    gradients = torch.randn(2, 16, 64, generator=torch.Generator().manual_seed(0)).half()
+    [mine] = all_to_all_quant_reduce([gradients[rank]], groups)
+    exact = gradients.mean(0).view(2, -1)[rank]
+    assert (mine - exact).norm() < 0.2 * exact.norm()
+
+
 def on_one_of_two_ranks(folder, rank):
     import deepspeed
     from deepspeed.linear import Init, LoRAConfig, QuantizationConfig
@@ -114,6 +126,7 @@ def on_one_of_two_ranks(folder, rank):
 
     join(folder, rank, 2)
     deepspeed.init_distributed("gloo")
+    check_quantized_gradients(rank)
     for is_quantized in (False, True):
         place = folder / str(is_quantized)
         model = follow_and_resume(place, 2, shards=2, is_quantized=is_quantized).module

@@ -22,7 +22,9 @@ def test_two_ranks_share_the_base(tmp_path):
     plain_model("llama").save_pretrained(tmp_path / "model")
 
     def run(rank):
-        in_fresh_process(runs.on_one_of_two_ranks, tmp_path, rank, DS_ACCELERATOR="cpu")
+        in_fresh_process(
+            runs.on_one_of_two_ranks, tmp_path, rank, DS_ACCELERATOR="cpu", LOCAL_SIZE="1"
+        )
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(run, range(2)))

@@ -52,7 +52,8 @@ def aligned(tensor: Tensor, unit: int) -> Tensor:
 def writing(out: Tensor, unit: int, source: Tensor | None = None) -> Iterator[Tensor]:
     """Gives aligned memory, apart from the source's, whose values end up in `out`."""
     check_writable("the output", out)
-    shared = source is not None and source.untyped_storage() is out.untyped_storage()
+    memory = out.untyped_storage().data_ptr()
+    shared = source is not None and source.untyped_storage().data_ptr() == memory
     if _is_aligned(out, unit) and not shared:
         yield out.data
     else:

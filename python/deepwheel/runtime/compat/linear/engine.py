@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -105,7 +106,8 @@ def save_every_shard(module: ModuleType) -> None:
 
     @wrap(module.DeepSpeedEngine, "save_checkpoint")
     def _(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
-        is_left_out = kwargs.get("exclude_frozen_parameters", len(args) > 4 and args[4])
+        given = inspect.signature(original).bind(engine, *args, **kwargs).arguments
+        is_left_out = given.get("exclude_frozen_parameters")
         layers = [layer for layer in _lora_layers(engine.module) if layer.zero_shards > 1]
         with _made_whole([] if is_left_out else layers, engine.save_non_zero_checkpoint):
             return original(engine, *args, **kwargs)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import math
+from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -48,6 +50,7 @@ def multiply_packed(module: ModuleType) -> None:
         return _base_product(layer, input)
 
     replace(kind, __init__=initialize, forward=forward)
+    kind.quantization_config, kind.dtype = None, torch.bfloat16  # for what stock has pickled
 
 
 @where_ours
@@ -113,9 +116,10 @@ def accept_any_layer(module: ModuleType) -> None:
 
     @wrap(module.OptimizedLinear, "__new__")
     def _(original: Function, *args: Any, **kwargs: Any) -> Any:
-        layer = original(*args, **kwargs)
-        device = kwargs.get("device", args[6] if len(args) > 6 else None)
-        return layer if device is None else layer.to(device)
+        # It does not pass the device on to a QuantizedLinear.
+        device = inspect.signature(original).bind(*args, **kwargs).arguments.get("device")
+        with nullcontext() if device is None else torch.device(device):
+            return original(*args, **kwargs)
 
 
 @where_ours
