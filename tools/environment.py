@@ -18,7 +18,9 @@ REQUIREMENTS = ROOT / "requirements-dev.txt"
 def run(*command: str | Path, **variables: str) -> None:
     """Ends the task if the command fails, which has then said why."""
     words = list(map(str, command))
-    if status := subprocess.run(words, cwd=ROOT, env={**os.environ, **variables}).returncode:
+    # The tests start hundreds of processes, and each would compile all that it imports.
+    variables = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", **variables}
+    if status := subprocess.run(words, cwd=ROOT, env=variables).returncode:
         raise SystemExit(f"Failed with status {status}: {' '.join(words[:6])}")
 
 

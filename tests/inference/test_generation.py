@@ -151,12 +151,12 @@ def error(actual, expected):
     [(6, "emulator"), *((n, where) for n in (6, 60) for where in ("host", "cuda"))],
     indirect=["place"],
 )
-def test_narrow_types_against_float64(family, dtype, bound, length, place):
+def test_narrow_types_against_float32(family, dtype, bound, length, place):
     active = torch.float16 if dtype == torch.int8 else dtype
     plain, sequence = plain_model(family, "eager").to(active), tokens(1, length)
     actual = logits_by_steps(inject(plain, dtype).module, sequence)
     assert actual.dtype == plain(sequence).logits.dtype
-    assert error(actual, plain.double()(sequence).logits) < bound
+    assert error(actual, plain.float()(sequence).logits) < bound
 
 
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=str)

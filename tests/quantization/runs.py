@@ -31,7 +31,7 @@ def engine_for(model, stage=2):
         "train_micro_batch_size_per_gpu": ROWS,
         "gradient_clipping": 0.0,
         "optimizer": {"type": "AdamW", "params": dict(ADAMW)},
-        "zero_optimization": {"stage": stage, **BUCKETS},
+        "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 500, **BUCKETS},
     }
     return deepspeed.initialize(model=model, config=config)[0]
 
