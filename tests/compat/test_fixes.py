@@ -1,6 +1,7 @@
 import importlib
 import importlib.util
 import shutil
+import sys
 
 import pytest
 from packaging.specifiers import SpecifierSet
@@ -20,6 +21,12 @@ CASES = [
 ]
 
 
+def run_check(name):
+    if name != "injection":
+        sys.modules["transformers"] = None  # Older releases would spend seconds importing it.
+    symptoms.CHECKS[name]()
+
+
 @pytest.mark.parametrize(("name", "version"), CASES)
 def test_a_fix_repairs_what_is_broken_without_it(name, version, tmp_path):
     if name == "no-df" and not importlib.util.find_spec("triton"):
@@ -30,7 +37,7 @@ def test_a_fix_repairs_what_is_broken_without_it(name, version, tmp_path):
     def check(skipped):
         variables = {"DS_ACCELERATOR": None} if name == "quiet-cpu" else {}
         variables.update(DEEPWHEEL_SKIP_FIXES=skipped, TRITON_CACHE_DIR=str(tmp_path))
-        in_fresh_process(symptoms.CHECKS[name], path=installs.our_wheel(version), **variables)
+        in_fresh_process(run_check, name, path=installs.our_wheel(version), **variables)
 
     check(skipped="")
     with pytest.raises(AssertionError):

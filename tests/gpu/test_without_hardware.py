@@ -72,7 +72,7 @@ def test_a_step_over_two_gpus_moves_both_or_neither(monkeypatch, second_gpu, wor
 @pytest.mark.parametrize(("device", "message"), [("cuda:0", "ROCm"), ("mps", "mps")])
 def test_other_makers_gpus_are_refused(monkeypatch, device, message):
     monkeypatch.setattr(torch.version, "hip", "6.4")
-    with pytest.raises(ValueError, match=f"{message}.* Offload"):
+    with pytest.raises(ValueError, match=f"{message}.* offload"):
         executor.executor(torch.device(device))
 
 

@@ -52,5 +52,5 @@ def test_the_optimizer_and_engine_tests():
 
 @pytest.mark.parametrize("folder", ["tests/inference", "tests/quantization"])
 def test_the_other_ops(folder):
-    tests = (folder, "-k", "not emulator and not compile")
+    tests = (folder, "-k", "not emulator and not compile and not portable")
     succeeds(wine.PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests)

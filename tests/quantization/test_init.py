@@ -70,7 +70,9 @@ def test_weights_are_quantized_as_they_load(plain, tmp_path, monkeypatch):
 def test_a_model_from_its_config_learns_with_checkpointed_activations():
     with Init(LORA, QUANTIZATION):
         model = AutoModelForCausalLM.from_config(llama_config())
-    assert weight_of(model.model.layers[0].mlp.up_proj.weight).std() == pytest.approx(0.2, rel=0.1)
+    assert weight_of(model.model.layers[0].mlp.up_proj.weight).std().item() == pytest.approx(
+        0.2, rel=0.1
+    )
     model.gradient_checkpointing_enable({"use_reentrant": False})
     optimizer, losses = torch.optim.AdamW(model.train().parameters(), 1e-2), []
     for _ in range(8):

@@ -118,7 +118,7 @@ def test_zeros_stay_small_and_what_is_not_finite_stays_so(any_place, name, has_z
     each = quantizer(16)
     back = each.dequantize(each.quantize(values, **settings(name)), **settings(name))
     assert back[0].eq(0).all()
-    assert back[1, 0] == pytest.approx(values_of(name, has_zero)[0] / FORMATS[name][2])
+    assert back[1, 0].item() == pytest.approx(values_of(name, has_zero)[0] / FORMATS[name][2])
     assert back[2:5].isnan().all()
     assert back[5].abs().max() < 1e-37
 

@@ -73,7 +73,8 @@ def test_with_pip_from_git(tmp_path):
     venv.create(environment, with_pip=True, symlinks=True)
     where = {"cwd": tmp_path, "PATH": folder_of_links(tmp_path / "path", [git])}
     sources = (f"git+{clone.as_uri()}", another_deepspeed(tmp_path))
-    run(environment / "bin/pip", "install", *sources, **where)
+    # One image shows that NVRTC runs here. All eight would take minutes more.
+    run(environment / "bin/pip", "install", *sources, **where, TORCH_CUDA_ARCH_LIST="8.6")
     assert "Uninstalling deepspeed" in check_install(environment, lend_torch(environment), **where)
 
 
