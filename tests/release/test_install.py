@@ -34,7 +34,11 @@ def lend_torch(environment):
     for package in Path(sysconfig.get_path("purelib")).iterdir():
         name, is_metadata, _ = package.name.partition("-")
         is_there = list(site.glob(f"{name}-*" if is_metadata else name))
-        if "deep" not in name and not is_there:
+        if "deep" in name or is_there:
+            continue
+        if package.suffix == ".dist-info":
+            shutil.copytree(package, site / package.name)  # uv would pass over a link.
+        else:
             (site / package.name).symlink_to(package)
     return site
 
