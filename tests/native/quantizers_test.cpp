@@ -171,7 +171,8 @@ const Case kIntegers("integer codes, and the sum of their parts", [](const auto&
 
       const Array before = input;
       const dw_quantizing in_place{values_of(input), {nullptr, nullptr, 4, size, bits, flags}, 3};
-      expect(dw_quantize(&in_place, &executor) == DW_OK && input != before, "a change");
+      expect(dw_quantize(&in_place, &executor) == DW_OK, "success");
+      expect(input != before || size == 2, "a change, unless the values are the range's ends");
       const double step = 2.0 / power(bits);
       for (size_t i = 0; i < output.size(); ++i) {
         const double sum = before.at(i) + before.at(i + output.size());

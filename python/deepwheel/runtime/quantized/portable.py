@@ -47,7 +47,7 @@ def _regroup(fields: Tensor, old_bits: int, new_bits: int) -> Tensor:
     old, new = (torch.arange(0, 24, bits, device=fields.device) for bits in (old_bits, new_bits))
     padded = torch.nn.functional.pad(fields.long(), (0, -fields.shape[1] % len(old)))
     words = (padded.view(len(fields), -1, len(old)) << old).sum(2, keepdim=True)
-    cut = (words >> new) & (2**new_bits - 1)
+    cut: Tensor = (words >> new) & (2**new_bits - 1)
     return cut.flatten(1)[:, : fields.shape[1] * old_bits // new_bits]
 
 
