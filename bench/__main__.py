@@ -11,9 +11,11 @@ def main() -> int:
     os.environ.update(CUDA_VISIBLE_DEVICES="-1", DS_ACCELERATOR="cpu")
     import torch
 
-    from . import inference, optimizers, quantizers
+    from . import files, inference, optimizers, quantizers
 
     benchmarks = {**optimizers.BENCHMARKS, **inference.BENCHMARKS, **quantizers.BENCHMARKS}
+    if sys.platform == "linux":
+        benchmarks.update(files.BENCHMARKS)
     parser = argparse.ArgumentParser(prog="dev.py bench", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(benchmarks))
     names = parser.parse_args().names or list(benchmarks)

@@ -8,15 +8,13 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
-import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
-import psutil
 import torch
 from deepspeed.linear import Init, LoRAConfig, QuantizationConfig
-from single_process import TEXT, start_engine
+from single_process import TEXT, peak_bytes, start_engine
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 CONTEXT, BATCH, LR = 48, 1, 1e-3
@@ -26,15 +24,6 @@ class Result(NamedTuple):
     losses: list[float]
     base_bytes: int
     peak_bytes: int
-
-
-def peak_bytes() -> int:
-    if sys.platform == "win32":
-        return int(psutil.Process().memory_info().peak_wset)
-    else:  # noqa: RET505, so that mypy sees each platform's branch alone
-        import resource
-
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def train(name: str, is_quantized: bool, steps: range, folder: str) -> Result:

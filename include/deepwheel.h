@@ -3,6 +3,7 @@
  * It is private to the Python binding that ships beside it, which checks DW_ABI_VERSION at load.
  * Only pointers, fixed-width integers and doubles cross it, so every compiler agrees on the layout.
  * Functions may be called from any thread. None throws, prints or ends the process.
+ * deepwheel_io.h has the part for files and locked memory.
  */
 #ifndef DEEPWHEEL_H
 #define DEEPWHEEL_H
@@ -22,7 +23,7 @@
 extern "C" {
 #endif
 
-enum { DW_ABI_VERSION = 4 };
+enum { DW_ABI_VERSION = 5 };
 
 /* After any status but DW_OK, dw_last_error() gives the cause. */
 typedef int32_t dw_status;
@@ -58,6 +59,7 @@ typedef struct dw_info {
   int64_t inference_calls;
   int64_t graph_replays;
   int64_t quantizer_calls;
+  int64_t file_transfers;
 } dw_info;
 
 DW_API int32_t dw_abi_version(void);

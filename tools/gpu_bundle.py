@@ -19,7 +19,15 @@ SOURCES = (
     *("pyproject.toml", "tools/__init__.py", "tools/paths.py", "bench/*.py", "tests/*.py"),
     *(
         f"tests/{folder}/*.py"
-        for folder in ("gpu", "inference", "optimizers", "quantization", "support", "training")
+        for folder in (
+            "disk",
+            "gpu",
+            "inference",
+            "optimizers",
+            "quantization",
+            "support",
+            "training",
+        )
     ),
 )
 

@@ -124,8 +124,13 @@ def quantizers(folder: Path, has_gpu: bool) -> list[Step]:
     ]
 
 
+def disk(folder: Path, has_gpu: bool) -> list[Step]:
+    cases = "cuda" if has_gpu else "share_one_list"
+    return [Step("cases", 150, [*PYTEST, "tests/disk", "-k", cases])]
+
+
 PARTS: dict[str, Callable[[Path, bool], list[Step]]] = {
-    part.__name__: part for part in (optimizers, inference, quantizers)
+    part.__name__: part for part in (optimizers, inference, quantizers, disk)
 }
 
 

@@ -46,15 +46,13 @@ def zig_headers(target: Target) -> list[str]:
 
 def tidy_jobs() -> list[tuple[Target, native.Unit]]:
     """Every unit for Linux, and for the other targets those whose code differs there."""
-    jobs = [
-        (LINUX, unit)
-        for unit in (*native.library_units(LINUX), *native.test_units(), *native.emulator_units())
-    ]
+    tests = (*native.test_units(), *native.file_test_units(), *native.emulator_units())
+    jobs = [(LINUX, unit) for unit in (*native.library_units(LINUX), *tests)]
     jobs += [(LINUX_ARM, unit) for unit in native.library_units(LINUX_ARM) if unit.variant]
     jobs += [
         (WINDOWS, unit) for unit in native.library_units(WINDOWS) if "platform" in unit.source.parts
     ]
-    jobs += [(WINDOWS, unit) for unit in native.emulator_units() if unit.source.stem == "fiber"]
+    jobs += [(WINDOWS, unit) for unit in tests if unit.source.stem in ("fiber", "layer_windows")]
     return [*jobs, (WINDOWS, wine.PROCESS_PRNG)]
 
 

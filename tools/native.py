@@ -17,7 +17,6 @@ from .paths import BUILD, ROOT
 from .targets import Target
 
 WARNINGS = ("-Wall", "-Wextra", "-Wconversion", "-Wshadow")
-SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 
 
 def package_folder(name: str) -> Path:
@@ -67,8 +66,18 @@ def library_units(target: Target) -> list[Unit]:
     ]
 
 
+def _device_code() -> Unit:
+    images = BUILD / "cuda/images.cpp"
+    device_code.write_images(images)
+    return Unit(images.relative_to(ROOT), ("-fvisibility=hidden",))
+
+
 def test_units() -> list[Unit]:
     return [Unit(path) for path in sources("tests/native/*.cpp")]
+
+
+def file_test_units() -> list[Unit]:
+    return [Unit(path) for path in sources("tests/files/*.cpp")]
 
 
 def emulator_units() -> list[Unit]:
@@ -125,10 +134,7 @@ class Compiler:
         if not self.target.is_windows:
             flags += [f"-Wl,-soname,{self.target.library_name}"]
             flags += ["-ldl", "-Wl,--version-script=src/api/exports.map"]
-        images = BUILD / "cuda/images.cpp"
-        device_code.write_images(images)
-        embedded = Unit(images.relative_to(ROOT), ("-fvisibility=hidden",))
-        objects = self.compile([*library_units(self.target), embedded])
+        objects = self.compile([*library_units(self.target), _device_code()])
         return self.link(self.target.library_name, [*flags, *objects])
 
     def emulator(self) -> Path:
@@ -140,10 +146,31 @@ class Compiler:
 
     def test_program(self) -> Path:
         """The native tests, linked to the library and the emulator that lie beside them."""
-        inputs = [*self.compile(test_units()), self.library(), self.emulator()]
+        return self._program("tests", test_units(), self.library(), self.emulator())
+
+    def file_test_program(self, *, is_standalone: bool = False) -> Path:
+        """Standalone, it holds the file engine's own sources, and needs no kernel built."""
+        units = [*file_test_units(), Unit(Path("tests/native/harness.cpp"))]
+        if not is_standalone:
+            return self._program("file_tests", units, self.library())
+        parts = (
+            "io/*",
+            "platform/*",
+            "api/files",
+            "api/status",
+            "*/pages",
+            "cuda/driver",
+            "cuda/gpu",
+        )
+        wanted = {path for part in parts for path in sources(f"src/{part}.cpp")}
+        units += [unit for unit in library_units(self.target) if unit.source in wanted]
+        return self._program("file_tests", [*units, _device_code()], "-static-libstdc++")
+
+    def _program(self, name: str, units: list[Unit], *libraries: str | Path) -> Path:
+        inputs = [*self.compile(units), *libraries]
         if self.target.is_windows:
-            return self.link("tests.exe", inputs)
-        return self.link("tests", [*inputs, "-Wl,-rpath,$ORIGIN"])
+            return self.link(f"{name}.exe", inputs)
+        return self.link(name, [*inputs, "-ldl", "-Wl,-rpath,$ORIGIN"])
 
 
 def zig(target: Target, build: Path) -> Compiler:
@@ -152,6 +179,7 @@ def zig(target: Target, build: Path) -> Compiler:
     return Compiler((*command, "-O3", "-s", "-fPIC"), target, build / target.name, is_zig=True)
 
 
-def sanitizing(program: str, target: Target, build: Path) -> Compiler:
-    command = (program, "-O1", "-fno-inline", "-g1", "-fPIC", "-pthread", *SANITIZERS)
-    return Compiler(command, target, build / "sanitized", is_zig=False)
+def sanitizing(program: str, target: Target, build: Path, kinds: str) -> Compiler:
+    sanitizers = (f"-fsanitize={kinds}", "-fno-sanitize-recover=all")
+    command = (program, "-O1", "-fno-inline", "-g1", "-fPIC", "-pthread", *sanitizers)
+    return Compiler(command, target, build / f"sanitized-{kinds.partition(',')[0]}", is_zig=False)

@@ -58,7 +58,7 @@ def images(arch_list: str | None = None) -> list[str]:
 
 
 def is_wanted(op: str) -> bool:
-    name = f"DS_BUILD_{op.upper()}"
+    name = "DS_BUILD_AIO" if op == "async_io" else f"DS_BUILD_{op.upper()}"
     value = os.environ.get(name, "").strip(" \"'")
     if value not in ("", "0", "1"):
         raise SystemExit(f"{name} is {value!r}. Set it to 0 to leave {op} out, or to 1.")

@@ -13,5 +13,6 @@ void dw_describe(dw_info* info) {
       .inference_calls = dw::inference_calls,
       .graph_replays = dw::graph_replays,
       .quantizer_calls = dw::quantizer_calls,
+      .file_transfers = dw::file_transfers,
   };
 }

@@ -68,6 +68,9 @@ Driver load() {
   find(library, "cuDevicePrimaryCtxRetain", found.retain_primary_context);
   find(library, "cuCtxPushCurrent_v2", found.push_context);  // The plain names are an older ABI.
   find(library, "cuCtxPopCurrent_v2", found.pop_context);
+  find(library, "cuCtxSynchronize", found.synchronize);
+  find(library, "cuMemHostRegister_v2", found.register_host);
+  find(library, "cuMemHostUnregister", found.unregister_host);
   find(library, "cuStreamIsCapturing", found.is_capturing);
   find(library, "cuModuleLoadData", found.load_module);
   find(library, "cuModuleGetFunction", found.get_function);

@@ -28,6 +28,9 @@ struct Driver {
   Result (*retain_primary_context)(void** context, int device);
   Result (*push_context)(void* context);
   Result (*pop_context)(void** context);
+  Result (*synchronize)();
+  Result (*register_host)(void* start, size_t bytes, unsigned flags);
+  Result (*unregister_host)(void* start);
   Result (*is_capturing)(void* stream, int* status);
   Result (*load_module)(void** module, const void* image);
   Result (*get_function)(void** function, void* module, const char* name);

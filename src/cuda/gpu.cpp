@@ -36,14 +36,6 @@ const Image* image_for(int capability) {
                   image_names() + "]. " + remedy);
 }
 
-void push(void* context) { driver().check(driver().push_context(context), "use the GPU"); }
-
-// Left current, our context would change torch's idea of the current device.
-void pop() {
-  void* context = nullptr;
-  driver().pop_context(&context);
-}
-
 void load_kernels(const Image& image, void* stream, LoadedGpu& gpu) {
   const Driver& cuda = driver();
   if (is_capturing(stream)) {
@@ -64,15 +56,9 @@ LoadedGpu load(int ordinal, void* stream) {
   const Gpu found = find_gpu(ordinal);
   if (found.image == nullptr) refuse_gpu(found);
   LoadedGpu gpu;
-  driver().check(driver().retain_primary_context(&gpu.context, found.handle), "open the GPU");
-  push(gpu.context);
-  try {
-    load_kernels(*found.image, stream, gpu);
-  } catch (...) {
-    pop();
-    throw;
-  }
-  pop();
+  gpu.context = primary_context(found);
+  const CurrentContext current(gpu.context);
+  load_kernels(*found.image, stream, gpu);
   return gpu;
 }
 
@@ -118,11 +104,23 @@ int32_t as_grid(int64_t blocks) {
   return static_cast<int32_t>(blocks);
 }
 
-Launcher::Launcher(int ordinal, void* stream) : gpu_(&loaded(ordinal, stream)), stream_(stream) {
-  push(gpu_->context);
+void* primary_context(const Gpu& gpu) {
+  void* context = nullptr;
+  driver().check(driver().retain_primary_context(&context, gpu.handle), "open the GPU");
+  return context;
 }
 
-Launcher::~Launcher() { pop(); }
+CurrentContext::CurrentContext(void* context) {
+  driver().check(driver().push_context(context), "use the GPU");
+}
+
+CurrentContext::~CurrentContext() {
+  void* context = nullptr;
+  driver().pop_context(&context);
+}
+
+Launcher::Launcher(int ordinal, void* stream)
+    : gpu_(&loaded(ordinal, stream)), stream_(stream), current_(gpu_->context) {}
 
 void* Launcher::function(const char* kernel) const {
   const auto found = gpu_->kernels.find(kernel);

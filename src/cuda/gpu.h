@@ -23,17 +23,26 @@ bool is_capturing(void* stream);
 // Refuses more blocks than a launch can have.
 int32_t as_grid(int64_t blocks);
 
+// The one that torch uses too. It is never released.
+void* primary_context(const Gpu& gpu);
+
+// Left current, a context would change torch's idea of the current device.
+class CurrentContext {
+ public:
+  explicit CurrentContext(void* context);
+  ~CurrentContext();
+  CurrentContext(const CurrentContext&) = delete;
+  CurrentContext& operator=(const CurrentContext&) = delete;
+};
+
 struct LoadedGpu;
 
-// Launches on one stream. While it lives, the GPU's primary context, which torch uses too, is
-// current on this thread. Nothing here waits for the GPU or allocates on it.
+// Launches on one stream. While it lives, the GPU's primary context is current on this thread.
+// Nothing here waits for the GPU or allocates on it.
 class Launcher {
  public:
   // The first one for a GPU loads every kernel, since that cannot be done during a graph capture.
   Launcher(int ordinal, void* stream);
-  ~Launcher();
-  Launcher(const Launcher&) = delete;
-  Launcher& operator=(const Launcher&) = delete;
 
   // Runs `blocks` blocks of kThreads threads; 0 is allowed.
   template <class Arguments>
@@ -51,6 +60,7 @@ class Launcher {
 
   const LoadedGpu* gpu_;
   void* stream_;
+  CurrentContext current_;
 };
 
 }  // namespace dw::cuda

@@ -12,10 +12,17 @@ from unittest import mock
 import pytest
 import torch
 
-from . import linear_symptoms
+from . import disk_symptoms, linear_symptoms
 
 SUPPLIED = {"cpu_adagrad", "cpu_adam", "cpu_lion", "fused_adam", "fused_lamb", "fused_lion"}
-SUPPLIED |= {"fp_quantizer", "quantizer", "transformer_inference"}
+SUPPLIED |= {
+    "fp_quantizer",
+    "quantizer",
+    "transformer_inference",
+    "async_io",
+    "pin_memory",
+    "utils",
+}
 OPTIMIZERS = {
     "cpu-adam": "adam.DeepSpeedCPUAdam",
     "cpu-adagrad": "adagrad.DeepSpeedCPUAdagrad",
@@ -53,8 +60,15 @@ def succeeds(check):
     """For a fault that shows as an exception of DeepSpeed's or torch's choosing."""
     try:
         check()
-    except Exception as error:
+    except (Exception, pytest.fail.Exception) as error:
         raise AssertionError(repr(error)) from error
+
+
+def supplied():
+    """Of our ops, those that this release knows."""
+    from deepspeed.ops import op_builder
+
+    return SUPPLIED - (set() if hasattr(op_builder, "PinMemoryBuilder") else {"pin_memory"})
 
 
 def builders():
@@ -76,13 +90,13 @@ def cpu_builders():
 def op_list():
     import deepspeed
 
-    assert {name for name, yes in deepspeed.ops.__compatible_ops__.items() if yes} == SUPPLIED
+    assert {name for name, yes in deepspeed.ops.__compatible_ops__.items() if yes} == supplied()
 
 
 def installed_ops():
     from deepspeed import git_version_info as info
 
-    assert {name for name, yes in info.installed_ops.items() if yes} == SUPPLIED
+    assert {name for name, yes in info.installed_ops.items() if yes} == supplied()
     assert torch.__version__.startswith(info.torch_info["version"] + ".")
 
 
@@ -92,7 +106,7 @@ def report():
     with redirect_stdout(io.StringIO()) as output:
         env_report.main()
     rows = [line.split() for line in output.getvalue().splitlines()]
-    assert {row[0] for row in rows if "[YES]" in row and "[OKAY]" in row} == SUPPLIED
+    assert {row[0] for row in rows if "[YES]" in row and "[OKAY]" in row} == supplied()
     assert "JIT" not in output.getvalue()
     assert env_report.nvcc_version() == "not needed"
 
@@ -238,5 +252,11 @@ CHECKS = {
     **{
         check.__name__.replace("_", "-"): partial(succeeds, check)
         for check in linear_symptoms.CHECKS
+    },
+    **{
+        check.__name__.replace("_", "-"): partial(
+            succeeds, partial(disk_symptoms.in_a_folder, check)
+        )
+        for check in disk_symptoms.CHECKS
     },
 }

@@ -2,6 +2,7 @@ import importlib
 import importlib.util
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from packaging.specifiers import SpecifierSet
@@ -36,12 +37,15 @@ def test_a_fix_repairs_what_is_broken_without_it(name, version, tmp_path):
 
     def check(skipped):
         variables = {"DS_ACCELERATOR": None} if name == "quiet-cpu" else {}
-        variables.update(DEEPWHEEL_SKIP_FIXES=skipped, TRITON_CACHE_DIR=str(tmp_path))
-        in_fresh_process(run_check, name, path=installs.our_wheel(version), **variables)
+        variables.update(DEEPWHEEL_SKIP_FIXES=skipped, TRITON_CACHE_DIR=str(tmp_path / skipped))
+        in_fresh_process(run_check, name, path=path, **variables)
 
-    check(skipped="")
+    path = installs.our_wheel(version)
+    with ThreadPoolExecutor(2) as pool:
+        with_it, without_it = pool.submit(check, skipped=""), pool.submit(check, skipped=name)
+    with_it.result()
     with pytest.raises(AssertionError):
-        check(skipped=name)
+        without_it.result()
 
 
 def import_deepspeed():

@@ -22,6 +22,10 @@ def test_the_optimizer_and_engine_tests_pass_on_the_oldest_release():
     passes(*tests, *quick, path=[installs.our_wheel(installs.OLDEST)])
 
 
+def test_the_disk_tests_pass_on_the_oldest_release():
+    passes("tests/disk/test_training.py", path=[installs.our_wheel(installs.OLDEST)])
+
+
 def test_the_quantization_tests_pass_on_the_oldest_release():
     path = installs.transformers("4.52.1"), installs.our_wheel(installs.OLDEST)
     passes("tests/quantization", "-k", "not emulator and not portable", path=path)

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <deque>
 #include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,8 @@ enum Result : std::int16_t {
   kNoBinaryForGpu = 209,
   kInvalidHandle = 400,
   kNotFound = 500,
+  kAlreadyRegistered = 712,
+  kNotRegistered = 713,
   kCaptureUnsupported = 900,
 };
 
@@ -66,6 +69,7 @@ struct Driver {
   std::string failing;
   int failure = 0;
   std::deque<Handle> handles;
+  std::set<void*> registered;
   void* capturing = nullptr;
   std::vector<Launch> graph;
   std::int64_t live_graphs = 0;
@@ -212,6 +216,26 @@ EMULATOR_API int cuCtxPopCurrent_v2(const int** context) {
   });
 }
 
+EMULATOR_API int cuCtxSynchronize() {
+  return call("cuCtxSynchronize",
+              [&]() -> int { return current() == nullptr ? kInvalidContext : kSuccess; });
+}
+
+EMULATOR_API int cuMemHostRegister_v2(void* start, size_t bytes, unsigned flags) {
+  return call("cuMemHostRegister", [&]() -> int {
+    if (current() == nullptr) return kInvalidContext;
+    if (bytes == 0 || flags != 1) return kInvalidValue;
+    return driver().registered.insert(start).second ? kSuccess : kAlreadyRegistered;
+  });
+}
+
+EMULATOR_API int cuMemHostUnregister(void* start) {
+  return call("cuMemHostUnregister", [&]() -> int {
+    if (current() == nullptr) return kInvalidContext;
+    return driver().registered.erase(start) == 1 ? kSuccess : kNotRegistered;
+  });
+}
+
 EMULATOR_API int cuStreamIsCapturing(void* stream, int* status) {
   return call("cuStreamIsCapturing", [&]() -> int {
     *status = is_captured(stream) ? 1 : 0;
@@ -339,5 +363,6 @@ void emulator_run_warps_backwards(int backwards) { driver().backwards = backward
 std::int64_t emulator_live_graphs() { return driver().live_graphs; }
 std::int64_t emulator_launches() { return driver().launches; }
 void* emulator_last_stream() { return driver().last_stream; }
+int emulator_is_registered(void* start) { return driver().registered.contains(start) ? 1 : 0; }
 int emulator_last_gpu() { return driver().last_gpu; }
 int emulator_context_depth() { return static_cast<int>(depth); }

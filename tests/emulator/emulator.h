@@ -28,6 +28,7 @@ EMULATOR_API int emulator_replay();
 EMULATOR_API std::int64_t emulator_launches();  // A graph counts as one.
 EMULATOR_API std::int64_t emulator_live_graphs();
 EMULATOR_API void* emulator_last_stream();
+EMULATOR_API int emulator_is_registered(void* start);
 EMULATOR_API int emulator_last_gpu();
 EMULATOR_API int emulator_context_depth();  // on this thread
 EMULATOR_API std::int64_t emulator_argument_bytes(const char* kernel);

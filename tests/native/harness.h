@@ -26,6 +26,9 @@ struct Case {
   const Case* next;
 };
 
+// Runs the tests of that kind, and prints a line for each.
+int failures_on(const char* where, Where kind, const dw_executor& executor);
+
 // Ends the current test.
 [[noreturn]] void fail(const std::string& problem,
                        std::source_location where = std::source_location::current());

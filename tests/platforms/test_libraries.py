@@ -10,7 +10,8 @@ from tools import native
 from tools.paths import BUILD, ROOT
 from tools.targets import LINUX, LINUX_ARM, WINDOWS
 
-API = set(re.findall(r"^DW_API .*?(dw_\w+)\(", (ROOT / "include/deepwheel.h").read_text(), re.M))
+HEADERS = "".join(path.read_text() for path in ROOT.glob("include/*.h"))
+API = set(re.findall(r"^DW_API .*?(dw_\w+)\(", HEADERS, re.M))
 
 
 @pytest.mark.parametrize("target", [LINUX, LINUX_ARM], ids=lambda target: target.name)

@@ -38,7 +38,7 @@ def test_on_this_machine():
 
 @linux_only
 def test_under_address_and_undefined_behaviour_sanitizers():
-    compiler = native.sanitizing(require_program("g++"), find_target(), BUILD)
+    compiler = native.sanitizing(require_program("g++"), find_target(), BUILD, "address,undefined")
     assert check(run(compiler.test_program())) >= EMULATED
 
 

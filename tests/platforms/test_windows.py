@@ -50,7 +50,7 @@ def test_the_optimizer_and_engine_tests():
     succeeds(wine.PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, EMULATOR=emulator)
 
 
-@pytest.mark.parametrize("folder", ["tests/inference", "tests/quantization"])
+@pytest.mark.parametrize("folder", ["tests/disk", "tests/inference", "tests/quantization"])
 def test_the_other_ops(folder):
     tests = (folder, "-k", "not emulator and not compile and not portable")
     succeeds(wine.PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests)

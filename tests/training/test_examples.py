@@ -30,3 +30,14 @@ def test_lora_over_fp8_follows_bfloat16():
     assert max(abs(a - b) for a, b in zip(ours, plain)) < 0.15
     assert ours[2] < ours[0] - 0.1  # The resumed run sees the first batch again.
     assert our_bytes <= 0.52 * plain_bytes
+
+
+def test_training_from_disk_learns_and_watches_its_memory(tmp_path):
+    small = ("--layers", "4", "--width", "1024", "--folder", tmp_path)
+    output = run(sys.executable, "examples/train_from_disk.py", *small).stdout
+    losses = [float(each) for each in re.findall(r"loss (\S+),", output)]
+    assert losses[3] < losses[0] - 0.5
+    assert 50 <= int(re.search(r"optimizer state (\d+) MB", output)[1]) <= 55  # 12 bytes each
+    refused = run(sys.executable, "examples/train_from_disk.py", *small, "--memory=9", check=False)
+    assert (refused.returncode, "Raise --memory" in refused.stderr) == (1, True)
+    assert not [*tmp_path.iterdir()]

@@ -13,6 +13,15 @@ _FP_QUANTIZE = ("deepspeed.ops.fp_quantizer.quantize",)
 _QUANTIZED = ("deepspeed.linear.quantization",)
 _LORA = ("deepspeed.linear.optimized_linear",)
 _ENGINE = ("deepspeed.runtime.engine",)
+_FAST_WRITER = ("deepspeed.io.fast_file_writer",)
+_SWAP = "deepspeed.runtime.swap_tensor"
+_SWAPPERS = (
+    "utils",
+    "async_swapper",
+    "optimizer_utils",
+    "partitioned_optimizer_swapper",
+    "partitioned_param_swapper",
+)
 
 
 @dataclass(frozen=True)
@@ -79,6 +88,46 @@ FIXES = (
     Fix(
         "linear-init", "linear.context.convert_after_loading", ("deepspeed.linear.context_manager",)
     ),
+    Fix(
+        "swap-buffers",
+        "disk.lock_buffers",
+        tuple(f"{_SWAP}.{name}" for name in _SWAPPERS),
+        releases="<0.19.5",
+    ),
+    Fix(
+        "swap-dtype",
+        "disk.keep_parameter_dtype",
+        (f"{_SWAP}.partitioned_param_swapper",),
+        releases="<0.20.3",
+    ),
+    Fix(
+        "register-once",
+        "disk.register_once",
+        ("deepspeed.accelerator.cuda_accelerator",),
+        releases=">=0.20.3",
+    ),
+    Fix(
+        "writer-buffer",
+        "disk.lock_writer_buffer",
+        ("deepspeed.runtime.model_checkpointing.writer_factory",),
+    ),
+    Fix("writer-open", "disk.write_anywhere", _FAST_WRITER),
+    Fix("writer-close", "disk.close_when_done", _FAST_WRITER, releases="<0.19.5"),
+    Fix("writer-launcher", "disk.count_machines", ("deepspeed.runtime.model_checkpointing.utils",)),
+    Fix(
+        "writer-load",
+        "disk.load_as_the_default_does",
+        tuple(
+            f"deepspeed.runtime.checkpoint_engine.{name}_checkpoint_engine"
+            for name in ("fast", "decoupled")
+        ),
+    ),
+    Fix("swap-asserts", "disk.need_asserts", (f"{_SWAP}.utils", "deepspeed.io.base_io_buffer")),
+    Fix("swap-save", "swapped_checkpoints.save_live_files", _ENGINE),
+    Fix("swap-resume", "swapped_checkpoints.resume_whole", _ENGINE),
+    Fix("io-engines", "ds_io.repair_engines", ("deepspeed.nvme.io_engine",)),
+    Fix("no-dd", "ds_io.skip_dd", ("deepspeed.nvme.test_ds_aio_utils",)),
+    Fix("drive-letters", "ds_io.allow_drive_letters", ("deepspeed.nvme.ds_aio_args",)),
     Fix(
         "fp32-state",
         "checkpoints.keep_fp32_state",

@@ -27,10 +27,10 @@ def wrap(owner: object, name: str) -> Callable[[Function], None]:
     return install
 
 
-def replace(owner: object, **functions: Function) -> None:
-    for name, function in functions.items():
+def replace(owner: object, **values: object) -> None:
+    for name, value in values.items():
         getattr(owner, name)
-        setattr(owner, name, function)
+        setattr(owner, name, value)
 
 
 @contextmanager

@@ -23,6 +23,7 @@ def mark_installed(module: Any) -> None:
     """installed_ops and torch_info describe the build machine. Ours hold for any torch."""
     import torch
     from deepspeed.accelerator import get_accelerator
+    from deepspeed.ops import op_builder
 
     accelerator = get_accelerator()._name
     if accelerator not in ("cpu", "cuda"):
@@ -35,7 +36,8 @@ def mark_installed(module: Any) -> None:
             cuda_version=torch.version.cuda or "0.0",
             hip_version=torch.version.hip or "0.0",
         )
-    module.installed_ops.update(dict.fromkeys(ops.SUPPLIED, True))
+    known = (op for op, builder in ops.SUPPLIED.items() if hasattr(op_builder, builder))
+    module.installed_ops.update(dict.fromkeys(known, True))
     module.accelerator_name = accelerator
 
 

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import importlib
+import struct
+import tempfile
+import warnings
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -91,6 +95,43 @@ def _try_quantizer(op: str, device: str) -> str:
     return _judge("a round trip", result, values.cpu().double())
 
 
+def _try_files(op: str, device: str) -> str:
+    handle = (
+        importlib.import_module("deepspeed.ops.op_builder").AsyncIOBuilder().load().aio_handle()
+    )
+    values = torch.randn(SIZE, generator=torch.Generator().manual_seed(0))
+    copy, calls = torch.zeros(SIZE, device=device), library.info().file_transfers
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "trial")
+        handle.sync_pwrite(values.to(device), path, 3)
+        handle.sync_pread(copy, path, 3)
+        is_stored = path.read_bytes() == bytes(3) + struct.pack(f"{SIZE}f", *values.tolist())
+    if library.info().file_transfers == calls:
+        raise RuntimeError(f"{op} did not call deepwheel's library")
+    if not (is_stored and torch.equal(copy.cpu(), values)):
+        raise ArithmeticError(f"a file in {folder} did not keep its bytes")
+    return "a write and a read are exact"
+
+
+def _try_locking(op: str, device: str) -> str:
+    """By name, since older releases have no builder for it."""
+    values, handle = torch.arange(1000.0).to(device), ops.load(op).pin_handle()
+    with warnings.catch_warnings(record=True) as refusals:
+        warnings.simplefilter("always")
+        tensor = handle.new_cpu_locked_tensor(1000, values).copy_(values)
+    if not (handle.is_pinned(tensor) and torch.equal(tensor.to(device), values)):
+        raise ArithmeticError("a locked tensor did not keep its values")
+    return str(refusals[0].message) if refusals else "a locked tensor keeps its values"
+
+
+def _try_cast(op: str, device: str) -> str:
+    module = importlib.import_module("deepspeed.ops.op_builder").UtilsBuilder().load()
+    found = module.cast_to_byte_tensor(torch.tensor([1.5, -2.0], device=device))
+    if bytes(found.tolist()) != struct.pack("2f", 1.5, -2):
+        raise ArithmeticError("cast_to_byte_tensor gave other bytes")
+    return "cast_to_byte_tensor is exact"
+
+
 def _judge(name: str, actual: Tensor, expected: Tensor) -> str:
     error = float((actual.cpu().double() - expected).abs().max())
     if not error < 1e-5:
@@ -99,9 +140,15 @@ def _judge(name: str, actual: Tensor, expected: Tensor) -> str:
 
 
 def _try_op(op: str, device: str) -> str:
-    if op in _TRIALS:
-        return _try_optimizer(op, device)
-    return (_try_quantizer if op.endswith("quantizer") else _try_inference)(op, device)
+    others = {
+        "async_io": _try_files,
+        "fp_quantizer": _try_quantizer,
+        "pin_memory": _try_locking,
+        "quantizer": _try_quantizer,
+        "transformer_inference": _try_inference,
+        "utils": _try_cast,
+    }
+    return others.get(op, _try_optimizer)(op, device)
 
 
 def trials() -> dict[str, Callable[[], str]]:

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-ABI_VERSION = 4
+ABI_VERSION = 5
 PATH = Path(__file__).with_name("deepwheel.dll" if sys.platform == "win32" else "libdeepwheel.so")
 
 # Numbered as in deepwheel.h, as are the struct layouts in this package.
 INSTRUCTION_SETS = {"sse2": 1, "avx2": 2, "avx512": 3, "neon": 4}
 _EXCEPTIONS: dict[int, type[Exception]] = {1: ValueError, 2: MemoryError}
-_INFO = struct.Struct("=iiqqqq")
+_INFO = struct.Struct("=iiqqqqq")
 
 
 @functools.cache
@@ -39,6 +39,8 @@ def library() -> ctypes.CDLL:
     loaded.dw_optimizer_workspace.restype = ctypes.c_int64
     loaded.dw_create_replay.restype = ctypes.c_void_p
     loaded.dw_describe.restype = loaded.dw_destroy_replay.restype = None
+    for name in ("dw_destroy_file_engine", "dw_free_pages", "dw_unlock_pages"):
+        getattr(loaded, name).restype = None
     return loaded
 
 
@@ -65,6 +67,7 @@ class Info:
     inference_calls: int
     graph_replays: int
     quantizer_calls: int
+    file_transfers: int
 
 
 def info() -> Info:

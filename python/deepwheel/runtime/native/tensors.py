@@ -30,7 +30,7 @@ def is_plain(tensor: Tensor) -> bool:
     return is_dense and not tensor.is_nested and tensor.data_ptr() != 0
 
 
-def _with_memory(name: str, tensor: object) -> Tensor:
+def with_memory(name: str, tensor: object) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if not owns_its_values(type(tensor)):
@@ -50,14 +50,14 @@ def _with_memory(name: str, tensor: object) -> Tensor:
 
 def check_dense(name: str, tensor: object, also: torch.dtype | None = None) -> None:
     """Raises, naming the argument, unless this is a float tensor with memory of its own."""
-    dtype = _with_memory(name, tensor).dtype
+    dtype = with_memory(name, tensor).dtype
     if dtype not in DTYPE_CODES and dtype != also:
         raise TypeError(f"{name} is {dtype}. Convert it to float32, float16 or bfloat16.")
 
 
 def check_typed(name: str, tensor: object, *dtypes: torch.dtype) -> None:
     """As check_dense, for other types."""
-    if (dtype := _with_memory(name, tensor).dtype) not in dtypes:
+    if (dtype := with_memory(name, tensor).dtype) not in dtypes:
         raise TypeError(f"{name} is {dtype}, but must be {' or '.join(map(str, dtypes))}.")
 
 

@@ -9,6 +9,7 @@ from types import ModuleType
 
 # Each op's name, which is also its module's, and DeepSpeed's builder for it.
 _BUILDERS = {
+    "async_io": "AsyncIOBuilder",
     "cpu_adagrad": "CPUAdagradBuilder",
     "cpu_adam": "CPUAdamBuilder",
     "cpu_lion": "CPULionBuilder",
@@ -16,8 +17,10 @@ _BUILDERS = {
     "fused_adam": "FusedAdamBuilder",
     "fused_lamb": "FusedLambBuilder",
     "fused_lion": "FusedLionBuilder",
+    "pin_memory": "PinMemoryBuilder",
     "quantizer": "QuantizerBuilder",
     "transformer_inference": "InferenceBuilder",
+    "utils": "UtilsBuilder",
 }
 
 # The build writes the manifest. DS_BUILD_<OP>=0 puts an op on this list.

@@ -1,0 +1,73 @@
+/* Files and locked memory. What deepwheel.h says of the interface holds here too. */
+#ifndef DEEPWHEEL_IO_H
+#define DEEPWHEEL_IO_H
+
+/* NOLINTBEGIN(modernize-*,performance-enum-size): this header is C. */
+#include "deepwheel.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct dw_file_settings {
+  int64_t block_size;  /* of one request to the system; rounded up to what direct I/O needs */
+  int64_t queue_depth; /* requests in flight on each thread */
+  int64_t threads;
+} dw_file_settings;
+
+/* Its threads do not survive a fork: a child must neither use nor destroy its parent's. */
+typedef struct dw_file_engine dw_file_engine;
+
+DW_API dw_status dw_create_file_engine(const dw_file_settings* settings, dw_file_engine** engine);
+
+/* Waits for the transfers. */
+DW_API void dw_destroy_file_engine(dw_file_engine* engine);
+
+enum { DW_NOT_STARTED, DW_MOVED, DW_NOT_OPENED, DW_NOT_MOVED, DW_FILE_TOO_SHORT };
+
+typedef struct dw_outcome {
+  int32_t state;
+  int32_t error;     /* errno or GetLastError(), for DW_NOT_OPENED and DW_NOT_MOVED */
+  int64_t file_size; /* for DW_FILE_TOO_SHORT */
+} dw_outcome;
+
+typedef struct dw_transfer {
+  const void* path; /* in the system's own form: bytes, or UTF-16 on Windows */
+  int64_t handle;   /* a descriptor or a HANDLE if `path` is null, and otherwise -1 */
+  void* memory;
+  int64_t bytes;
+  int64_t offset;
+  int64_t is_write;
+  dw_outcome outcome;
+} dw_transfer;
+
+/* The transfer, and all that it points to, is the engine's until dw_await_transfers() returns 1.
+ * The result is as if transfers ran one after another. */
+DW_API dw_status dw_start_transfer(dw_file_engine* engine, dw_transfer* transfer);
+
+/* 1 if every transfer has its outcome, and 0 if the time ran out. */
+DW_API int32_t dw_await_transfers(dw_file_engine* engine, int32_t milliseconds);
+
+typedef struct dw_pages {
+  void* start;
+  int64_t bytes;
+} dw_pages;
+
+/* Sets `start`. The functions below take only what this has filled in. */
+DW_API dw_status dw_allocate_pages(dw_pages* pages);
+DW_API void dw_free_pages(const dw_pages* pages);
+
+/* Returns errno or GetLastError(), or 0. */
+DW_API int32_t dw_lock_pages(const dw_pages* pages);
+DW_API void dw_unlock_pages(const dw_pages* pages);
+
+/* With the CUDA driver, which locks them too. Unregistering waits for that GPU. */
+DW_API dw_status dw_register_pages(const dw_pages* pages, int32_t gpu);
+DW_API dw_status dw_unregister_pages(const dw_pages* pages, int32_t gpu);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*,performance-enum-size) */
+
+#endif

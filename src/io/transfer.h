@@ -1,0 +1,69 @@
+// One read or write, cut into blocks.
+//
+// Direct I/O moves whole units. A read takes the units that its ends lie in, and keeps its own
+// part. A write sends its ragged ends through the system's cache, before and after the rest:
+// rewriting a whole unit could undo what another process has just put beside them.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "deepwheel_io.h"
+#include "platform/files.h"
+
+namespace dw::io {
+
+class Transfer;
+
+// The bytes of the file from `first` to `last`.
+struct Block {
+  Transfer* transfer;
+  int64_t first;
+  int64_t last;
+};
+
+// The const functions may run on several threads at once.
+class Transfer {
+ public:
+  explicit Transfer(dw_transfer& request) : request_(&request) {}
+
+  // The steps, in order. After a failure, the rest only clean up.
+  void open() noexcept;
+  void begin(int64_t block_size) noexcept;
+  std::optional<Block> next_block() noexcept;
+  void end_block(const dw_outcome& outcome) noexcept;
+  void finish() noexcept;
+
+  [[nodiscard]] bool has_blocks_to_end() const { return next_ < last_ || blocks_out_ > 0; }
+
+  // Whether the result would depend on which of the two ran first.
+  [[nodiscard]] bool conflicts_with(const Transfer& other) const;
+
+  [[nodiscard]] const platform::File& file() const { return file_; }
+
+  // The operation on the caller's memory for a part of the file.
+  [[nodiscard]] platform::Operation part(int64_t first, int64_t last) const;
+
+  [[nodiscard]] dw_outcome move_buffered(int64_t first, int64_t last) const noexcept;
+
+ private:
+  [[nodiscard]] bool is_write() const { return request_->is_write != 0; }
+  [[nodiscard]] int64_t end() const { return request_->offset + request_->bytes; }
+  [[nodiscard]] bool has_failed() const { return outcome_.state != DW_MOVED; }
+  void record(const dw_outcome& outcome);
+  void take_back_growth() const noexcept;
+
+  dw_transfer* request_;
+  platform::File file_;
+  dw_outcome outcome_{DW_MOVED, 0, 0};
+  std::optional<int64_t> old_size_;
+  int64_t block_size_ = 0;
+  int64_t next_ = 0;  // Blocks are still to be handed out from here
+  int64_t last_ = 0;  // to here.
+  int64_t blocks_out_ = 0;
+};
+
+inline int64_t round_down(int64_t value, int64_t unit) { return value / unit * unit; }
+inline int64_t round_up(int64_t value, int64_t unit) { return round_down(value + unit - 1, unit); }
+
+}  // namespace dw::io

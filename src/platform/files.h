@@ -1,0 +1,90 @@
+// The system's file calls, with no policy. Each system has its own source file.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <optional>
+
+namespace dw::platform {
+
+using Handle = std::intptr_t;  // a descriptor, or a HANDLE
+constexpr Handle kNoHandle = -1;
+
+struct SystemError : std::exception {
+  explicit SystemError(std::int32_t system_code) : code(system_code) {}
+  std::int32_t code;  // errno, or GetLastError()
+};
+
+struct Operation {
+  bool is_write;
+  char* memory;
+  std::int64_t bytes;  // below 2 GiB
+  std::int64_t offset;
+};
+
+// One file, opened twice: through the system's cache, and past it where the file system agrees.
+// What is not noexcept throws SystemError.
+class File {
+ public:
+  File() = default;
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File() { close(); }
+
+  // Opens `lent` anew, so that its flags do not matter, or else `path`. Writing creates the file.
+  void open(const void* path, Handle lent, bool for_writing);
+
+  // Returns the system's code or 0: a network drive may report a failed write only now.
+  std::int32_t close() noexcept;
+
+  [[nodiscard]] Handle direct() const noexcept { return direct_; }
+
+  // A direct operation's address, size and offset are multiples of this.
+  [[nodiscard]] std::int64_t unit() const noexcept { return unit_; }
+
+  [[nodiscard]] bool is_same_as(const File& other) const noexcept { return id_ == other.id_; }
+
+  // Empty for a device.
+  [[nodiscard]] std::optional<std::int64_t> size() const;
+  void cut_to(std::int64_t size) const;
+
+  // Lengthens the file ahead of the writes, where that helps them. Never shortens it.
+  void reserve(std::int64_t offset, std::int64_t bytes) const;
+
+  // Waits, and returns the bytes moved: perhaps fewer than asked, and 0 at the file's end.
+  [[nodiscard]] std::int64_t move_buffered(const Operation& operation) const;
+
+ private:
+  Handle buffered_ = kNoHandle;
+  Handle direct_ = kNoHandle;
+  std::int64_t unit_ = 1;
+  std::array<std::uint64_t, 2> id_{};
+};
+
+struct Completion {
+  std::size_t slot;
+  std::int64_t bytes;  // 0 if the system declined the operation, and a buffered one may do better
+  std::int32_t error;  // the system's code, or 0
+};
+
+// One thread's direct operations in flight.
+class DirectQueue {
+ public:
+  static std::unique_ptr<DirectQueue> create(std::size_t depth);
+
+  DirectQueue() = default;
+  DirectQueue(const DirectQueue&) = delete;
+  DirectQueue& operator=(const DirectQueue&) = delete;
+  virtual ~DirectQueue() = default;
+
+  // `slot` is below the depth, and free. Returns the completion if there is nothing to wait for.
+  virtual std::optional<Completion> start(std::size_t slot, Handle file,
+                                          const Operation& operation) noexcept = 0;
+
+  // Waits for one of those in flight.
+  virtual Completion finish() noexcept = 0;
+};
+
+}  // namespace dw::platform

@@ -1,0 +1,160 @@
+"""As symptoms.py, for the fixes to disk offload, the fast file writer and ds_io."""
+
+import os
+import sys
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+
+from ..disk import runs
+from ..training.runs import join
+
+FAST = {"checkpoint": {"writer": {"type": "fast", "io_buffer_size": 1 << 20}}}
+
+
+def engine(folder, seed=0, **settings):
+    if not torch.distributed.is_initialized():
+        join(folder)
+    return runs.engine_for(runs.settings(folder / f"swap{seed}", **settings), seed)
+
+
+def swap_buffers(folder):
+    engine(folder)
+
+
+def swap_dtype(folder):
+    weights = engine(folder).module.parameters()
+    assert {each.ds_tensor.dtype for each in weights} == {torch.float32}
+
+
+def swap_save(folder):
+    first = engine(folder)
+    first.save_checkpoint(str(folder), "same")
+    first.save_checkpoint(str(folder), "same")
+
+
+def swap_resume(folder):
+    first, second = engine(folder), engine(folder, seed=1)
+    first.save_checkpoint(str(folder))
+    second.load_checkpoint(str(folder))
+    assert runs.loss_of(first, runs.batches()[0]) == runs.loss_of(second, runs.batches()[0])
+
+
+def swap_asserts(folder):
+    from deepspeed.io import base_io_buffer
+    from deepspeed.runtime.swap_tensor import partitioned_optimizer_swapper as swapper
+
+    for use in (
+        lambda: swapper.swap_out_tensors(None, [], []),
+        lambda: base_io_buffer.Base_IO_Buffer(None, None),
+    ):
+        with (
+            mock.patch.object(sys, "flags", Namespace(optimize=1)),
+            pytest.raises(RuntimeError, match="python -O"),
+        ):
+            use()
+
+
+def register_once(folder):
+    from deepspeed.accelerator.cuda_accelerator import CUDA_Accelerator
+    from deepspeed.ops.op_builder import PinMemoryBuilder
+
+    tensor = PinMemoryBuilder().load().pin_handle().new_cpu_locked_tensor(8, torch.ones(1))
+    with mock.patch.object(torch.cuda, "cudart", side_effect=AssertionError):
+        assert not CUDA_Accelerator.register_host_memory(None, tensor.data_ptr(), tensor.nbytes)
+
+
+def fast_engine(folder):
+    return engine(folder, optimizer=False, parameters=False, **FAST)
+
+
+def writer_buffer(folder):
+    with mock.patch.object(torch.Tensor, "pin_memory", side_effect=RuntimeError("no GPU")):
+        fast_engine(folder)
+
+
+def writer_launcher(folder):
+    fast_engine(folder)
+
+
+def writer_load(folder):
+    from deepspeed.runtime.checkpoint_engine import decoupled_checkpoint_engine as decoupled
+
+    torch.save(saved := Namespace(step=1), folder / "file")
+    for each in (decoupled.FastCheckpointEngine, decoupled.DecoupledCheckpointEngine):
+        assert each.load(None, folder / "file") == saved
+
+
+def write(path):
+    from deepspeed.io import FastFileWriter, FastFileWriterConfig
+    from deepspeed.ops.op_builder import AsyncIOBuilder
+
+    buffer = torch.zeros(4096, dtype=torch.uint8)
+    writer = FastFileWriter(
+        path, FastFileWriterConfig(AsyncIOBuilder().load().aio_handle(), buffer)
+    )
+    writer.write(b"new")
+    writer.close()
+
+
+def writer_open(folder):
+    (folder / "file").write_bytes(b"older")
+    write(folder / "file")
+    assert (folder / "file").read_bytes() == b"new"
+
+
+def writer_close(folder):
+    write(folder / "file")
+    assert str(folder / "file") not in [each.path for each in psutil.Process().open_files()]
+
+
+def no_dd(folder):
+    from deepspeed.nvme.ds_aio_handle import create_file
+
+    with mock.patch.dict(os.environ, PATH=""):
+        create_file(str(folder / "a b"), 1024)
+    assert (folder / "a b").stat().st_size == 1024
+
+
+def ds_io_arguments(*arguments):
+    from deepspeed.nvme import ds_aio_args
+
+    with (
+        mock.patch.object(sys, "argv", ["ds_io", "--io_size", "4K", *arguments]),
+        mock.patch("builtins.quit", side_effect=AssertionError, create=True),
+    ):
+        return ds_aio_args.get_validated_args()
+
+
+def drive_letters(folder):
+    (drive := folder / "C:").mkdir()
+    assert ds_io_arguments("--folder_to_device_mapping", f"{drive}:0").mapping_dict == {
+        "0": str(drive)
+    }
+
+
+def io_engines(folder):
+    from deepspeed.nvme import io_engine
+
+    io_engine._init_takslet(mock.Mock(parties=1, broken=False))
+    for name in ("aio_basic", "torch_io", "torch_fastio"):
+        arguments = ds_io_arguments("--folder", str(folder), "--engine", name)
+        _, seconds, size = io_engine.io_engine_tasklet((arguments, 0, False))
+        assert (seconds > 0, size) == (True, 3 * 4096)
+
+
+def in_a_folder(check):
+    with tempfile.TemporaryDirectory() as folder:
+        check(Path(folder))
+
+
+CHECKS = (
+    *(swap_buffers, swap_dtype, swap_save, swap_resume, swap_asserts, register_once),
+    *(writer_buffer, writer_launcher, writer_load, writer_open, writer_close),
+    *(no_dd, drive_letters, io_engines),
+)

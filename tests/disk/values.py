@@ -1,0 +1,20 @@
+import random
+
+import torch
+
+
+def tensor_of(data):
+    return (
+        torch.tensor([], dtype=torch.uint8)
+        if not data
+        else torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    )
+
+
+def random_bytes(count, seed=0):
+    return tensor_of(random.Random(seed).randbytes(count))
+
+
+def raw(tensor):
+    """By way of numpy, in row-major order."""
+    return tensor.detach().cpu().numpy().tobytes()
