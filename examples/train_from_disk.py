@@ -1,6 +1,6 @@
 """Trains a model whose optimizer state is several times the memory that the process may use.
 
-ZeRO-Infinity keeps the state and the parameters on disk. The defaults need 10 GB free there.
+ZeRO-Infinity keeps the state and the parameters on disk. The defaults need 11 GB free there.
 """
 
 from __future__ import annotations
@@ -62,8 +62,8 @@ def return_freed_memory() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", default=".", help="on the disk to use")
-    parser.add_argument("--memory", type=int, default=2100, help="MB; it stops if it has used more")
-    parser.add_argument("--layers", type=int, default=128)
+    parser.add_argument("--memory", type=int, default=2400, help="MB; it stops if it has used more")
+    parser.add_argument("--layers", type=int, default=144)
     parser.add_argument("--width", type=int, default=2048)
     parser.add_argument("--steps", type=int, default=4)
     options = parser.parse_args()
