@@ -13,6 +13,7 @@ from pathlib import Path
 from .paths import BUILD, ROOT
 
 REQUIREMENTS = ROOT / "requirements-dev.txt"
+SHARED_RESULTS = "DEEPWHEEL_SHARED_RESULTS"  # a variable that names a folder; see once.py
 
 
 def run(*command: str | Path, **variables: str) -> None:
@@ -38,6 +39,10 @@ class Environment:
 
     def module(self, name: str, *arguments: str | Path) -> None:
         run(self.python, "-m", name, *arguments)
+
+    def tool(self, name: str, *arguments: str) -> None:
+        """With the checkout's release tooling, and not that of an earlier install."""
+        run(self.python, "-m", f"tools.{name}", *arguments, PYTHONPATH=str(ROOT / "python"))
 
     def install(self, *arguments: str | Path) -> None:
         self.module("pip", "install", *arguments)

@@ -17,18 +17,7 @@ MAX_BYTES = 50_000_000
 PYTHON = "3.12"
 SOURCES = (
     *("pyproject.toml", "tools/__init__.py", "tools/paths.py", "bench/*.py", "tests/*.py"),
-    *(
-        f"tests/{folder}/*.py"
-        for folder in (
-            "disk",
-            "gpu",
-            "inference",
-            "optimizers",
-            "quantization",
-            "support",
-            "training",
-        )
-    ),
+    "tests/*/*.py",
 )
 
 

@@ -129,8 +129,13 @@ def disk(folder: Path, has_gpu: bool) -> list[Step]:
     return [Step("cases", 150, [*PYTEST, "tests/disk", "-k", cases])]
 
 
+def ranks(folder: Path, has_gpu: bool) -> list[Step]:
+    cases = "cuda" if has_gpu else "opens_no_socket"
+    return [Step("cases", 300, [*PYTEST, "tests/distributed", "-k", cases])]
+
+
 PARTS: dict[str, Callable[[Path, bool], list[Step]]] = {
-    part.__name__: part for part in (optimizers, inference, quantizers, disk)
+    part.__name__: part for part in (optimizers, inference, quantizers, disk, ranks)
 }
 
 

@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import FileLock
+
 from . import device_code
 from .paths import BUILD, ROOT
 from .targets import Target
@@ -122,12 +124,21 @@ class Compiler:
                 stamp.write_text(digest)
             return output
 
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with FileLock(self.folder / "lock"), ThreadPoolExecutor(os.cpu_count()) as pool:
             return list(pool.map(compile_one, units))
 
     def link(self, name: str, inputs: Sequence[str | Path]) -> Path:
-        self.run([*inputs, "-o", self.folder / name])
-        return self.folder / name
+        """Leaves a file alone that would come out the same, since a test may be running it."""
+        output, stamp = self.folder / name, self.folder / f"{name}.sha"
+        with FileLock(self.folder / "lock"):
+            files = [ROOT / "src/api/exports.map", *(e for e in inputs if isinstance(e, Path))]
+            contents = [hashlib.sha256(each.read_bytes()).digest() for each in files]
+            digest = hashlib.sha256(repr((self.command, inputs, contents)).encode()).hexdigest()
+            if not (output.exists() and stamp.exists() and stamp.read_text() == digest):
+                stamp.unlink(missing_ok=True)
+                self.run([*inputs, "-o", output])
+                stamp.write_text(digest)
+        return output
 
     def library(self) -> Path:
         flags = ["-shared"]

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import os
+import tempfile
 from collections.abc import Callable
 
-from .environment import Environment, development, run
+from .environment import SHARED_RESULTS, Environment, development, run
 from .paths import BUILD, ROOT
 
 
 def _with_our_wheels() -> Environment:
     environment = development()
-    environment.module("tools.wheels", "--install")
+    environment.tool("wheels", "--install")
     return environment
 
 
@@ -29,7 +31,14 @@ def demo(arguments: list[str]) -> None:
 
 def test(arguments: list[str]) -> None:
     """run the tests; further arguments go to pytest"""
-    _with_our_wheels().module("pytest", *arguments)
+    workers = str(min(os.cpu_count() or 1, 4))
+    in_parallel = ("-p", "xdist.plugin", "-n", workers, "--dist", "loadgroup", "--durations", "15")
+    _with_our_wheels().module("pytest", *(arguments or in_parallel))
+
+
+def matrix(arguments: list[str]) -> None:
+    """check the wheels with each Python and torch, and update docs/compatibility.md"""
+    development().tool("matrix", *arguments)
 
 
 def lint(arguments: list[str]) -> None:
@@ -46,16 +55,17 @@ def bench(arguments: list[str]) -> None:
 
 def wheels(arguments: list[str]) -> None:
     """write the deepwheel and DeepSpeed wheels of every platform into dist/"""
-    development().module("tools.wheels", *arguments)
+    development().tool("wheels", *arguments)
 
 
 def gpu_check(arguments: list[str]) -> None:
     """write dist/gpu-check.zip, which tests and times the wheel on a machine with a GPU"""
-    development().module("tools.gpu_bundle", *arguments)
+    development().tool("gpu_bundle", *arguments)
 
 
 TASKS: dict[str, Callable[[list[str]], None]] = {
-    task.__name__.replace("_", "-"): task for task in (demo, test, lint, bench, wheels, gpu_check)
+    task.__name__.replace("_", "-"): task
+    for task in (demo, test, matrix, lint, bench, wheels, gpu_check)
 }
 
 
@@ -69,7 +79,8 @@ def main() -> int:
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     options = parser.parse_args()
     try:
-        TASKS[options.task](options.arguments)
+        with tempfile.TemporaryDirectory() as os.environ[SHARED_RESULTS]:
+            TASKS[options.task](options.arguments)
     except KeyboardInterrupt:
         return 130
     return 0

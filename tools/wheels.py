@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import shutil
 import sys
 from pathlib import Path
 
-from .environment import run
-from .paths import BUILD, ROOT
-from .targets import TARGETS, Target, find_target
-
-sys.path.append(str(ROOT / "python"))  # for the release tooling, before it is installed
-
 from deepwheel.release.build import build
 from deepwheel.release.download import download
-from deepwheel.release.matrix import RELEASES, find_release
+from deepwheel.release.matrix import RELEASES, Release, find_release
+
+from .environment import run
+from .once import once
+from .paths import BUILD, ROOT
+from .targets import TARGETS, Target, find_target
 
 WHEELS = BUILD / "wheels"
 
 
 def sdist(version: str | None = None) -> Path:
-    release = find_release(version)
+    return _sdist(find_release(version))
+
+
+@once
+def _sdist(release: Release) -> Path:
     path = BUILD / "downloads" / release.sdist_name
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -32,7 +34,7 @@ def sdist(version: str | None = None) -> Path:
     return path
 
 
-@functools.cache
+@once
 def runtime_wheel(target: Target) -> Path:
     folder = WHEELS / target.name
     for earlier in folder.glob("deepwheel-*.whl"):
@@ -43,8 +45,12 @@ def runtime_wheel(target: Target) -> Path:
     return wheel
 
 
-@functools.cache
 def deepspeed_wheel(target: Target, version: str | None = None) -> Path:
+    return _deepspeed_wheel(target, find_release(version).version)
+
+
+@once
+def _deepspeed_wheel(target: Target, version: str) -> Path:
     runtime = runtime_wheel(target)
     return build(version, folder=runtime.parent, runtime=runtime, sdist=sdist(version))
 

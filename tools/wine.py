@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-import functools
 import os
 import shutil
 import subprocess
@@ -11,8 +9,9 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from . import native
+from . import native, pythons
 from .environment import REQUIREMENTS, run
+from .once import once
 from .paths import BUILD, ROOT
 from .targets import WINDOWS
 
@@ -31,12 +30,12 @@ def windows_path(path: Path) -> str:
     return "Z:" + str(path).replace("/", "\\")
 
 
-def _variables() -> dict[str, str]:
+def _variables(home: Path = PYTHON_HOME) -> dict[str, str]:
     return {
         "WINEPREFIX": str(FOLDER / "prefix"),
         "WINEARCH": "win64",
         "WINEDEBUG": "-all",
-        "WINEPATH": windows_path(PYTHON_HOME / "Library/bin"),
+        "WINEPATH": windows_path(home / "Library/bin"),
         # Wine's own C runtime lacks functions that numpy calls; the others hang or open windows.
         "WINEDLLOVERRIDES": "ucrtbase=n,b;wbemprox=d;mscoree,mshtml=;winedbg.exe=d",
         "LC_ALL": "C.UTF-8",
@@ -44,25 +43,29 @@ def _variables() -> dict[str, str]:
     }
 
 
-@functools.cache
-def _prefix() -> None:
+@once
+def _prefix() -> Path:
     ready = FOLDER / "prefix" / "created"
     if not ready.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
         run("wine", "wineboot", "-i", **_variables())
         run("wine", "winecfg", "-v", "win10", **_variables())
         ready.touch()
+    return ready.parent
 
 
 def call(
-    *command: str | Path, variables: Mapping[str, str] | None = None, timeout: float = 1200
+    *command: str | Path,
+    variables: Mapping[str, str] | None = None,
+    timeout: float = 1200,
+    home: Path = PYTHON_HOME,
 ) -> subprocess.CompletedProcess[str]:
     """Output goes through a pipe: Python dies under Wine 8 if it goes straight to a file."""
     _prefix()
     return subprocess.run(
         ["wine", *map(str, command)],
         cwd=ROOT,
-        env={**os.environ, **_variables(), **(variables or {})},
+        env={**os.environ, **_variables(home), **(variables or {})},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -72,32 +75,29 @@ def call(
     )
 
 
-async def _install_python() -> None:
-    import rattler
+def install_python(version: str, home: Path) -> Path:
+    python = pythons.install(version, home, for_windows=True)
+    compiler = native.zig(WINDOWS, BUILD)
+    dll = compiler.link("bcryptprimitives.dll", ["-shared", *compiler.compile([PROCESS_PRNG])])
+    shutil.copy(dll, home)
+    return python
 
-    windows = rattler.Subdir("win-64")
-    records = await rattler.solve(
-        ["conda-forge"],
-        [f"python {PYTHON_VERSION}.*"],
-        platforms=[windows, rattler.Subdir("noarch")],
+
+def uv_target(version: str, home: Path) -> tuple[str | Path, ...]:
+    """For `uv pip install`. pip would read the requirements' markers for this machine."""
+    return (
+        *("--python", sys.executable, "--target", home / "Lib/site-packages"),
+        *("--python-platform", "x86_64-pc-windows-msvc", "--python-version", version),
     )
-    await rattler.install(records, PYTHON_HOME, platform=windows, show_progress=False)
 
 
 def python() -> Path:
-    """CPython comes from conda-forge, and the packages from the index, at our pinned versions."""
+    """With the packages at our pinned versions."""
     ready, wanted = PYTHON_HOME / "created", repr(PACKAGES).encode() + REQUIREMENTS.read_bytes()
     if not ready.exists() or ready.read_bytes() != wanted:
         shutil.rmtree(PYTHON_HOME, ignore_errors=True)
-        asyncio.run(_install_python())
-        # uv, because pip would read the requirements' markers for this machine.
-        run(
-            *(sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", sys.executable),
-            *("--python-platform", "x86_64-pc-windows-msvc", "--python-version", PYTHON_VERSION),
-            *("--target", PYTHON_HOME / "Lib/site-packages", "-c", REQUIREMENTS, *PACKAGES),
-        )
+        install_python(PYTHON_VERSION, PYTHON_HOME)
+        uv = (sys.executable, "-m", "uv", "pip", "install", "--quiet", "-c", REQUIREMENTS)
+        run(*uv, *uv_target(PYTHON_VERSION, PYTHON_HOME), *PACKAGES)
         ready.write_bytes(wanted)
-    compiler = native.zig(WINDOWS, BUILD)
-    dll = compiler.link("bcryptprimitives.dll", ["-shared", *compiler.compile([PROCESS_PRNG])])
-    shutil.copy(dll, PYTHON_HOME)
     return PYTHON

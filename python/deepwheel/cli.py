@@ -39,7 +39,10 @@ def _parser() -> argparse.ArgumentParser:
 
     source = argparse.ArgumentParser(add_help=False)
     source.add_argument(
-        "release", nargs="?", metavar="VERSION", help=f"{VERSIONS}; the default is the newest"
+        "release",
+        nargs="?",
+        metavar="VERSION",
+        help=f"{VERSIONS}, or an untried one. The default is the first.",
     )
     source.add_argument(
         "--sdist", type=_path, metavar="FILE", help="DeepSpeed's .tar.gz, instead of a download"

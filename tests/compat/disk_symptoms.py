@@ -12,14 +12,12 @@ import pytest
 import torch
 
 from ..disk import runs
-from ..training.runs import join
+from ..support.releases import is_release
 
 FAST = {"checkpoint": {"writer": {"type": "fast", "io_buffer_size": 1 << 20}}}
 
 
 def engine(folder, seed=0, **settings):
-    if not torch.distributed.is_initialized():
-        join(folder)
     return runs.engine_for(runs.settings(folder / f"swap{seed}", **settings), seed)
 
 
@@ -46,13 +44,14 @@ def swap_resume(folder):
 
 
 def swap_asserts(folder):
-    from deepspeed.io import base_io_buffer
     from deepspeed.runtime.swap_tensor import partitioned_optimizer_swapper as swapper
 
-    for use in (
-        lambda: swapper.swap_out_tensors(None, [], []),
-        lambda: base_io_buffer.Base_IO_Buffer(None, None),
-    ):
+    uses = [lambda: swapper.swap_out_tensors(None, [], [])]
+    if is_release(">=0.17.1"):
+        from deepspeed.io import base_io_buffer
+
+        uses.append(lambda: base_io_buffer.Base_IO_Buffer(None, None))
+    for use in uses:
         with (
             mock.patch.object(sys, "flags", Namespace(optimize=1)),
             pytest.raises(RuntimeError, match="python -O"),

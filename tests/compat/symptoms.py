@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 
-from . import disk_symptoms, linear_symptoms
+from . import disk_symptoms, linear_symptoms, release_symptoms
 
 SUPPLIED = {"cpu_adagrad", "cpu_adam", "cpu_lion", "fused_adam", "fused_lamb", "fused_lion"}
 SUPPLIED |= {
@@ -68,14 +68,19 @@ def supplied():
     """Of our ops, those that this release knows."""
     from deepspeed.ops import op_builder
 
-    return SUPPLIED - (set() if hasattr(op_builder, "PinMemoryBuilder") else {"pin_memory"})
+    later = {"pin_memory": "PinMemory", "fp_quantizer": "FPQuantizer", "utils": "Utils"}
+    return SUPPLIED - {
+        op for op, name in later.items() if not hasattr(op_builder, f"{name}Builder")
+    }
 
 
 def builders():
     from deepspeed.ops.op_builder import CPUAdamBuilder
 
     # Asked first, so that a stock builder fails here instead of compiling.
-    assert not sys.modules["deepspeed"].ops.__compatible_ops__["deepspeed_shm_comm"]
+    compatible = sys.modules["deepspeed"].ops.__compatible_ops__
+    assert not compatible.get("deepspeed_shm_comm")
+    assert not compatible["deepspeed_ccl_comm"]
     assert CPUAdamBuilder().load().__name__.endswith("ops.cpu_adam")
 
 
@@ -182,10 +187,10 @@ def safe_del():
 def jit_script():
     vars(torch.jit).pop("script", None)
     try:
-        from deepspeed.sequence.fpdt_layer import bias_gelu
+        from deepspeed.moe.sharded_moe import _top_idx
     except AttributeError as error:
         raise AssertionError(error) from error
-    assert bias_gelu(torch.tensor(10.0)) == 10
+    assert _top_idx(torch.tensor([1.0, 3.0]), 1) == 1
     assert not hasattr(torch.jit, "script")
 
 
@@ -257,6 +262,6 @@ CHECKS = {
         check.__name__.replace("_", "-"): partial(
             succeeds, partial(disk_symptoms.in_a_folder, check)
         )
-        for check in disk_symptoms.CHECKS
+        for check in (*disk_symptoms.CHECKS, *release_symptoms.CHECKS)
     },
 }

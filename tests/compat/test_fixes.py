@@ -1,5 +1,7 @@
 import importlib
 import importlib.util
+import os
+import re
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,17 +11,20 @@ from packaging.specifiers import SpecifierSet
 
 from deepwheel.runtime.compat.fixes import FIXES
 from deepwheel.runtime.compat.probes import has_nvidia_driver
+from tools.paths import ROOT
 
 from ..support import installs
 from ..support.processes import in_fresh_process
 from . import symptoms
 
-CASES = [
-    pytest.param(fix.name, version, id=f"{fix.name}-{version}")
-    for fix in FIXES
-    for version in installs.VERSIONS
-    if version in SpecifierSet(fix.releases)
-]
+
+def releases_to_try(fix):
+    """The newest and the oldest that it applies to. ALL_RELEASES=1 adds those between."""
+    versions = [each for each in installs.VERSIONS if each in SpecifierSet(fix.releases)]
+    return versions if os.environ.get("ALL_RELEASES") else sorted({versions[0], versions[-1]})
+
+
+CASES = [(fix.name, version) for fix in FIXES for version in releases_to_try(fix)]
 
 
 def run_check(name):
@@ -66,6 +71,16 @@ def test_a_fix_whose_target_is_gone_fails_loudly(tmp_path, file, old, new, fix):
     path.write_text(path.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
     with pytest.raises(RuntimeError, match=f"fix '{fix}' does not fit"):
         in_fresh_process(import_deepspeed, path=tmp_path / "site")
+
+
+def test_the_docs_name_each_fix_with_its_releases():
+    rows = re.findall(r"^\| (`.*?) \| (.*?) \|", (ROOT / "docs/hook.md").read_text("utf-8"), re.M)
+    documented = {name: when for names, when in rows for name in re.findall("`(.*?)`", names)}
+    words = {">=": "from ", "<": "before ", ",": ", "}
+    assert documented == {
+        fix.name: re.sub("|".join(words), lambda sign: words[sign[0]], fix.releases) or "all"
+        for fix in FIXES
+    }
 
 
 def test_skipping_an_unknown_fix_is_an_error():

@@ -182,3 +182,15 @@ def test_fused_adam_checkpoints_go_to_stock_and_back(version, tmp_path):
     assert train("mixed", 3)[1] == [6, 6, 6]
     assert train("mixed", 3, stock)[1] == [6, 6, 9]
     assert train("mixed", 3) == train("ours", 12)
+
+
+def import_on_torch(version):
+    import torch
+
+    torch.__version__ = type(torch.__version__)(version)
+    import deepspeed  # noqa: F401
+
+
+def test_a_torch_that_is_too_old_is_refused():
+    with pytest.raises(RuntimeError, match=r"needs torch 2\.1 or later, but 2\.0\.1\+cpu"):
+        in_fresh_process(import_on_torch, "2.0.1+cpu")

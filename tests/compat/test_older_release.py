@@ -1,4 +1,4 @@
-"""The tests pass on the oldest DeepSpeed, and on the transformers releases that apps pin."""
+"""The tests pass on older DeepSpeed releases, and on the transformers releases that apps pin."""
 
 import os
 import sys
@@ -15,28 +15,31 @@ def passes(*arguments, path):
     )
 
 
-def test_the_optimizer_and_engine_tests_pass_on_the_oldest_release():
-    tests = ("tests/optimizers", "tests/training/test_engine.py")
+def test_the_optimizer_tests_pass_on_the_oldest_release():
+    tests = ("tests/optimizers",)
     quick = ("--ignore", "tests/optimizers/test_limits.py")
-    quick += ("-k", "not DLPack and not emulator and not two_ranks")
+    quick += ("-k", "not DLPack and not emulator")
     passes(*tests, *quick, path=[installs.our_wheel(installs.OLDEST)])
 
 
-def test_the_disk_tests_pass_on_the_oldest_release():
-    passes("tests/disk/test_training.py", path=[installs.our_wheel(installs.OLDEST)])
+@pytest.mark.parametrize("version", installs.VERSIONS[1:])
+def test_each_release_trains_and_resumes(version):
+    tests = ("tests/training/test_engine.py", "tests/disk/test_training.py")
+    wanted = "every_optimizer or float32 or pipelined or fast-writer or moves_between"
+    passes(*tests, "-k", wanted, path=[installs.our_wheel(version)])
 
 
-def test_the_quantization_tests_pass_on_the_oldest_release():
-    path = installs.transformers("4.52.1"), installs.our_wheel(installs.OLDEST)
+def test_the_quantization_tests_pass_on_the_oldest_release_that_has_them():
+    path = installs.transformers("4.52.1"), installs.our_wheel("0.16.7")
     passes("tests/quantization", "-k", "not emulator and not portable", path=path)
 
 
 @pytest.mark.parametrize(
     ("transformers", "deepspeed"),
     [
-        ("4.31.0", installs.OLDEST),
-        ("4.36.2", installs.NEWEST),
-        ("4.52.1", installs.OLDEST),
+        ("4.31.0", "0.17.5"),
+        ("4.36.2", "0.11.2"),
+        ("4.52.1", "0.17.1"),
         ("4.55.4", installs.NEWEST),
     ],
 )

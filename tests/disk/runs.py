@@ -5,13 +5,11 @@ import os
 import pytest
 import torch
 
+from ..support.releases import is_release, warm_up_as_zero_does
 from ..training.runs import join
 
-WIDTH, ROWS, STEPS = (
-    777,
-    8,
-    6,
-)  # A matrix of this width is swapped, and is no whole number of pages.
+WIDTH = 777  # A matrix of this width is swapped, and is no whole number of pages.
+ROWS, STEPS = 8, 6
 ADAMW = {"lr": 1e-3, "eps": 1e-6, "weight_decay": 0.1}
 
 
@@ -38,6 +36,8 @@ def reference_losses():
         losses.append((loss := loss_of(plain, batch.double())).item())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+        if len(losses) == 1:
+            warm_up_as_zero_does(optimizer)
         optimizer.step()
     assert losses[-1] < losses[0] / 2
     return losses
@@ -105,14 +105,21 @@ def train(engine, data, uses_disk=True):
     return losses
 
 
-def follow_and_resume(folder, name, backend="gloo", rank=0, ranks=1):
-    join(folder, rank, ranks, backend)
+def follow_and_resume(folder, name, backend=None, rank=0, ranks=1):
+    if backend:
+        join(folder, rank, ranks, backend)
     engine = engine_for(settings(folder / "swäp 1", **RUNS[name]), seed=0)
     losses = train(engine, batches()[:3])
-    engine.save_checkpoint(str(folder / "saved"))
+    if is_release("<0.13"):
+        with pytest.raises(NotImplementedError, match="checkpointing with NVMe"):
+            engine.save_checkpoint(str(folder / "saved"))
+    else:
+        engine.save_checkpoint(str(folder / "saved"))
     losses += train(engine, batches()[3:])
     tolerance = 0.03 if name == "bfloat16" else 1e-4
     torch.testing.assert_close(losses, reference_losses(), rtol=0, atol=tolerance)
+    if is_release("<0.13"):
+        return
 
     resumed = engine_for(settings(folder / "swäp 2", **RUNS[name]), seed=1)
     resumed.load_checkpoint(str(folder / "saved"))
@@ -122,7 +129,6 @@ def follow_and_resume(folder, name, backend="gloo", rank=0, ranks=1):
 
 def resume_elsewhere(folder):
     """Each engine saves for the next, under one tag. The last goes back after it has trained on."""
-    join(folder)
     expected, saved = reference_losses(), str(folder / "saved")
     in_memory = {"optimizer": {"device": "cpu"}, "parameters": False}
     places = [in_memory, {}, {"aio": {"intra_op_parallelism": 8}}, {"optimizer": {"device": "cpu"}}]
@@ -141,17 +147,20 @@ def resume_elsewhere(folder):
         engine = engine_for(settings(folder / "swap"), seed=9)
         engine.load_checkpoint(saved, **option)
         assert train(engine, batches()[:1]) == pytest.approx([expected[4]], abs=1e-4)
-        assert {int(state["step"]) for state in engine.basic_optimizer.state.values()} == {1}
+        steps = {int(state["step"]) for state in engine.basic_optimizer.state.values()}
+        assert steps == {1 + is_release("<0.13.2")}
 
 
 def refuse_misfits(folder):
-    join(folder)
     engine, saved = engine_for(settings(folder / "swap"), seed=0), folder / "saved"
     train(engine, batches()[:1])
     engine.save_checkpoint(str(saved))
     for other, cause in (
         (engine_for(settings(folder / "narrow"), 0, WIDTH - 1), "other names or shapes"),
-        (engine_for(settings(folder / "whole", zero={"sub_group_size": 10**7}), 0), "sub-groups"),
+        (
+            engine_for(settings(folder / "whole", zero={"sub_group_size": 10**7}), 0),
+            "sub-groups|shapes",
+        ),
     ):
         with pytest.raises(ValueError, match=cause):
             other.load_checkpoint(str(saved))

@@ -10,11 +10,14 @@ import torch
 from ..support.emulator import needs_gpu
 from ..support.machine import linux_only
 from ..support.processes import in_fresh_process, run
+from ..support.releases import is_release, needs_release
 from . import runs
 
 
 @pytest.mark.parametrize("name", runs.RUNS)
 def test_a_run_follows_torch_and_resumes(tmp_path, name):
+    if name == "fast-writer" and is_release("<0.17.1"):
+        pytest.skip("needs DeepSpeed >=0.17.1")
     in_fresh_process(runs.follow_and_resume, tmp_path, name, PATH="")
 
 
@@ -24,10 +27,12 @@ def test_a_run_on_cuda(tmp_path, name):
     in_fresh_process(runs.follow_and_resume, tmp_path, name, "nccl", DS_ACCELERATOR="cuda")
 
 
+@needs_release(">=0.13")
 def test_a_checkpoint_moves_between_memory_and_disk(tmp_path):
     in_fresh_process(runs.resume_elsewhere, tmp_path)
 
 
+@needs_release(">=0.13")
 def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path):
     in_fresh_process(runs.refuse_misfits, tmp_path)
 
@@ -43,6 +48,7 @@ def test_two_ranks_follow_torch_and_resume(tmp_path):
         list(pool.map(one_rank, (0, 1)))
 
 
+@needs_release(">=0.17.1")
 @pytest.mark.parametrize("double_buffer", [False, True])
 @pytest.mark.parametrize("is_zip", [False, True])
 def test_the_fast_writer_saves_over_a_longer_file(handle, file, double_buffer, is_zip):
@@ -58,7 +64,13 @@ def test_the_fast_writer_saves_over_a_longer_file(handle, file, double_buffer, i
     torch.testing.assert_close(torch.load(file, weights_only=False), state, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("options", ["--read --io_parallel 2", "--engine torch_fastio"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param("--read --handle --io_parallel 2", marks=needs_release(">=0.15.2")),
+        pytest.param("--engine torch_fastio", marks=needs_release(">=0.17.1")),
+    ],
+)
 def test_ds_io(tmp_path, options):
     (folder := tmp_path / "a földer").mkdir()
     script = "import deepspeed.nvme; deepspeed.nvme.ds_io_main()"

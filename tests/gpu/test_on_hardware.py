@@ -102,8 +102,8 @@ def test_past_two_to_the_31_values():
     pair.check()
 
 
-@pytest.mark.parametrize("backend", ["gloo"] if os.name == "nt" else ["nccl", "gloo"])
+@pytest.mark.parametrize("backend", [None] if os.name == "nt" else ["nccl", None])
 def test_training(tmp_path, backend):
-    """gloo is what Windows gets."""
-    names = list(runs.RUNS) if backend == "nccl" else ["zero2", "zero3"]
+    """With no backend it gets our process group, as Windows does."""
+    names = list(runs.RUNS) if backend == "nccl" else ["fused-adam-zero1", "zero2", "zero3"]
     in_fresh_process(runs.follow_and_resume, tmp_path, names, backend, DS_ACCELERATOR="cuda")

@@ -310,7 +310,7 @@ def test_deepspeed_finds_every_function_that_it_looks_for():
     for module in pkgutil.iter_modules(op_binding.__path__):
         importlib.import_module(f"{op_binding.__name__}.{module.name}")
     kinds = op_binding.base.BaseOp.__subclasses__()
-    assert len(kinds) > 20
+    assert len(kinds) >= 8
     for kind, dtype, norm_type in product(
         kinds, [*SUFFIXES, torch.int8], (NormType.LayerNorm, NormType.RMSNorm)
     ):

@@ -50,7 +50,16 @@ def test_the_optimizer_and_engine_tests():
     succeeds(wine.PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, EMULATOR=emulator)
 
 
-@pytest.mark.parametrize("folder", ["tests/disk", "tests/inference", "tests/quantization"])
-def test_the_other_ops(folder):
-    tests = (folder, "-k", "not emulator and not compile and not portable")
+# Wine takes 20 seconds to start a process with torch, so tests that start one are picked out.
+WANTED = {
+    "tests/disk": "not test_training or float32 or writer or torch_fastio",
+    "tests/distributed": "every_collective or trainer or the_launcher",
+    "tests/inference": "not compile",
+    "tests/quantization": "not compile and not portable",
+}
+
+
+@pytest.mark.parametrize("folder", WANTED)
+def test_the_rest(folder):
+    tests = (folder, "-k", f"({WANTED[folder]}) and not emulator")
     succeeds(wine.PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests)

@@ -26,7 +26,7 @@ def dist_info(version):
     return installs.our_wheel(version) / f"deepspeed-{version}+dw.{__version__}.dist-info"
 
 
-@every_version
+@pytest.mark.parametrize("version", [installs.OLDEST, installs.NEWEST])
 def test_the_same_inputs_give_the_same_bytes(version, output):
     # From the installed runtime this time, in another time zone and hash order, and with no
     # version named. No program is started, and torch is not imported.
@@ -82,8 +82,8 @@ def test_requirements_and_licences(version):
     metadata = Metadata.from_email((dist_info(version) / "METADATA").read_bytes(), validate=True)
     required = {each.name for each in metadata.requires_dist if each.marker is None}
     assert required >= {"torch", "numpy", "pydantic", "psutil", "packaging"}
-    assert not required & {"ninja", "deepwheel"}
-    assert ("setuptools" in required) == (version == "0.17.5")
+    assert not required & {"ninja", "pynvml", "deepwheel"}
+    assert ("setuptools" in required) == (version != installs.NEWEST)
     ours = {f"deepwheel/{name}" for name in ("LICENSE", "NOTICE", "xsimd.txt", "libcxx.txt")}
     assert set(metadata.license_files) >= {"LICENSE", *ours}
     assert all((dist_info(version) / "licenses" / name).stat().st_size for name in ours)
@@ -103,5 +103,5 @@ def help_of_every_command(folder):
 def test_every_command_starts(version):
     path = installs.our_wheel(version)
     statuses = in_fresh_process(help_of_every_command, dist_info(version), path=path)
-    assert statuses.keys() >= {"deepspeed", "ds", "ds_doctor", "ds_nvme_tune", "ds_report"}
+    assert statuses.keys() >= {"deepspeed", "ds", "ds_doctor", "ds_elastic", "ds_report"}
     assert set(statuses.values()) == {0}

@@ -1,16 +1,21 @@
 """Getting the sdist, from an index that each test serves itself."""
 
 import base64
+import hashlib
 import socket
 import threading
+import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from deepwheel import cli
 from deepwheel.release import archives
 from deepwheel.release.download import download
 from deepwheel.release.matrix import find_release
 from tools import wheels
+
+from .test_bad_files import tar_of
 
 RELEASE = find_release(None)
 
@@ -20,7 +25,8 @@ class Index(BaseHTTPRequestHandler):
         server = self.server
         body, length = server.sdist, server.length
         if self.path == "/simple/deepspeed/":
-            body, length = f'<a href="/files/{server.listed}">{server.listed}</a>'.encode(), None
+            link = f'<a href="/files/{server.listed}{server.fragment}">{server.listed}</a>'
+            body, length = link.encode(), None
         allowed = self.headers.get("Authorization") == server.authorization
         self.send_response(200 if allowed else 401)
         self.send_header("Content-Type", "text/html")
@@ -37,7 +43,7 @@ def index(request):
     sdist = wheels.sdist().read_bytes()
     with ThreadingHTTPServer(("127.0.0.1", 0), Index) as server:
         server.sdist, server.length, server.authorization = sdist, None, None
-        server.listed = RELEASE.sdist_name
+        server.listed, server.fragment = RELEASE.sdist_name, ""
         server.url = f"http://127.0.0.1:{server.server_port}/simple"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         request.getfixturevalue("pip_settings")(index_url=server.url)
@@ -117,3 +123,37 @@ def test_other_bytes_than_were_pinned(index, fails, spoil):
 def test_a_download_past_the_limit(index, fails, monkeypatch):
     monkeypatch.setattr(archives, "MAX_ARCHIVE_BYTES", archives.MIB)
     assert "past the limit of 1 MiB" in fails()
+
+
+def publish_unlisted(index, spoil=lambda data: data):
+    """The newest release, under a later number."""
+    files = archives.inside(archives.read_tar(index.sdist, "it"), f"deepspeed-{RELEASE.version}")
+    index.sdist = tar_of({f"deepspeed-0.99.1/{name}": spoil(data) for name, data in files.items()})
+    index.listed = "deepspeed-0.99.1.tar.gz"
+    index.fragment = f"#sha256={hashlib.sha256(index.sdist).hexdigest()}"
+
+
+def test_an_unlisted_release_that_fits_is_marked_as_untried(index, output, caplog):
+    publish_unlisted(index)
+    assert cli.main(["build", "v0.99.1", "-o", str(output)]) == 0
+    assert "untried" in caplog.text
+    with zipfile.ZipFile(next(output.glob("deepspeed-0.99.1+dw.*"))) as wheel:
+        [metadata] = [name for name in wheel.namelist() if name.endswith("/METADATA")]
+        assert b"untried" in wheel.read(metadata)
+        assert b"untried" in wheel.read("deepspeed/git_version_info_installed.py")
+
+
+def test_an_unlisted_release_needs_the_indexs_checksum(index, fails, tmp_path):
+    publish_unlisted(index)
+    (tmp_path / "other").write_bytes(index.sdist + b"\0")
+    assert "wrong checksum" in fails("0.99.1", "--sdist", tmp_path / "other")
+    index.sdist += b"\0"
+    assert "wrong checksum" in fails("0.99.1")
+    index.fragment = ""
+    assert "gives no SHA-256" in fails("0.99.1")
+    assert "not listed" in fails("0.99.2")
+
+
+def test_an_unlisted_release_that_does_not_fit(index, fails):
+    publish_unlisted(index, lambda data: data.replace(b"def jit_load(", b"def compile("))
+    assert "The fix builders does not find OpBuilder.jit_load" in fails("0.99.1")

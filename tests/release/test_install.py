@@ -64,6 +64,12 @@ def check_install(environment, site, **where):
     run(*install, **where)  # The same version again repairs it.
     report = json.loads(run(environment / "bin/ds_doctor", "--json", **where).stdout)
     assert report["deepspeed"].startswith(f"{OLDEST}+dw.")
+
+    owned = [site / name for name in ("deepspeed", "_deepwheel")]
+    assert all(each.exists() for each in owned)
+    run(environment / "bin/python", "-m", "pip", "uninstall", "-y", "deepspeed", **where)
+    left = [*site.glob("deepspeed*"), *(environment / "bin").glob("ds*")]
+    assert [each for each in (*owned, *left) if each.exists()] == []
     return output.stdout + output.stderr
 
 
@@ -85,9 +91,7 @@ def test_with_pip_from_git(tmp_path):
 def test_with_uv(tmp_path):
     environment = tmp_path / "env"
     run(UV, "venv", "--python", sys.executable, environment)
-    sources = (wheels.runtime_wheel(find_target()), another_deepspeed(tmp_path))
+    sources = (wheels.runtime_wheel(find_target()), another_deepspeed(tmp_path), "nvidia-ml-py")
     run(UV, "pip", "install", "--python", environment, *sources)
     where = {"cwd": tmp_path, "PATH": folder_of_links(tmp_path / "path", [UV]), "UV_OFFLINE": 1}
-    site = lend_torch(environment)
-    check_install(environment, site, **where)
-    assert next(site.glob("deepspeed-*/INSTALLER")).read_text().strip() == "uv"
+    assert "- deepspeed==" in check_install(environment, lend_torch(environment), **where)

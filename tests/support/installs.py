@@ -1,12 +1,12 @@
 """Other DeepSpeeds and packages than those installed, as folders to put first on the path."""
 
-import functools
 import shutil
 import sys
 import tarfile
 import zipfile
 
 from tools import wheels
+from tools.once import once
 from tools.paths import BUILD
 from tools.targets import find_target
 
@@ -23,15 +23,19 @@ def _empty_folder(name):
     return folder
 
 
-@functools.cache
 def our_wheel(version, target=None):
-    target = target or find_target()
+    return _unpacked(version, target or find_target())
+
+
+@once
+def _unpacked(version, target):
     folder = _empty_folder(f"{version}-{target.name}")
     with zipfile.ZipFile(wheels.deepspeed_wheel(target, version)) as wheel:
         wheel.extractall(folder)
     return folder
 
 
+@once
 def packages(name, *requirements):
     """With what they require, but for torch. Kept from one run to the next."""
     folder = BUILD / "installs" / name
@@ -50,7 +54,7 @@ def transformers(version, *more):
     return packages("-".join(["transformers", version, *more[:1]]).replace("==", "-"), *wanted)
 
 
-@functools.cache
+@once
 def checkout(version):
     """The sdist, with op_builder and accelerator beside the package."""
     folder = _empty_folder(f"{version}-source")
@@ -59,7 +63,7 @@ def checkout(version):
     return folder / f"deepspeed-{version}"
 
 
-@functools.cache
+@once
 def stock(version):
     """The package as a plain `pip install` leaves it."""
     folder = _empty_folder(f"{version}-stock")

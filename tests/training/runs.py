@@ -6,6 +6,7 @@ from datetime import timedelta
 import torch
 
 from ..support.reference import Lamb, Lion
+from ..support.releases import warm_up_as_zero_does
 
 STEPS, BATCH = 6, 4
 ADAMW = {"lr": 3e-3, "eps": 1e-6, "weight_decay": 0.1}
@@ -22,6 +23,7 @@ RUNS = {
     "lion": (ZERO2, "Lion", LION, "DeepSpeedCPULion", Lion),
     "adagrad": (ZERO2, "Adagrad", ADAGRAD, "DeepSpeedCPUAdagrad", torch.optim.Adagrad),
     "fused-adam": ({"stage": 0}, "AdamW", ADAMW, "FusedAdam", torch.optim.AdamW),
+    "fused-adam-zero1": ({"stage": 1, **BUCKETS}, "AdamW", ADAMW, "FusedAdam", torch.optim.AdamW),
     "fused-adam-zero3": ({"stage": 3, **BUCKETS}, "AdamW", ADAMW, "FusedAdam", torch.optim.AdamW),
     "fused-lion": ({"stage": 0}, "Lion", LION, "FusedLion", Lion),
     "fused-lamb": ({"stage": 0}, "Lamb", {**ADAMW, "lr": 2e-2}, "FusedLamb", Lamb),
@@ -43,7 +45,7 @@ def batches(rows=BATCH):
 
 
 def reference_losses(name, data):
-    _, _, settings, _, make = RUNS[name]
+    zero, _, settings, _, make = RUNS[name]
     plain, losses = model().double(), []
     optimizer = make(plain.parameters(), **settings)
     for batch in data:
@@ -51,6 +53,8 @@ def reference_losses(name, data):
         loss = plain(input_ids=batch, labels=batch).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+        if zero["stage"] and not losses:
+            warm_up_as_zero_does(optimizer)
         optimizer.step()
         losses.append(loss.item())
     assert losses[-1] < losses[0] - 0.05, "The reference must learn, or any optimizer would pass."
@@ -81,7 +85,7 @@ def engine_for(name, seed=0):
     return engine
 
 
-def train(engine, data):
+def train(engine, data, is_ours=True):
     from _deepwheel.native import library
 
     losses, calls = [], library.info().optimizer_calls
@@ -90,13 +94,17 @@ def train(engine, data):
         engine.backward(loss)
         engine.step()
         losses.append(loss.item())
-    assert library.info().optimizer_calls - calls >= len(data)
+    assert library.info().optimizer_calls - calls >= len(data) * is_ours
     return losses
 
 
-def follow_and_resume(folder, names, backend="gloo"):
-    """Each run follows its reference, and a new engine resumes its checkpoint to the same curve."""
-    join(folder, backend=backend)
+def follow_and_resume(folder, names, backend=None):
+    """Each run follows its reference, and a new engine resumes its checkpoint to the same curve.
+
+    With no backend it starts as plain `python train.py` does.
+    """
+    if backend:
+        join(folder, backend=backend)
     for name in names:
         data, engine = batches(), engine_for(name)
         losses = train(engine, data[:3])

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 from pathlib import Path
 
-from . import contents, wheel
+from . import contents, contract, wheel
+from .errors import ReleaseError
+from .matrix import VERSIONS
 from .runtime import get_runtime
 from .sdist import get_sdist
+
+_log = logging.getLogger("deepwheel")
 
 
 def build(
@@ -18,4 +23,11 @@ def build(
 ) -> Path:
     """Writes a DeepSpeed wheel into `folder`, and returns its path."""
     ours = get_runtime(runtime)  # First, since it needs no network.
-    return wheel.write(contents.plan(get_sdist(version, sdist), ours), folder)
+    source = get_sdist(version, sdist)
+    number = source.release.version
+    if breaches := contract.breaches(number, source.files, ours.files):
+        lines = "".join(f"  {each}\n" for each in breaches)
+        raise ReleaseError(f"DeepSpeed {number} does not fit:\n{lines}Choose one of {VERSIONS}.")
+    if not source.release.is_listed:
+        _log.warning("DeepSpeed %s fits our ops and fixes, but is untried. Run ds_doctor.", number)
+    return wheel.write(contents.plan(source, ours), folder)

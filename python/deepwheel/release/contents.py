@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ..runtime.compat.hook import HOOK_LINE
+from ..runtime.compat.hook import HOOK_LINE, UNTRIED_BRANCH
 from . import metadata
 from .archives import Files, inside
 from .runtime import Runtime
@@ -17,13 +17,13 @@ _NATIVE_SOURCES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp")
 _LICENCE = re.compile(r"(LICENSE|NOTICE|THIRD_PARTY)[^/]*")
 
 
-def _version_file(version: str, upstream: bytes) -> bytes:
+def _version_file(version: str, upstream: bytes, is_listed: bool) -> bytes:
     git_hash = re.search(rb"^git_hash\s*=\s*'(\w+)'", upstream, re.MULTILINE)
     unknown = dict.fromkeys(("version", "cuda_version", "nccl_version", "hip_version"), "0.0")
     values = {
         "version": version,
         "git_hash": git_hash[1].decode() if git_hash else "unknown",
-        "git_branch": "deepwheel",
+        "git_branch": "deepwheel" if is_listed else UNTRIED_BRANCH,
         "installed_ops": {},
         "accelerator_name": "",
         "torch_info": {**unknown, "bf16_support": True},
@@ -39,7 +39,9 @@ def _deepspeed_package(sdist: Sdist, version: str) -> Files:
         if not name.endswith(_NATIVE_SOURCES) and not name.startswith("ops/csrc/")
     }
     files["__init__.py"] = HOOK_LINE + files["__init__.py"]
-    files[VERSION_FILE] = _version_file(version, files.get(VERSION_FILE, b""))
+    files[VERSION_FILE] = _version_file(
+        version, files.get(VERSION_FILE, b""), sdist.release.is_listed
+    )
     return files
 
 

@@ -6,9 +6,10 @@ import logging
 import logging.handlers
 import re
 import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from unearth import Link, PackageFinder
 from unearth.auth import MultiDomainBasicAuth
@@ -16,7 +17,10 @@ from unearth.fetchers import PyPIClient
 
 from . import archives, pip_config
 from .errors import ReleaseError
-from .matrix import Release
+from .matrix import VERSIONS, Release
+
+Result = TypeVar("Result")
+Use = Callable[[PyPIClient, Link], Result]
 
 _REMEDY = "Check the network and `pip config list`, or get the file by hand and pass --sdist FILE."
 
@@ -66,7 +70,16 @@ def _fetch(client: PyPIClient, link: Link) -> bytes:
         return archives.join_within_limit(response.iter_raw(), link.filename)
 
 
-def _try_source(config: pip_config.PipConfig, source: str, release: Release) -> bytes:
+def _sha256(client: PyPIClient, link: Link) -> str:
+    digest = link.hash if link.hash_name == "sha256" else (link.hashes or {}).get("sha256")
+    if not digest:
+        raise LookupError("it gives no SHA-256, which a release that deepwheel does not list needs")
+    return digest.lower()
+
+
+def _try_source(
+    config: pip_config.PipConfig, source: str, release: Release, use: Use[Result]
+) -> Result:
     is_index = source in config.index_urls
     with _client(config) as client, _finder_warnings() as warnings:
         finder = PackageFinder(
@@ -77,19 +90,28 @@ def _try_source(config: pip_config.PipConfig, source: str, release: Release) -> 
         )
         for package in finder.find_all_packages("deepspeed", allow_yanked=True):
             if package.link.filename == release.sdist_name:
-                return _fetch(client, package.link)
+                return use(client, package.link)
         raise LookupError("; ".join(each.getMessage() for each in warnings) or "it is not listed")
 
 
-def download(release: Release) -> bytes:
+def _from_first_source(release: Release, use: Use[Result]) -> Result:
     config = pip_config.read()
     failures = []
     for source in (*config.find_links, *config.index_urls):
         try:
-            return _try_source(config, source, release)
+            return _try_source(config, source, release, use)
         except ReleaseError:
             raise
         except Exception as error:  # Which HTTP library raises depends on unearth's version.
             failures.append(f"  {source}: {str(error) or type(error).__name__}")
     causes = "\n".join(failures) or "  pip is configured with no-index, and no find-links"
-    raise ReleaseError(_without_passwords(f"Cannot get {release.sdist_name}.\n{causes}\n{_REMEDY}"))
+    remedy = _REMEDY if release.is_listed else f"Check the number, or choose one of {VERSIONS}."
+    raise ReleaseError(_without_passwords(f"Cannot get {release.sdist_name}.\n{causes}\n{remedy}"))
+
+
+def download(release: Release) -> bytes:
+    return _from_first_source(release, _fetch)
+
+
+def published_sha256(release: Release) -> str:
+    return _from_first_source(release, _sha256)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from email.parser import HeaderParser
+from importlib.metadata import Distribution
+from typing import Any
 
 from packaging.requirements import Requirement
 
+from ..runtime.compat.versions import OLDEST_TORCH
+from .archives import inside
 from .sdist import Sdist
 
 _KEPT_FIELDS = ("Home-page", "Author", "Author-email", "Project-URL", "Provides-Extra")
@@ -24,23 +28,50 @@ _COMMANDS = {
 }
 
 
-def _needed(requirement: str) -> bool:
-    return Requirement(requirement).name != "ninja"  # It served only to compile ops.
+# By the name that DeepSpeed requires.
+_IN_ITS_PLACE: dict[str, tuple[str, ...]] = {
+    "ninja": (),  # It served only to compile ops.
+    "pynvml": ("nvidia-ml-py",),  # The same module. The old name now makes torch warn.
+    "torch": (f"torch>={OLDEST_TORCH}",),
+}
+
+
+class _EggInfo(Distribution):
+    """Old sdists have their requirements in setuptools' own format."""
+
+    def __init__(self, sdist: Sdist) -> None:
+        self._files = {**inside(sdist.files, "deepspeed.egg-info"), **sdist.files}
+
+    def read_text(self, filename: str) -> str | None:
+        return self._files[filename].decode() if filename in self._files else None
+
+    def locate_file(self, path: Any) -> Any:
+        raise FileNotFoundError(path)
+
+
+def _requirements(sdist: Sdist) -> Iterator[str]:
+    if b"import distutils" in sdist.files["deepspeed/ops/op_builder/builder.py"]:
+        yield "setuptools"  # Python 3.12 dropped distutils.
+    if "deepspeed/pydantic_v1.py" in sdist.files:
+        yield 'pydantic>=2.13; python_version >= "3.14"'  # Before it, pydantic.v1 fails there.
+    for line in _EggInfo(sdist).requires or ():
+        requirement = Requirement(line)
+        yield from [line] if requirement.marker else _IN_ITS_PLACE.get(requirement.name, [line])
 
 
 def core_metadata(sdist: Sdist, version: str, licence_files: Iterable[str]) -> str:
     upstream = HeaderParser().parsestr(sdist.files["PKG-INFO"].decode())
-    requirements = [*sdist.release.undeclared, *upstream.get_all("Requires-Dist", [])]
+    remark = "" if sdist.release.is_listed else " (an untried release)"
     fields = [
         ("Metadata-Version", "2.4"),
         ("Name", "deepspeed"),
         ("Version", version),
-        ("Summary", "DeepSpeed with deepwheel's prebuilt ops"),
+        ("Summary", f"DeepSpeed with deepwheel's prebuilt ops{remark}"),
         ("License", "Apache-2.0; the licence files cover the parts under other terms"),
         *(("License-File", name) for name in licence_files),
         ("Requires-Python", ">=3.9"),
         *((name, value) for name, value in upstream.items() if name in _KEPT_FIELDS),
-        *(("Requires-Dist", each) for each in requirements if _needed(each)),
+        *(("Requires-Dist", each) for each in _requirements(sdist)),
     ]
     description = (
         f"DeepSpeed {sdist.release.version}, repackaged by deepwheel with ops that need no "

@@ -1,4 +1,4 @@
-"""A DeepSpeed source release, checked against its pinned checksum."""
+"""A DeepSpeed source release, checked against its pinned checksum or else the index's."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import archives
-from .download import download
+from .download import download, published_sha256
 from .errors import ReleaseError
-from .matrix import RELEASES, VERSIONS, Release, find_release
+from .matrix import RELEASES, Release, find_release
 
 
 @dataclass(frozen=True)
@@ -21,15 +21,18 @@ class Sdist:
 def get_sdist(version: str | None, path: Path | None) -> Sdist:
     """A file given without a version may be any supported release."""
     release = find_release(version)
+    expected = release.sha256 or published_sha256(release)
     data = archives.read_file(path) if path else download(release)
     what = str(path) if path else f"The downloaded {release.sdist_name}"
     digest = hashlib.sha256(data).hexdigest()
     actual = next((each for each in RELEASES if each.sha256 == digest), None)
+    if not release.is_listed and digest == expected:
+        actual = release
     if actual is None:
         raise ReleaseError(
             f"{what} has the wrong checksum: its SHA-256 is {digest} ({len(data)} bytes), but "
-            f"DeepSpeed {release.version}'s is {release.sha256}. It is incomplete, altered or none "
-            f"of the releases {VERSIONS}. Get it again from PyPI, and pass --sdist FILE."
+            f"DeepSpeed {release.version}'s is {expected}. It is incomplete, altered or another "
+            "release. Name its version, or get it again from PyPI and pass --sdist FILE."
         )
     if actual != release and (version or not path):
         raise ReleaseError(

@@ -69,6 +69,29 @@ def keep_parameter_dtype(module: ModuleType) -> None:
         swapper.invalid_buffer = torch.ones((), dtype=swapper.dtype, device="cpu")
 
 
+def keep_every_gradient(module: ModuleType) -> None:
+    """Of each bucket's gradients only the last reaches the disk, and training goes on."""
+
+    @wrap(module.DeepSpeedZeroOptimizer_Stage3, "partition_grads")
+    def _(original: Function, zero: Any, params: list[Tensor], grads: list[Tensor]) -> Any:
+        if not zero.swap_optimizer:
+            return original(zero, params, grads)
+        return [each for pair in zip(params, grads) for each in original(zero, pair[:1], pair[1:])]
+
+
+def name_masters_in_time(module: ModuleType) -> None:
+    """With both on disk, a sub-group's float32 copy is written before it has its file's name."""
+    kind = module.DeepSpeedZeroOptimizer_Stage3
+    names_by_ends = "ds_id_begin" in kind._create_fp32_partitions.__code__.co_varnames
+
+    @wrap(kind, "_swap_in_sub_group_to_flat_buffer")
+    def _(original: Function, zero: Any, buffer: Tensor, index: int) -> None:
+        ids = zero.fp16_partitioned_groups_flat_id[index]
+        for master in zero.fp32_partitioned_groups_flat[index : index + 1]:
+            master.ds_id = "_".join(map(str, (ids[0], ids[-1]) if names_by_ends else ids))
+        original(zero, buffer, index)
+
+
 def _open_for_writer(path: str, flags: int) -> int:
     fresh = os.O_TRUNC if flags & os.O_CREAT else 0
     return os.open(path, flags | fresh | getattr(os, "O_BINARY", 0), 0o666)

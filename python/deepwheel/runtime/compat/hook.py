@@ -19,6 +19,8 @@ from .fixes import FIXES, Fix
 
 # The first line of deepspeed/__init__.py in our wheels.
 HOOK_LINE = b"import _deepwheel.compat.boot  # added by deepwheel\n"
+# `deepspeed.__git_branch__` in our wheel of a release that we do not list.
+UNTRIED_BRANCH = "deepwheel-untried"
 
 _CHECKOUT_FOLDERS = {"op_builder": "deepspeed.ops", "accelerator": "deepspeed"}
 

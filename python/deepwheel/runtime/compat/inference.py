@@ -24,6 +24,10 @@ def allow_cpu_fp16(module: ModuleType) -> None:
     def _(original: Function, accelerator: object) -> bool:
         return True
 
+    @wrap(module.CPU_Accelerator, "supported_dtypes")
+    def _(original: Function, accelerator: object) -> list[torch.dtype]:
+        return list(dict.fromkeys([*original(accelerator), torch.float16]))
+
 
 def _needs_deepspeeds_layers(config: Any) -> str:
     """The setting that only DeepSpeed's own layers can serve, if there is one."""
@@ -93,7 +97,8 @@ def inject_our_layers(module: ModuleType) -> None:
 
     @wrap(module.InferenceEngine, "destroy")
     def _(original: Function, engine: Any) -> None:
-        if mark.workspace is not None:  # Only DeepSpeed's own layers make one.
+        # Only DeepSpeed's own layers make one. Old releases keep it out of sight.
+        if getattr(mark, "workspace", mark.layer_id or None) is not None:
             original(engine)
 
 

@@ -1,19 +1,69 @@
-"""Lets older DeepSpeed releases run on a torch that has dropped what they use."""
+"""Lets older DeepSpeed releases run on a torch or numpy that has dropped what they use."""
 
 from __future__ import annotations
 
+import functools
+import logging
+import socket
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 
-from .patching import require_mention
+from .patching import replace, require_mention
+
+Undo = Callable[[], None]
 
 
-def lend_jit_script(module: ModuleType) -> Callable[[], None] | None:
+def _lend(borrower: ModuleType, owner: ModuleType, **values: object) -> Undo:
+    """Only while the borrower is imported, since other libraries test for these names."""
+    for name in values:
+        require_mention(borrower, name)
+    lent = {name: value for name, value in values.items() if not hasattr(owner, name)}
+    vars(owner).update(lent)
+
+    def take_back() -> None:
+        for name in lent:
+            delattr(owner, name)
+
+    return take_back
+
+
+def lend_jit_script(module: ModuleType) -> Undo:
     """torch 2.16 has no torch.jit.script. DeepSpeed decorates plain functions with it."""
-    require_mention(module, "script")
-    if hasattr(torch.jit, "script"):
-        return None
-    vars(torch.jit)["script"] = lambda function: function
-    return lambda: delattr(torch.jit, "script")  # Other libraries test for it.
+    return _lend(module, torch.jit, script=lambda function: function)
+
+
+def lend_elastic_names(module: ModuleType) -> Undo:
+    """torch 2.4 dropped a logger and a helper that the elastic agent imports."""
+    from torch.distributed.elastic.agent.server import api
+
+    listen = functools.partial(socket.create_server, ("localhost", 0))
+    return _lend(module, api, log=logging.getLogger(api.__name__), _get_socket_with_port=listen)
+
+
+def lend_bufsize(module: ModuleType) -> Undo:
+    """numpy 2 dropped BUFSIZE, which the autotuner imports."""
+    import numpy
+
+    return _lend(module, numpy, BUFSIZE=8192)
+
+
+class _TorchThatUnpickles:
+    def load(self, *args: Any, **kwargs: Any) -> Any:
+        return torch.load(*args, **{"weights_only": False, **kwargs})
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+
+def load_own_classes(module: ModuleType) -> None:
+    """Since 2.6 torch.load refuses DeepSpeed's classes, unless told as later releases tell it."""
+    replace(module, torch=_TorchThatUnpickles())
+    # DeepSpeed copies this script into each checkpoint. It imports torch, and then DeepSpeed.
+    script = vars(sys.modules["__main__"])
+    if Path(script.get("__file__") or "").name == "zero_to_fp32.py" and "torch" in script:
+        script["torch"] = module.torch

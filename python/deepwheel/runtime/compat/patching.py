@@ -58,6 +58,13 @@ def require_mention(module: Any, name: str) -> None:
         raise LookupError(f"it does not use {name}")
 
 
+def own_builtins(module: Any) -> dict[str, Any]:
+    """For the functions that the module has yet to define, and no others."""
+    if vars(module).get("__builtins__", vars(builtins)) is vars(builtins):
+        module.__builtins__ = dict(vars(builtins))
+    return module.__builtins__  # type: ignore[no-any-return]
+
+
 def substitute_import(module: Any, name: str, substitute: object) -> None:
     """Makes `import name` give `substitute`, in this module alone, which has not run yet."""
     require_mention(module, name)
@@ -65,4 +72,4 @@ def substitute_import(module: Any, name: str, substitute: object) -> None:
     def import_(wanted: str, *args: Any, **kwargs: Any) -> object:
         return substitute if wanted == name else builtins.__import__(wanted, *args, **kwargs)
 
-    module.__builtins__ = {**vars(builtins), "__import__": import_}
+    own_builtins(module)["__import__"] = import_

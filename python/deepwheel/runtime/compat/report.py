@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from types import ModuleType
 from typing import Any
 
@@ -25,6 +26,11 @@ def mark_installed(module: Any) -> None:
     from deepspeed.accelerator import get_accelerator
     from deepspeed.ops import op_builder
 
+    if "compatible_ops" not in vars(module):  # Old releases leave this to setup.py too.
+        from deepspeed.ops.op_builder.all_ops import ALL_OPS
+
+        module.compatible_ops = {name: each.is_compatible() for name, each in ALL_OPS.items()}
+        module.compatible_ops["deepspeed_not_implemented"] = False
     accelerator = get_accelerator()._name
     if accelerator not in ("cpu", "cuda"):
         return
@@ -39,6 +45,14 @@ def mark_installed(module: Any) -> None:
     known = (op for op, builder in ops.SUPPLIED.items() if hasattr(op_builder, builder))
     module.installed_ops.update(dict.fromkeys(known, True))
     module.accelerator_name = accelerator
+
+
+def skip_statvfs(module: ModuleType) -> None:
+    """ds_report asks for the size of /dev/shm with a call that Windows lacks."""
+
+    @wrap(module, "get_shm_size")
+    def _(original: Function) -> Any:
+        return original() if hasattr(os, "statvfs") else ("UNKNOWN", None)
 
 
 def drop_compiler_checks(module: ModuleType) -> None:

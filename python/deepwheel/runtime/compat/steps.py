@@ -28,9 +28,17 @@ def _replace_step(module: ModuleType) -> Callable[[Function], None]:
 
     def install(step: Function) -> None:
         theirs, ours = (inspect.signature(each).parameters for each in (optimizer.step, step))
-        if unknown := theirs.keys() - ours.keys():
+        if unknown := theirs.keys() - ours.keys() - {"fp16_param_groups"}:
             raise LookupError(f"its step takes {', '.join(sorted(unknown))}")
-        wrap(optimizer, "step")(step)
+
+        def old_step(
+            original: Function, self: Any, closure: Closure = None, fp16_param_groups: Any = None
+        ) -> Any:
+            if fp16_param_groups is None:
+                return step(original, self, closure)
+            return original(self, closure, fp16_param_groups)  # One op call for each tensor.
+
+        wrap(optimizer, "step")(old_step if "fp16_param_groups" in theirs else step)
 
     return install
 

@@ -63,8 +63,18 @@ def _refuse(reason: str) -> ValueError:
 
 
 def _id_span(master: Any) -> int:
-    first, last = master.ds_id.split("_")
-    return int(last) - int(first)
+    ids = master.ds_id.split("_")
+    return int(ids[-1]) - int(ids[0])
+
+
+def _copying_files(answer: Function) -> dict[str, Function]:
+    """The method that makes the engine copy the whole swap folder, by its old and new names."""
+    return dict.fromkeys(("zero_has_nvme_offload", "zero_nvme_offload_optimizer"), answer)
+
+
+def _paths(swapped: Any) -> list[str]:
+    """Old releases keep a list beside the tensors."""
+    return swapped.swap_paths if hasattr(swapped, "swap_paths") else swapped.get_swap_paths()  # type: ignore[no-any-return]
 
 
 def _in_saved_order(zero: Any) -> list[int]:
@@ -143,6 +153,7 @@ def _put_on_disk(zero: Any, index: int, sources: dict[str, Source], with_state: 
     if with_state:
         swapped = swapper.swap_params_info[master.ds_id]
         swapped.tensors, swapped.has_state_tensors = swapped.tensors[:1], False
+        del _paths(swapped)[1:]
         if placeholders:
             swapped.add_state_tensors(placeholders)
 
@@ -226,7 +237,7 @@ def resume_whole(module: Any) -> None:
             "_load_zero_checkpoint": load.zero,
         }
         with (
-            _overriding(engine, zero_nvme_offload_optimizer=lambda: False, **ours),
+            _overriding(engine, **_copying_files(lambda: False), **ours),
             _overriding(zero, _restore_from_bit16_weights=lambda: None),
         ):
             result = original(engine, *args, **kwargs)
@@ -243,8 +254,9 @@ def save_live_files(module: Any) -> None:
 
     @wrap(module.DeepSpeedEngine, "save_checkpoint")
     def _(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
-        if not engine.zero_nvme_offload_optimizer():
-            return original(engine, *args, **kwargs)
+        if not getattr(engine.optimizer, "swap_optimizer", False):
+            with _overriding(engine, **_copying_files(lambda: False)):
+                return original(engine, *args, **kwargs)
         save_zero, is_copied = engine._save_zero_checkpoint, False
 
         def save_with_files(directory: str, tag: object) -> None:
@@ -254,13 +266,10 @@ def save_live_files(module: Any) -> None:
             folder = folder if has_rank_folders or engine.world_size > 1 else folder.parent
             folder.mkdir(parents=True, exist_ok=True)
             for swapped in engine.optimizer.optimizer_swapper.swap_params_info.values():
-                for path in map(Path, swapped.get_swap_paths()):
+                for path in map(Path, _paths(swapped)):
                     shutil.copyfile(path, folder / path.name)
             is_copied = True
 
-        with _overriding(
-            engine,
-            _save_zero_checkpoint=save_with_files,
-            zero_nvme_offload_optimizer=lambda: not is_copied,
-        ):
+        copying = _copying_files(lambda: not is_copied)
+        with _overriding(engine, _save_zero_checkpoint=save_with_files, **copying):
             return original(engine, *args, **kwargs)

@@ -74,6 +74,8 @@ class Probe:
             raise RuntimeError("a stock DeepSpeed has taken the place of deepwheel's")
         if hook.may_compile():
             self.send(notes=["This DeepSpeed is stock: programs must call deepwheel.activate()."])
+        if deepspeed.__git_branch__ == hook.UNTRIED_BRANCH:
+            self.send(notes=["This DeepSpeed release is untried: only its source was checked."])
         return str(deepspeed.__path__[0])
 
 

@@ -51,6 +51,8 @@ class aio_handle:
     def get_intra_op_parallelism(self) -> int:
         return self._threads
 
+    get_thread_count = get_intra_op_parallelism  # its name before DeepSpeed 0.15.2
+
     def get_alignment(self) -> int:
         """DeepSpeed sizes its buffers by this. Nothing here needs it."""
         return 512 * self._threads

@@ -35,6 +35,9 @@ _TYPED = (
     context.repeat_kv_cache,
 )
 
-for _suffix, _dtype in (("fp32", torch.float32), ("fp16", torch.float16), ("bf16", torch.bfloat16)):
+for _suffix in ("fp32", "fp16", "bf16"):
     globals().update({f"{function.__name__}_{_suffix}": function for function in _TYPED})
-    globals()[f"dequantize_{_suffix}"] = partial(products.dequantize, dtype=_dtype)
+
+dequantize_fp32 = partial(products.dequantize, dtype=torch.float32)
+dequantize_fp16 = partial(products.dequantize, dtype=torch.float16)
+dequantize_bf16 = partial(products.dequantize, dtype=torch.bfloat16)

@@ -144,4 +144,5 @@ def _matmul_fp8(
 @where_ours
 def multiply_natively(module: ModuleType) -> None:
     """matmul_fp8 picks triton where it cannot run, and its fallback misreads float32 scales."""
-    replace(module, matmul_fp8=_matmul_fp8, matmul_fp8_fallback=_matmul_fp8)
+    replace(module, matmul_fp8=_matmul_fp8)
+    vars(module)["matmul_fp8_fallback"] = _matmul_fp8  # from 0.16.3

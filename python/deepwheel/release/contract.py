@@ -1,0 +1,121 @@
+"""Reads a release's source, without running it, for what our ops and fixes must fit."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import re
+import warnings
+from collections.abc import Iterator
+
+from packaging.specifiers import SpecifierSet
+
+from ..runtime.compat.fixes import FIXES, Fix
+from .archives import Files, inside
+
+# ZenFlow's worker process is not supplied.
+_KNOWN_GAPS = ("zenflow_",)
+
+# A name that pybind11 exports. Before a # it is a stem, to which a macro adds each type's name.
+_EXPORT = re.compile(rb'(?:\.def\w*\(|\.value\(|class_<[^;"]*?>\(\s*m,)\s*"(\w+)"(\s*#)?')
+_TYPES = ("fp32", "fp16", "bf16")
+_DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
+
+
+def _parsed(source: bytes) -> ast.AST:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # DeepSpeed's strings have invalid escapes.
+        return ast.parse(source)
+
+
+def _names(tree: ast.AST) -> set[str]:
+    """All that the code defines, imports or uses."""
+    values = (
+        getattr(node, field, None)
+        for node in ast.walk(tree)
+        for field in ("id", "attr", "name", "module", "arg")
+    )
+    return {value for value in values if isinstance(value, str)}
+
+
+def _members(tree: ast.AST) -> Iterator[str]:
+    for owner in ast.walk(tree):
+        if isinstance(owner, ast.ClassDef):
+            for member in owner.body:
+                if isinstance(member, _DEFINITIONS):
+                    yield from (f"{owner.name}.{member.name}", f"*.{member.name}")
+
+
+class Source:
+    def __init__(self, files: Files) -> None:
+        self.files, self.package = files, inside(files, "deepspeed")
+
+    @functools.cached_property
+    def words(self) -> set[str]:
+        code = b"\n".join(data for name, data in self.package.items() if name.endswith(".py"))
+        return {word.decode() for word in set(re.findall(rb"\w+", code))}
+
+    def exports(self, op: str) -> set[tuple[str, bool]]:
+        """From the files that the op's builders compile: each name, and whether it is a stem."""
+        declaration = re.compile(rb"\bNAME\s*=\s*['\"]%b['\"]" % op.encode())
+        paths = {
+            path.decode()
+            for name, data in inside(self.package, "ops/op_builder").items()
+            if re.fullmatch(r"(cpu/)?\w+\.py", name) and declaration.search(data)
+            for path in re.findall(rb"['\"](csrc/[\w/]+\.(?:cpp|cu))['\"]", data)
+        }
+        sources = (self.package.get(f"ops/{path}", self.files.get(path, b"")) for path in paths)
+        return {(name.decode(), bool(stem)) for s in sources for name, stem in _EXPORT.findall(s)}
+
+    def calls(self, op: str) -> set[str]:
+        """The exports that DeepSpeed's Python names."""
+        names = {
+            each
+            for name, is_stem in self.exports(op)
+            for each in ([name + suffix for suffix in _TYPES] if is_stem else [name])
+        }
+        return names & self.words
+
+
+def functions_of(module: bytes) -> set[str]:
+    """What one of our op modules offers, with its classes' methods."""
+    names = set()
+    for node in ast.walk(_parsed(module)):
+        if isinstance(node, _DEFINITIONS):
+            names.add(node.name)
+        elif isinstance(node, ast.Assign):
+            assigned = {name for target in node.targets for name in _names(target)}
+            if assigned == {"_TYPED"}:
+                names.update(f"{stem}_{each}" for stem in _names(node.value) for each in _TYPES)
+            names |= assigned
+    return names
+
+
+def _missing_targets(fix: Fix, source: Source) -> list[str]:
+    paths = [f"{name.replace('.', '/')}.py" for name in fix.inside_deepspeed.split()]
+    if not (trees := [_parsed(source.package[path]) for path in paths if path in source.package]):
+        return [fix.modules[0]]
+    found = {name for tree in trees for name in (*_names(tree), *_members(tree))}
+    return [
+        target.lstrip("~")
+        for target in fix.targets.split()
+        if not (target[1:] in source.words if target[0] == "~" else target in found)
+    ]
+
+
+def breaches(version: str, sdist: Files, runtime: Files) -> list[str]:
+    """One line for each op and fix that does not fit the release."""
+    source, found = Source(sdist), []
+    ours = {
+        name.removesuffix(".py"): data
+        for name, data in inside(runtime, "ops").items()
+        if re.fullmatch(r"[a-z_]+\.py", name)
+    }
+    for op, module in sorted(ours.items()):
+        lacking = source.calls(op) - functions_of(module)
+        if lacking := {name for name in lacking if not name.startswith(_KNOWN_GAPS)}:
+            found.append(f"Our op {op} lacks {', '.join(sorted(lacking))}.")
+    for fix in FIXES:
+        if version in SpecifierSet(fix.releases) and (missing := _missing_targets(fix, source)):
+            found.append(f"The fix {fix.name} does not find {', '.join(missing)}.")
+    return found

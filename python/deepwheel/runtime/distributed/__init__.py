@@ -1,0 +1,1 @@
+"""A torch.distributed backend for where nccl is missing and gloo falls short."""

@@ -1,0 +1,114 @@
+"""The few exchanges that every collective is made of: for one rank, and over gloo."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..ops.utils import bytes_of
+
+Wait = Callable[[], object]
+
+
+def put(target: Tensor, source: Tensor) -> None:
+    if (target.numel(), target.dtype) != (source.numel(), source.dtype):
+        raise ValueError(
+            f"A collective has {source.numel()} values of {source.dtype} for a tensor that holds "
+            f"{target.numel()} of {target.dtype}"
+        )
+    # A view of the target is harmless, but copy_() refuses one that has another shape.
+    target.data.copy_(source.detach().reshape(target.shape))
+
+
+class Alone:
+    """Tensors stay on their device and stream, and nothing is opened."""
+
+    def reduce(self, tensor: Tensor, op: Any) -> None:
+        pass
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        pass
+
+    def gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
+        put(outputs[0], tensor)
+
+    def exchange(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        put(outputs[0], inputs[0])
+
+    def barrier(self) -> None:
+        pass
+
+    def send(self, tensor: Tensor, peer: int | None, tag: int) -> Wait:
+        raise ValueError("This group has one rank, so there is none to send to or receive from")
+
+    receive = send
+
+
+def _room_for(size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+
+def _put_bytes(target: Tensor, data: Tensor) -> None:
+    put(target, data.view(target.dtype))
+
+
+class Gloo:
+    """gloo sees only contiguous CPU tensors, and only bytes unless it has to compute."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
+
+    def reduce(self, tensor: Tensor, op: Any) -> None:
+        is_half = tensor.dtype in (torch.float16, torch.bfloat16)
+        values = tensor.detach().to("cpu", torch.float32 if is_half else None).contiguous()
+        options, is_mean = dist.AllreduceOptions(), op == dist.ReduceOp.AVG
+        options.reduceOp = dist.ReduceOp.SUM if is_mean else op
+        self._gloo.allreduce([values], options).wait()
+        if is_mean:
+            rounding = None if values.is_floating_point() else "trunc"
+            values.div_(self._gloo.size(), rounding_mode=rounding)
+        tensor.data.copy_(values)
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        data, options = bytes_of(tensor).cpu(), dist.BroadcastOptions()
+        options.rootRank = root
+        self._gloo.broadcast([data], options).wait()
+        if root != self._gloo.rank():
+            _put_bytes(tensor, data)
+
+    def gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
+        received = [_room_for(each.nbytes) for each in outputs]
+        self._gloo.allgather([received], [bytes_of(tensor).cpu()]).wait()
+        for output, data in zip(outputs, received):
+            _put_bytes(output, data)
+
+    def exchange(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        sizes, sent_sizes = ([each.nbytes for each in side] for side in (outputs, inputs))
+        received, sent = _room_for(sum(sizes)), torch.cat([bytes_of(each).cpu() for each in inputs])
+        self._gloo.alltoall_base(received, sent, sizes, sent_sizes, dist.AllToAllOptions()).wait()
+        for output, data in zip(outputs, received.split(sizes)):  # type: ignore[no-untyped-call]
+            _put_bytes(output, data)
+
+    def barrier(self) -> None:
+        self._gloo.barrier(dist.BarrierOptions()).wait()
+
+    def send(self, tensor: Tensor, peer: int | None, tag: int) -> Wait:
+        wait: Wait = self._gloo.send([bytes_of(tensor).cpu()], peer, tag).wait
+        return wait
+
+    def receive(self, tensor: Tensor, peer: int | None, tag: int) -> Wait:
+        """Waiting gives the sender's rank."""
+        data, gloo = _room_for(tensor.nbytes), self._gloo
+        work = gloo.recv_anysource([data], tag) if peer is None else gloo.recv([data], peer, tag)
+
+        def wait() -> object:
+            work.wait()
+            _put_bytes(tensor, data)
+            return work._source_rank()
+
+        return wait

@@ -1,0 +1,155 @@
+"""As symptoms.py, for the fixes to old releases and to the way that a run starts."""
+
+import os
+import runpy
+import sys
+from argparse import Namespace
+from unittest import mock
+
+import pytest
+import torch
+
+from ..disk import runs
+
+CONFIG = '{\r\n  "train_batch_size": 2,\r\n  "tensorboard": {"output_path": "D:/Zoë/語"}\r\n}\r\n'
+
+
+def cpu():
+    import deepspeed
+
+    return deepspeed.get_accelerator()
+
+
+def find_cpu(folder):
+    del os.environ["DS_ACCELERATOR"]
+    with mock.patch.object(torch.cuda, "is_available", return_value=False):
+        assert cpu()._name == "cpu"
+
+
+def no_oneccl(folder):
+    assert cpu().communication_backend_name() == "gloo"
+    assert "oneccl_bindings_for_pytorch" not in sys.modules
+
+
+def no_numactl(folder):
+    with mock.patch.dict(os.environ, PATH=""):
+        assert cpu().device_count() == 1
+
+
+def step(folder, optimizer=False, parameters=False, **more):
+    engine = runs.engine_for(runs.settings(folder, optimizer, parameters, **more), 0)
+    losses = runs.train(engine, runs.batches()[:2], uses_disk=False)
+    assert losses == pytest.approx(runs.reference_losses()[:2], abs=0.05)
+    return engine
+
+
+def cpu_stream(folder):
+    step(folder)
+
+
+def cpu_gradients(folder):
+    engine = runs.engine_for(runs.settings(folder, False, False, zero={"stage": 0}), 0)
+    runs.train(engine, runs.batches()[:1], uses_disk=False)
+
+
+def swap_gradients(folder):
+    step(folder, optimizer={})
+
+
+def swap_names(folder):
+    step(folder, optimizer={}, parameters={})
+
+
+def no_statvfs(folder):
+    from deepspeed import env_report
+
+    del os.statvfs
+    assert env_report.get_shm_size() == ("UNKNOWN", None)
+
+
+def elastic_names(folder):
+    from deepspeed.elasticity import elastic_agent
+    from torch.distributed.elastic.agent.server import api
+
+    with elastic_agent._get_socket_with_port() as listening:
+        assert listening.getsockname()[1] > 0
+    assert not hasattr(api, "log")
+
+
+def numpy_bufsize(folder):
+    import numpy
+    from deepspeed.autotuning import scheduler
+
+    assert (scheduler.BUFSIZE, hasattr(numpy, "BUFSIZE")) == (8192, False)
+
+
+def torch_load(folder):
+    engine = step(folder, optimizer={"device": "cpu"})
+    engine.save_checkpoint(str(folder))
+    engine.load_checkpoint(str(folder))
+    with pytest.raises(Exception, match="Weights only load failed"):
+        torch.load(next(folder.rglob("*optim_states.pt")))
+
+    for name in [each for each in sys.modules if each.startswith("deepspeed")]:
+        del sys.modules[name]
+    sys.argv = ["zero_to_fp32.py", str(folder), str(folder / "whole.pt")]
+    runpy.run_path(str(folder / "zero_to_fp32.py"), run_name="__main__")
+    assert torch.load(folder / "whole.pt")["2.weight"].shape == (runs.WIDTH,) * 2
+
+
+def no_launcher(folder):
+    import deepspeed
+
+    sys.modules["mpi4py"] = None
+    deepspeed.init_distributed()
+    assert os.environ["LOCAL_RANK"] == "0"
+
+
+def backend(folder):
+    import deepspeed
+
+    with mock.patch.object(torch.distributed, "is_nccl_available", return_value=False):
+        deepspeed.init_distributed("nccl")
+    assert torch.distributed.get_backend() == "deepwheel"
+
+
+def stop_ranks(folder):
+    """tests/distributed has the part that only Windows needs."""
+    from deepspeed.launcher import runner
+
+    with (
+        mock.patch.object(runner, "parse_args", side_effect=KeyboardInterrupt),
+        pytest.raises((SystemExit, KeyboardInterrupt)) as ending,
+    ):
+        runner.main()
+    assert getattr(ending.value, "code", None) == 130
+
+
+def utf8_files(folder):
+    import deepspeed
+    from deepspeed.launcher.runner import fetch_hostfile
+
+    file = folder / "cönfig 1.json"
+    for encoding in ("utf-8", "utf-8-sig"):
+        file.write_bytes(CONFIG.encode(encoding))
+        assert deepspeed.DeepSpeedConfig(str(file))._param_dict["tensorboard"] == {
+            "output_path": "D:/Zoë/語"
+        }
+        file.write_bytes('{\r\n"max_out_tokens": 77}'.encode(encoding))
+        with mock.patch.object(
+            deepspeed, "InferenceEngine", lambda model, config: Namespace(c=config)
+        ):
+            assert deepspeed.init_inference(None, config=str(file)).c.max_out_tokens == 77
+        file.write_bytes("# é\r\nlocalhost slots=2\r\n".encode(encoding))
+        assert fetch_hostfile(str(file)) == {"localhost": 2}
+    for encoding in ("utf-16", "cp1252"):
+        file.write_bytes(CONFIG.encode(encoding, "replace"))
+        with pytest.raises(ValueError, match="Save it as UTF-8"):
+            deepspeed.DeepSpeedConfig(str(file))
+
+
+CHECKS = (
+    *(find_cpu, no_oneccl, no_numactl, cpu_stream, cpu_gradients, swap_gradients, swap_names),
+    *(no_statvfs, elastic_names, numpy_bufsize, torch_load),
+    *(no_launcher, backend, stop_ranks, utf8_files),
+)

@@ -1,0 +1,189 @@
+"""Installs the wheels in real environments, checks them, and writes the docs' table of that."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from xml.etree import ElementTree
+
+from . import pythons, wheels, wine
+from .environment import run
+from .matrix_rows import CHECKS, ROWS, Row
+from .paths import BUILD, ROOT
+from .targets import LINUX, WINDOWS
+
+FOLDER, PAGE = BUILD / "matrix", ROOT / "docs/compatibility.md"
+WORK, RESULTS = FOLDER / "environments", FOLDER / "results.json"
+NOT_RUN, FAILED = "not run", "FAILED"
+Outcomes = dict[str, str]  # by check
+
+
+def _wheel(row: Row) -> Path:
+    return wheels.deepspeed_wheel(WINDOWS if row.system == "Wine" else LINUX, row.deepspeed)
+
+
+class _Environment:
+    def __init__(self, first: Row) -> None:
+        self._is_wine, self._deepspeed = first.system == "Wine", ""
+        self._home = WORK / f"{first.system}-{first.python}"
+        if self._is_wine:
+            self._python = wine.install_python(first.python, self._home)
+        else:
+            self._python = pythons.install(first.python, self._home, for_windows=False)
+
+    def _module(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        if self._is_wine:
+            return wine.call(self._python, "-m", *arguments, home=self._home)
+        return subprocess.run(
+            [self._python, "-m", *arguments],
+            cwd=ROOT,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+        )
+
+    def install(self, row: Row) -> None:
+        """The wheel's own requirements bring whatever the row does not pin."""
+        wheel = [] if row.deepspeed == self._deepspeed else [_wheel(row)]
+        where = wine.uv_target(row.python, self._home) if self._is_wine else ("-p", self._python)
+        uv = (sys.executable, "-m", "uv", "pip", "install", "-q", "--cache-dir", WORK / "cache")
+        run(*uv, *where, *row.requirements, *wheel)
+        if wheel and self._is_wine:  # Only Windows' pip makes the commands.
+            again = ("pip", "install", "--force-reinstall", "--no-deps")
+            self._module(*again, wine.windows_path(wheel[0])).check_returncode()
+        self._deepspeed = row.deepspeed
+
+    def check(self, row: Row) -> Outcomes:
+        report = WORK / f"{row.name}.xml"
+        tests = [test for tests in CHECKS.values() for test in tests]
+        result = self._module(
+            *(
+                "pytest",
+                "-q",
+                "-p",
+                "no:cacheprovider",
+                "-o",
+                "addopts=",
+                "-o",
+                "junit_family=xunit1",
+                "-k",
+                "not emulator",
+            ),
+            f"--junitxml={wine.windows_path(report) if self._is_wine else report}",
+            *tests,
+        )
+        (FOLDER / f"{row.name}.log").write_text(result.stdout, encoding="utf-8")
+        if result.returncode:
+            print(result.stdout[-6000:])
+        return outcomes(report.read_bytes() if report.exists() else b"<none/>")
+
+
+def outcomes(junit: bytes) -> Outcomes:
+    """A check passes if each of its tests had a case that passed, and none that failed."""
+    cases = {
+        f"{case.get('classname', '').replace('.', '/')}.py::{case.get('name')}": case
+        for case in ElementTree.fromstring(junit).iter("testcase")
+    }
+
+    def outcome(tests: Sequence[str]) -> str:
+        remarks = []
+        for test in tests:
+            found = [case for name, case in cases.items() if name.startswith(test)]
+            tags = [{child.tag for child in case} for case in found]
+            if any(each & {"failure", "error"} for each in tags) or all(
+                "skipped" in each for each in tags
+            ):
+                return FAILED
+            remarks += [each.get("value", "") for case in found for each in case.iter("property")]
+        return remarks[0] if remarks else "passed"
+
+    return {check: outcome(tests) for check, tests in CHECKS.items()}
+
+
+def _try_in_turn(rows: list[Row]) -> dict[str, Outcomes]:
+    environment, results = _Environment(rows[0]), {}
+    for row in rows:
+        start = time.monotonic()
+        environment.install(row)
+        results[row.name] = found = environment.check(row)
+        failed = ", ".join(check for check, outcome in found.items() if outcome == FAILED)
+        verdict = f"{FAILED}: {failed}" if failed else "passed"
+        print(f"{row.name}: {verdict} ({time.monotonic() - start:.0f} s)", flush=True)
+    return results
+
+
+def table(results: dict[str, Outcomes]) -> str:
+    lines = [["DeepSpeed", "Ran on", "Python", "torch", "numpy", "transformers", *CHECKS]]
+    lines.append(["---"] * len(lines[0]))
+    newest_first = [release.version for release in wheels.RELEASES]
+    for row in sorted(ROWS, key=lambda row: newest_first.index(row.deepspeed)):
+        versions = [
+            row.deepspeed,
+            row.system,
+            row.python,
+            row.torch,
+            str(row.numpy),
+            row.transformers,
+        ]
+        lines.append(
+            [*versions, *(results.get(row.name, {}).get(each, NOT_RUN) for each in CHECKS)]
+        )
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def _write_page(results: dict[str, Outcomes]) -> None:
+    page = PAGE.read_text(encoding="utf-8")
+    between_marks = r"(?s)(?<=<!-- matrix -->\n).*(?=<!-- /matrix -->)"
+    PAGE.write_text(re.sub(between_marks, lambda _: table(results), page), encoding="utf-8")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="dev.py matrix")
+    parser.add_argument("words", nargs="*", help="only rows whose name has one, such as ds0.11.2")
+    parser.add_argument("--corners", action="store_true", help="the oldest and newest; no table")
+    options = parser.parse_args()
+    chosen = [
+        row
+        for row in ROWS
+        if (row.is_corner or not options.corners)
+        and any(word.lower() in row.name for word in options.words or [""])
+    ]
+    if not chosen:
+        parser.error(f"no row has that name. They are {', '.join(row.name for row in ROWS)}")
+    by_environment: dict[tuple[str, str], list[Row]] = {}
+    for row in chosen:
+        _wheel(row)  # before the threads start
+        by_environment.setdefault((row.system, row.python), []).append(row)
+
+    os.environ.pop("PYTHONPATH", None)  # The checks must see only what is installed.
+    results: dict[str, Outcomes] = {}
+    shutil.rmtree(WORK, ignore_errors=True)
+    WORK.mkdir(parents=True)
+    try:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+            longest_first = sorted(by_environment.values(), key=len, reverse=True)
+            for found in pool.map(_try_in_turn, longest_first):
+                results.update(found)
+    finally:
+        shutil.rmtree(WORK, ignore_errors=True)
+
+    if not options.corners:
+        earlier = json.loads(RESULTS.read_bytes()) if options.words and RESULTS.exists() else {}
+        RESULTS.write_text(json.dumps({**earlier, **results}), encoding="utf-8")
+        _write_page({**earlier, **results})
+    if any(FAILED in each.values() for each in results.values()):
+        raise SystemExit(f"Some checks failed. Their output is in {FOLDER}.")
+
+
+if __name__ == "__main__":
+    main()
