@@ -32,25 +32,25 @@ def main() -> int:
     plain = copy.deepcopy(model)
 
     largest_gap = 0.0
-    with start_engine(model, BATCH, {"lr": LR, "weight_decay": WEIGHT_DECAY}) as engine:
-        plain.to(engine.device)
-        optimizer = torch.optim.AdamW(plain.parameters(), lr=LR, weight_decay=WEIGHT_DECAY)
-        print("step  deepspeed      torch")
-        for step in range(arguments.steps):
-            batch = batches[step % len(batches)].to(engine.device)
-            ours = engine(input_ids=batch, labels=batch).loss
-            engine.backward(ours)
-            engine.step()
+    engine = start_engine(model, BATCH, {"lr": LR, "weight_decay": WEIGHT_DECAY})
+    plain.to(engine.device)
+    optimizer = torch.optim.AdamW(plain.parameters(), lr=LR, weight_decay=WEIGHT_DECAY)
+    print("step  deepspeed      torch")
+    for step in range(arguments.steps):
+        batch = batches[step % len(batches)].to(engine.device)
+        ours = engine(input_ids=batch, labels=batch).loss
+        engine.backward(ours)
+        engine.step()
 
-            theirs = plain(input_ids=batch, labels=batch).loss
-            theirs.backward()
-            torch.nn.utils.clip_grad_norm_(plain.parameters(), MAX_GRAD_NORM)
-            optimizer.step()
-            optimizer.zero_grad()
+        theirs = plain(input_ids=batch, labels=batch).loss
+        theirs.backward()
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), MAX_GRAD_NORM)
+        optimizer.step()
+        optimizer.zero_grad()
 
-            print(f"{step + 1:4} {ours.item():10.5f} {theirs.item():10.5f}", flush=True)
-            gap = (ours - theirs).abs().nan_to_num(torch.inf).item()
-            largest_gap = max(largest_gap, gap)
+        print(f"{step + 1:4} {ours.item():10.5f} {theirs.item():10.5f}", flush=True)
+        gap = (ours - theirs).abs().nan_to_num(torch.inf).item()
+        largest_gap = max(largest_gap, gap)
     print(f"largest gap {largest_gap:.1e}")
     return 0 if largest_gap <= TOLERANCE else 1
 

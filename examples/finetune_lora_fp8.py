@@ -34,17 +34,17 @@ def train(name: str, is_quantized: bool, steps: range, folder: str) -> Result:
     batches = torch.tensor(tokens[: 2 * BATCH * CONTEXT]).view(2, BATCH, CONTEXT)
 
     losses = []
-    with start_engine(model, BATCH, {"lr": LR}, bf16={"enabled": True}) as engine:
-        if steps.start:
-            # The base comes from the model's own files, so the checkpoint holds only the adapters.
-            engine.load_checkpoint(folder, load_module_strict=False)
-        for step in steps:
-            batch = batches[step % len(batches)].to(engine.device)
-            loss = engine(input_ids=batch, labels=batch, use_cache=False).loss
-            engine.backward(loss)
-            engine.step()
-            losses.append(loss.item())
-        engine.save_checkpoint(folder, exclude_frozen_parameters=True)
+    engine = start_engine(model, BATCH, {"lr": LR}, bf16={"enabled": True})
+    if steps.start:
+        # The base comes from the model's own files, so the checkpoint holds only the adapters.
+        engine.load_checkpoint(folder, load_module_strict=False)
+    for step in steps:
+        batch = batches[step % len(batches)].to(engine.device)
+        loss = engine(input_ids=batch, labels=batch, use_cache=False).loss
+        engine.backward(loss)
+        engine.step()
+        losses.append(loss.item())
+    engine.save_checkpoint(folder, exclude_frozen_parameters=True)
     base = (each for key, each in model.named_parameters() if key.endswith("_proj.weight"))
     return Result(losses, sum(each.nbytes for each in base), peak_bytes())
 

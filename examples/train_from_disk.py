@@ -15,7 +15,7 @@ from typing import Any
 
 import deepspeed
 import torch
-from single_process import TEXT, configuration, peak_bytes, process_group
+from single_process import TEXT, configuration, peak_bytes
 from torch import Tensor, nn
 
 CONTEXT, BATCH = 8, 4
@@ -70,7 +70,7 @@ def main() -> None:
     return_freed_memory()
     windows = torch.tensor([*TEXT.read_bytes()]).unfold(0, CONTEXT + 1, 1)[:BATCH]
 
-    with tempfile.TemporaryDirectory(dir=options.folder) as folder, process_group():
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         zero = offload_settings(folder, options.width)
         config = configuration(BATCH, {"lr": 2e-4}, zero_optimization=zero, bf16={"enabled": True})
         torch.manual_seed(0)

@@ -31,16 +31,16 @@ def main() -> None:
     model.loss_type = "ForCausalLM"
 
     losses = []
-    with start_engine(model, BATCH, {"lr": 3e-3, "weight_decay": 0.01}) as engine:
-        for _ in (progress := tqdm(range(arguments.steps), unit="step")):
-            starts = torch.randint(len(tokens) - CONTEXT, (BATCH, 1))
-            batch = tokens[starts + torch.arange(CONTEXT)].to(engine.device)
-            loss = engine(input_ids=batch, labels=batch).loss
-            engine.backward(loss)
-            engine.step()
-            losses.append(loss.item())
-            progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
-        optimizer = type(engine.basic_optimizer).__name__
+    engine = start_engine(model, BATCH, {"lr": 3e-3, "weight_decay": 0.01})
+    for _ in (progress := tqdm(range(arguments.steps), unit="step")):
+        starts = torch.randint(len(tokens) - CONTEXT, (BATCH, 1))
+        batch = tokens[starts + torch.arange(CONTEXT)].to(engine.device)
+        loss = engine(input_ids=batch, labels=batch).loss
+        engine.backward(loss)
+        engine.step()
+        losses.append(loss.item())
+        progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
+    optimizer = type(engine.basic_optimizer).__name__
     print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f} in {len(losses)} steps of {optimizer}")
 
 

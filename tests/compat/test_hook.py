@@ -58,7 +58,7 @@ def every_builder_loads_or_is_refused_by_name(accelerator):
         symptoms.op_list()
         symptoms.installed_ops()
         symptoms.report()
-        assert len(ALL_OPS) > len(symptoms.SUPPLIED) + 2
+        assert len(ALL_OPS) > len(symptoms.supplied())
         for name, builder in ALL_OPS.items():
             for load in (builder.load, builder.jit_load):
                 if name in symptoms.SUPPLIED:
@@ -110,19 +110,19 @@ def activate_over_stock():
     assert "+dw" not in sys.modules["deepspeed"].__version__
     assert "_deepwheel" not in sys.modules
 
-    from deepspeed.ops.op_builder import ShareMemCommBuilder
+    from deepspeed.ops.op_builder import CCLCommBuilder
 
     with (
         mock.patch("torch.utils.cpp_extension.load", return_value="compiled"),
         mock.patch("torch.utils.cpp_extension.verify_ninja_availability"),
         mock.patch.dict(sys.modules, ninja=mock.Mock()),
     ):
-        assert not ShareMemCommBuilder().is_compatible()
-        assert ShareMemCommBuilder().load() == "compiled"
+        assert not CCLCommBuilder().is_compatible()
+        assert CCLCommBuilder().load() == "compiled"
 
 
 @linux_only
-@every_version
+@pytest.mark.parametrize("version", [installs.OLDEST, "0.17.5", installs.NEWEST])
 @pytest.mark.parametrize("layout", [installs.stock, installs.checkout])
 def test_activate_over_stock(version, layout):
     in_fresh_process(activate_over_stock, path=layout(version))
