@@ -26,7 +26,7 @@ class Row:
 
     @property
     def requirements(self) -> list[str]:
-        accelerate = "accelerate==0.25.0" if self.transformers == "4.36.2" else "accelerate"
+        accelerate = "accelerate==0.25.0" if self.transformers == "4.36.2" else "accelerate>=1"
         pins = [f"torch=={self.torch}", f"transformers=={self.transformers}"]
         return [*pins, f"numpy=={self.numpy}.*", accelerate, "pytest", "pip"]
 

@@ -1,7 +1,6 @@
 """As symptoms.py, for the fixes to old releases and to the way that a run starts."""
 
 import os
-import runpy
 import sys
 from argparse import Namespace
 from unittest import mock
@@ -10,6 +9,7 @@ import pytest
 import torch
 
 from ..disk import runs
+from ..support.processes import run
 
 CONFIG = '{\r\n  "train_batch_size": 2,\r\n  "tensorboard": {"output_path": "D:/Zoë/語"}\r\n}\r\n'
 
@@ -90,10 +90,13 @@ def torch_load(folder):
     with pytest.raises(Exception, match="Weights only load failed"):
         torch.load(next(folder.rglob("*optim_states.pt")))
 
-    for name in [each for each in sys.modules if each.startswith("deepspeed")]:
-        del sys.modules[name]
-    sys.argv = ["zero_to_fp32.py", str(folder), str(folder / "whole.pt")]
-    runpy.run_path(str(folder / "zero_to_fp32.py"), run_name="__main__")
+    run(
+        sys.executable,
+        folder / "zero_to_fp32.py",
+        folder,
+        folder / "whole.pt",
+        PYTHONPATH=sys.path[0],
+    )
     assert torch.load(folder / "whole.pt")["2.weight"].shape == (runs.WIDTH,) * 2
 
 

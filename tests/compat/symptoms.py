@@ -246,6 +246,7 @@ def layer_cache():
 
 CHECKS = {
     **{f"{name}-step": partial(all_or_nothing, name) for name in OPTIMIZERS},
+    "compatible-ops": partial(succeeds, op_list),
     **{
         check.__name__.replace("_", "-"): check
         for check in (

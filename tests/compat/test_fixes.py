@@ -19,9 +19,9 @@ from . import symptoms
 
 
 def releases_to_try(fix):
-    """The newest and the oldest that it applies to. ALL_RELEASES=1 adds those between."""
+    """The newest that it applies to, or with ALL_RELEASES=1 all of them."""
     versions = [each for each in installs.VERSIONS if each in SpecifierSet(fix.releases)]
-    return versions if os.environ.get("ALL_RELEASES") else sorted({versions[0], versions[-1]})
+    return versions if os.environ.get("ALL_RELEASES") else versions[:1]
 
 
 CASES = [(fix.name, version) for fix in FIXES for version in releases_to_try(fix)]

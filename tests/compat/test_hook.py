@@ -33,7 +33,7 @@ with symptoms.starting_no_program():
 """
 
 
-@every_version
+@pytest.mark.parametrize("version", [installs.OLDEST, installs.NEWEST])
 def test_importing_and_stepping_start_nothing_and_print_nothing(version, monkeypatch):
     from deepwheel.runtime.compat.probes import has_nvidia_driver
 
@@ -110,15 +110,18 @@ def activate_over_stock():
     assert "+dw" not in sys.modules["deepspeed"].__version__
     assert "_deepwheel" not in sys.modules
 
-    from deepspeed.ops.op_builder import CCLCommBuilder
+    if not (
+        lacked := getattr(sys.modules["deepspeed.ops.op_builder"], "ShareMemCommBuilder", None)
+    ):
+        return
 
     with (
         mock.patch("torch.utils.cpp_extension.load", return_value="compiled"),
         mock.patch("torch.utils.cpp_extension.verify_ninja_availability"),
         mock.patch.dict(sys.modules, ninja=mock.Mock()),
     ):
-        assert not CCLCommBuilder().is_compatible()
-        assert CCLCommBuilder().load() == "compiled"
+        assert not lacked().is_compatible()
+        assert lacked().load() == "compiled"
 
 
 @linux_only

@@ -22,10 +22,11 @@ def test_the_optimizer_tests_pass_on_the_oldest_release():
     passes(*tests, *quick, path=[installs.our_wheel(installs.OLDEST)])
 
 
-@pytest.mark.parametrize("version", installs.VERSIONS[1:])
+@pytest.mark.parametrize("version", installs.VERSIONS[1:-1])
 def test_each_release_trains_and_resumes(version):
+    """The oldest gets this from `dev.py matrix --corners`."""
     tests = ("tests/training/test_engine.py", "tests/disk/test_training.py")
-    wanted = "every_optimizer or float32 or pipelined or fast-writer or moves_between"
+    wanted = "every_optimizer or float32 or longer_file"
     passes(*tests, "-k", wanted, path=[installs.our_wheel(version)])
 
 

@@ -1,5 +1,6 @@
 """ZeRO-Infinity, the fast file writer and ds_io, through DeepSpeed's own code."""
 
+import io
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -60,7 +61,8 @@ def test_the_fast_writer_saves_over_a_longer_file(handle, file, double_buffer, i
     writer = FastFileWriter(str(file), FastFileWriterConfig(handle, buffer, double_buffer))
     torch.save(state, writer, _use_new_zipfile_serialization=is_zip)
     writer.close()
-    assert file.stat().st_size < 140_000
+    torch.save(state, plain := io.BytesIO(), _use_new_zipfile_serialization=is_zip)
+    assert file.stat().st_size == plain.tell()
     torch.testing.assert_close(torch.load(file, weights_only=False), state, rtol=0, atol=0)
 
 

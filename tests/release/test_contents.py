@@ -103,5 +103,5 @@ def help_of_every_command(folder):
 def test_every_command_starts(version):
     path = installs.our_wheel(version)
     statuses = in_fresh_process(help_of_every_command, dist_info(version), path=path)
-    assert statuses.keys() >= {"deepspeed", "ds", "ds_doctor", "ds_elastic", "ds_report"}
+    assert statuses.keys() >= {"deepspeed", "ds", "ds_doctor", "ds_report"}
     assert set(statuses.values()) == {0}

@@ -53,6 +53,7 @@ def plan(sdist: Sdist, runtime: Runtime) -> Wheel:
     version, tag = f"{sdist.release.version}+dw.{runtime.version}", f"py3-none-{runtime.platform}"
     stem, scripts = f"deepspeed-{version}", inside(sdist.files, "bin")
     licences = {
+        "LICENSE": runtime.files["licenses/LICENSE"],  # Old sdists lack theirs, which is the same.
         **{name: data for name, data in sdist.files.items() if _LICENCE.fullmatch(name)},
         **_under("deepwheel", inside(runtime.files, "licenses")),
     }

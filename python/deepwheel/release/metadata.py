@@ -50,7 +50,7 @@ class _EggInfo(Distribution):
 
 
 def _requirements(sdist: Sdist) -> Iterator[str]:
-    if b"import distutils" in sdist.files["deepspeed/ops/op_builder/builder.py"]:
+    if b"\nimport distutils" in sdist.files["deepspeed/ops/op_builder/builder.py"]:
         yield "setuptools"  # Python 3.12 dropped distutils.
     if "deepspeed/pydantic_v1.py" in sdist.files:
         yield 'pydantic>=2.13; python_version >= "3.14"'  # Before it, pydantic.v1 fails there.

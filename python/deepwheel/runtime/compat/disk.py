@@ -112,6 +112,7 @@ def close_when_done(module: ModuleType) -> None:
     def _(original: Function, writer: Any) -> None:
         if not writer._io_buffer_is_empty():
             writer._force_drain()  # This may reopen the file.
+            writer._io_buffer.reset()
         descriptor = writer._aio_fd
         original(writer)
         if descriptor != module.INVALID_FD:

@@ -40,6 +40,8 @@ _OPS = (
         "CPU_Accelerator.get_op_builder NotImplementedBuilder"),
     Fix("op-list", "report.list_ops", "ops.op_builder.all_ops", "ALL_OPS get_accelerator"),
     Fix("installed-ops", "report.mark_installed", "git_version_info", "installed_ops torch_info"),
+    Fix("compatible-ops", "report.mark_compatible", "git_version_info", "compatible_ops",
+        "<0.14.1"),
     Fix("report", "report.drop_compiler_checks", "env_report", "nvcc_version op_report"),
     Fix("no-statvfs", "report.skip_statvfs", "env_report", "get_shm_size", "<0.14.5"),
 )

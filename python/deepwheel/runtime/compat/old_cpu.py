@@ -33,6 +33,10 @@ def find_cpu(module: Any) -> None:
             from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 
             module.ds_accelerator = CPU_Accelerator()
+        elif module.ds_accelerator is None and os.environ.get("DS_ACCELERATOR") == "cuda":
+            from deepspeed.accelerator.cuda_accelerator import CUDA_Accelerator
+
+            module.ds_accelerator = CUDA_Accelerator()  # 0.12.6 would recurse without end.
         return original()
 
 

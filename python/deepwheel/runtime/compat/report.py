@@ -26,15 +26,10 @@ def mark_installed(module: Any) -> None:
     from deepspeed.accelerator import get_accelerator
     from deepspeed.ops import op_builder
 
-    if "compatible_ops" not in vars(module):  # Old releases leave this to setup.py too.
-        from deepspeed.ops.op_builder.all_ops import ALL_OPS
-
-        module.compatible_ops = {name: each.is_compatible() for name, each in ALL_OPS.items()}
-        module.compatible_ops["deepspeed_not_implemented"] = False
     accelerator = get_accelerator()._name
     if accelerator not in ("cpu", "cuda"):
         return
-    if module.accelerator_name != accelerator:
+    if getattr(module, "accelerator_name", accelerator) != accelerator:
         module.installed_ops = dict.fromkeys(module.installed_ops, False)
     if not any(module.installed_ops.values()):
         module.torch_info.update(
@@ -45,6 +40,14 @@ def mark_installed(module: Any) -> None:
     known = (op for op, builder in ops.SUPPLIED.items() if hasattr(op_builder, builder))
     module.installed_ops.update(dict.fromkeys(known, True))
     module.accelerator_name = accelerator
+
+
+def mark_compatible(module: Any) -> None:
+    """compatible_ops is what setup.py found on the build machine."""
+    from deepspeed.ops.op_builder.all_ops import ALL_OPS
+
+    module.compatible_ops = {name: each.is_compatible() for name, each in ALL_OPS.items()}
+    module.compatible_ops["deepspeed_not_implemented"] = False
 
 
 def skip_statvfs(module: ModuleType) -> None:

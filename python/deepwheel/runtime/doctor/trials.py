@@ -152,10 +152,12 @@ def _try_op(op: str, device: str) -> str:
 
 
 def trials() -> dict[str, Callable[[], str]]:
-    """By name: each op on the CPU, and each that can on every NVIDIA GPU that torch sees."""
-    found: dict[str, Callable[[], str]] = {op: partial(_try_op, op, "cpu") for op in ops.SUPPLIED}
+    """By name: each op that the release knows on the CPU, and on every NVIDIA GPU if it can."""
+    builders = importlib.import_module("deepspeed.ops.op_builder")
+    known = [op for op, builder in ops.SUPPLIED.items() if hasattr(builders, builder)]
+    found: dict[str, Callable[[], str]] = {op: partial(_try_op, op, "cpu") for op in known}
     has_gpu = torch.cuda.is_available() and torch.version.hip is None
     for device in (f"cuda:{index}" for index in range(torch.cuda.device_count() * has_gpu)):
-        able = (op for op in ops.SUPPLIED if not op.startswith("cpu_"))
+        able = (op for op in known if not op.startswith("cpu_"))
         found.update({f"{op} {device}": partial(_try_op, op, device) for op in able})
     return found
