@@ -67,6 +67,14 @@ def no_statvfs(folder):
     assert env_report.get_shm_size() == ("UNKNOWN", None)
 
 
+def triton_cache(folder):
+    with mock.patch.object(os, "rename", side_effect=FileExistsError):  # as on Windows
+        from deepspeed.ops.transformer.inference.triton.matmul_ext import AutotuneCacheManager
+
+        (cache := AutotuneCacheManager("key")).put({"size": 1})
+    assert cache.load() == {"size": 1}
+
+
 def elastic_names(folder):
     from deepspeed.elasticity import elastic_agent
     from torch.distributed.elastic.agent.server import api
@@ -81,6 +89,16 @@ def numpy_bufsize(folder):
     from deepspeed.autotuning import scheduler
 
     assert (scheduler.BUFSIZE, hasattr(numpy, "BUFSIZE")) == (8192, False)
+
+
+def zenflow_import(folder):
+    del sys.modules["torch.optim.optimizer"]._disable_dynamo_if_unsupported
+    cpu()
+
+
+def torch_helpers(folder):
+    del torch.autograd.graph._get_grad_fn_or_grad_acc
+    step(folder)
 
 
 def torch_load(folder):
@@ -153,6 +171,14 @@ def utf8_files(folder):
 
 CHECKS = (
     *(find_cpu, no_oneccl, no_numactl, cpu_stream, cpu_gradients, swap_gradients, swap_names),
-    *(no_statvfs, elastic_names, numpy_bufsize, torch_load),
+    *(
+        no_statvfs,
+        triton_cache,
+        elastic_names,
+        numpy_bufsize,
+        zenflow_import,
+        torch_helpers,
+        torch_load,
+    ),
     *(no_launcher, backend, stop_ranks, utf8_files),
 )

@@ -35,7 +35,7 @@ def run_check(name):
 
 @pytest.mark.parametrize(("name", "version"), CASES)
 def test_a_fix_repairs_what_is_broken_without_it(name, version, tmp_path):
-    if name == "no-df" and not importlib.util.find_spec("triton"):
+    if name in ("no-df", "triton-cache") and not importlib.util.find_spec("triton"):
         pytest.skip("needs triton")
     if name == "quiet-cpu" and has_nvidia_driver():
         pytest.skip("needs a machine with no NVIDIA driver")

@@ -101,6 +101,19 @@ class Case:
         self.call(dist.all_to_all, [*(output := torch.zeros_like(self.mine))], [*self.mine])
         return output, self.all[:, self.rank]
 
+    def coalesced_all_gather(self):
+        output = torch.zeros_like(self.all)
+        with dist.distributed_c10d._coalescing_manager(self.group, output.device):
+            dist.all_gather_into_tensor(output.view(-1), self.mine.view(-1), self.group)
+        return output, self.all
+
+    def data_parallel(self):
+        """torch's own C++ calls the group too."""
+        layer = torch.nn.Linear(1, 1, bias=False, device=self.all.device)
+        wrapped = torch.nn.parallel.DistributedDataParallel(layer, process_group=self.group)
+        wrapped(torch.full_like(layer.weight, self.rank)).backward()
+        return layer.weight.grad.item(), (self.size - 1) / 2
+
     def strided_all_reduce(self):
         self.call(dist.all_reduce, self.mine.mT, self.op)
         return self.mine, self.reduced
@@ -130,7 +143,7 @@ IN_GLOO = (
 )
 OTHERS = (
     *(Case.all_gather_into_tensor, Case.reduce_scatter, Case.reduce_scatter_tensor),
-    *(Case.all_to_all, Case.strided_all_reduce),
+    *(Case.all_to_all, Case.strided_all_reduce, Case.coalesced_all_gather, Case.data_parallel),
 )
 
 

@@ -52,6 +52,8 @@ _MACHINE = (
         "cpuinfo", before_import=True),
     Fix("no-df", "probes.skip_df", "ops.transformer.inference.triton.matmul_ext",
         "subprocess check_output", ">=0.14.1", before_import=True),
+    Fix("triton-cache", "probes.replace_triton_cache",
+        "ops.transformer.inference.triton.matmul_ext", "os rename", "<0.16.3"),
     Fix("quiet-cpu", "probes.accept_no_gpu", "accelerator.real_accelerator", "accel_logger",
         ">=0.14.1"),
     Fix("find-cpu", "old_cpu.find_cpu", "accelerator.real_accelerator",
@@ -74,15 +76,19 @@ _MACHINE = (
         "compression.compress launcher.runner", "open", before_import=True),
 )
 
-_NEWER_LIBRARIES = (
-    Fix("jit-script", "newer_torch.lend_jit_script",
+_LIBRARIES = (
+    Fix("jit-script", "libraries.lend_jit_script",
         "moe.sharded_moe runtime.zero.mics_utils sequence.fpdt_layer", "script", "<0.18.6",
         before_import=True),
-    Fix("elastic-names", "newer_torch.lend_elastic_names", "elasticity.elastic_agent",
+    Fix("elastic-names", "libraries.lend_elastic_names", "elasticity.elastic_agent",
         "log _get_socket_with_port", "<0.14.4", before_import=True),
-    Fix("numpy-bufsize", "newer_torch.lend_bufsize", "autotuning.scheduler", "BUFSIZE", "<0.14.4",
+    Fix("numpy-bufsize", "libraries.lend_bufsize", "autotuning.scheduler", "BUFSIZE", "<0.14.4",
         before_import=True),
-    Fix("torch-load", "newer_torch.load_own_classes",
+    Fix("zenflow-import", "libraries.lend_dynamo_decorator", "ops.adam.zenflow_torch_adam",
+        "_disable_dynamo_if_unsupported", ">=0.17.5,<0.17.6", before_import=True),
+    Fix("torch-helpers", "libraries.give_zeros_helpers", "runtime.utils",
+        "_get_grad_fn_or_grad_acc", ">=0.18.3", before_import=True),
+    Fix("torch-load", "libraries.load_own_classes",
         "runtime.checkpoint_engine.torch_checkpoint_engine inference.engine "
         "module_inject.replace_module checkpoint.deepspeed_checkpoint checkpoint.zero_checkpoint "
         "checkpoint.universal_checkpoint checkpoint.ds_to_universal utils.zero_to_fp32",
@@ -192,7 +198,7 @@ _DISK = (
 FIXES = (
     *_OPS,
     *_MACHINE,
-    *_NEWER_LIBRARIES,
+    *_LIBRARIES,
     *_OPTIMIZERS,
     *_INFERENCE,
     *_QUANTIZED_WEIGHTS,

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
-from .patching import substitute_import
+from .patching import replace, substitute_import
 
 
 def skip_cpuinfo(module: ModuleType) -> None:
@@ -33,6 +33,11 @@ def skip_df(module: ModuleType) -> None:
     """The triton cache runs df at import, to learn whether it lies on NFS."""
     stand_in = SimpleNamespace(**{**vars(subprocess), "check_output": _df})
     substitute_import(module, "subprocess", stand_in)
+
+
+def replace_triton_cache(module: ModuleType) -> None:
+    """At exit the triton cache is renamed over the last one, which fails on Windows."""
+    replace(module, os=SimpleNamespace(**{**vars(os), "rename": os.replace}))
 
 
 def has_nvidia_driver() -> bool:

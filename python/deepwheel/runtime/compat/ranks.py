@@ -19,7 +19,6 @@ _HAS_OLD_GLOO = torch.__version__ < "2.2"  # It lacks bfloat16, and collectives 
 
 _LAUNCHERS_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
-_ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
 
 
 def _number(variable: str, default: int) -> int:
@@ -65,7 +64,8 @@ def need_no_launcher(module: Any) -> None:
         if starts and missing and not (module.in_aml() or module.in_aws_sm()):
             mpi_size = _mpi_size() if given["auto_mpi_discovery"] else None
             if _is_alone(given["world_size"]) and mpi_size in (None, 1):
-                os.environ.update(_ONE_RANK)
+                os.environ.update(RANK="0", WORLD_SIZE="1")
+                os.environ.setdefault("LOCAL_RANK", "0")  # It picks the GPU.
                 given["auto_mpi_discovery"] = False
             elif mpi_size is None and given["init_method"]:
                 given["auto_mpi_discovery"] = False

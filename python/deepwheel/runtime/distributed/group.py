@@ -172,6 +172,12 @@ class Group(dist.ProcessGroup):
         self._transport.barrier()
         return _done()
 
+    def _start_coalescing(self, device: torch.device) -> None:
+        """Nothing is held back, so there is nothing to launch at the end."""
+
+    def _end_coalescing(self, device: torch.device) -> Work:
+        return _done([torch.empty(1, device=device)])
+
     def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
         return _Pending(self._transport.send(tensors[0], peer, tag))
 

@@ -1,8 +1,9 @@
-"""Lets older DeepSpeed releases run on a torch or numpy that has dropped what they use."""
+"""Lets a DeepSpeed release run on a torch or numpy that lacks what it uses."""
 
 from __future__ import annotations
 
 import functools
+import importlib
 import logging
 import socket
 import sys
@@ -50,6 +51,25 @@ def lend_bufsize(module: ModuleType) -> Undo:
     import numpy
 
     return _lend(module, numpy, BUFSIZE=8192)
+
+
+def lend_dynamo_decorator(module: Any) -> None:
+    """ZenFlow turns itself off on a torch that lacks this decorator, and then uses it."""
+    require_mention(module, "_disable_dynamo_if_unsupported")
+    module._disable_dynamo_if_unsupported = lambda **options: lambda function: function
+
+
+def give_zeros_helpers(module: ModuleType) -> None:
+    """ZeRO calls two helpers that torch gained in 2.3, so these stay."""
+
+    def node_of(tensor: torch.Tensor) -> object:
+        view: Any = tensor.view_as(tensor)
+        return view.grad_fn.next_functions[0][0]
+
+    require_mention(module, "_get_grad_fn_or_grad_acc")
+    vars(torch.autograd.graph).setdefault("_get_grad_fn_or_grad_acc", node_of)
+    if not hasattr(torch.compiler, "is_compiling"):
+        vars(torch.compiler)["is_compiling"] = importlib.import_module("torch._dynamo").is_compiling
 
 
 class _TorchThatUnpickles:
