@@ -110,6 +110,7 @@ def writer_open(folder):
 def writer_close(folder):
     write(folder / "file")
     assert str(folder / "file") not in [each.path for each in psutil.Process().open_files()]
+    assert (folder / "file").read_bytes() == b"new"
 
 
 def no_dd(folder):

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from ..support import installs
-from ..support.processes import run
+from ..support.processes import in_fresh_process, run
+from ..training import runs
 
 
 def passes(*arguments, path):
@@ -23,11 +24,10 @@ def test_the_optimizer_tests_pass_on_the_oldest_release():
 
 
 @pytest.mark.parametrize("version", installs.VERSIONS[1:-1])
-def test_each_release_trains_and_resumes(version):
-    """The oldest gets this from `dev.py matrix --corners`."""
-    tests = ("tests/training/test_engine.py", "tests/disk/test_training.py")
-    wanted = "every_optimizer or float32 or longer_file"
-    passes(*tests, "-k", wanted, path=[installs.our_wheel(version)])
+def test_each_release_trains_and_resumes(version, tmp_path):
+    """`dev.py matrix` checks more, and in CI it takes the oldest and the newest."""
+    names, path = ["zero2", "zero3"], installs.our_wheel(version)
+    in_fresh_process(runs.follow_and_resume, tmp_path, names, path=path)
 
 
 def test_the_quantization_tests_pass_on_the_oldest_release_that_has_them():

@@ -26,7 +26,7 @@ def _prepare(path, variables):
 def in_fresh_process(function, *arguments, path=None, **variables):
     """Returns or raises what the function does. A variable that is None is removed."""
     with ProcessPoolExecutor(1, CONTEXT, _prepare, (path, variables)) as pool:
-        return pool.submit(function, *arguments).result(timeout=300)
+        return pool.submit(function, *arguments).result(timeout=1200)
 
 
 def run(*command, check=True, cwd=ROOT, **variables):

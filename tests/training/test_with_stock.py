@@ -22,7 +22,10 @@ def three_steps(folder, is_stock, first):
 
     assert deepspeed.__git_branch__.startswith("deepwheel") != is_stock
     deepspeed.comm.torch.build_shm_op = lambda: None  # a minute of compiling, for no use here
-    runs.join(folder / "ours" if not is_stock else folder / "stock")
+    builder = deepspeed.ops.op_builder.CPUAdamBuilder
+    flags = builder.cxx_args
+    builder.cxx_args = lambda self: [*flags(self), "-O0", "-g0"]  # to compile sooner
+    runs.join(folder / ("stock" if is_stock else "ours"))
     losses = {}
     for name in NAMES:
         engine, data = runs.engine_for(name, seed=int(not first)), runs.batches()
