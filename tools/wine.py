@@ -54,25 +54,37 @@ def _prefix() -> Path:
     return ready.parent
 
 
+def _output_of(process: subprocess.Popen[bytes], seconds: int) -> bytes:
+    """Wine's services inherit the pipe, and keep it open for as long as any program runs."""
+    for _ in range(seconds):
+        has_ended = process.poll() is not None
+        try:
+            return process.communicate(timeout=1)[0]
+        except subprocess.TimeoutExpired as waiting:
+            if has_ended:
+                return waiting.stdout or b""
+    process.kill()
+    raise subprocess.TimeoutExpired(process.args, seconds)
+
+
 def call(
     *command: str | Path,
     variables: Mapping[str, str] | None = None,
-    timeout: float = 1200,
+    timeout: int = 2400,
     home: Path = PYTHON_HOME,
 ) -> subprocess.CompletedProcess[str]:
     """Output goes through a pipe: Python dies under Wine 8 if it goes straight to a file."""
     _prefix()
-    return subprocess.run(
+    with subprocess.Popen(
         ["wine", *map(str, command)],
         cwd=ROOT,
         env={**os.environ, **_variables(home), **(variables or {})},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        encoding="utf-8",
-        errors="replace",
-        timeout=timeout,
-    )
+    ) as process:
+        output = _output_of(process, timeout).decode(errors="replace").replace("\r\n", "\n")
+    return subprocess.CompletedProcess(process.args, process.returncode, output)
 
 
 def install_python(version: str, home: Path) -> Path:
