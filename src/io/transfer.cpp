@@ -23,11 +23,15 @@ void Transfer::begin(int64_t block_size) noexcept {
   try {
     old_size_ = file_.size();
     const int64_t size = old_size_.value_or(end());
-    if (size < end() && !is_write()) return record({DW_FILE_TOO_SHORT, 0, size});
+    if (size < end() && !is_write()) {
+      record({DW_FILE_TOO_SHORT, 0, size});
+      return;
+    }
     const int64_t first_new = std::max(size, next_);
     if (end() - first_new > block_size_) file_.reserve(first_new, end() - first_new);
   } catch (const SystemError& error) {
-    return record({DW_NOT_MOVED, error.code, 0});
+    record({DW_NOT_MOVED, error.code, 0});
+    return;
   }
   if (is_write()) {
     next_ = std::min(round_up(next_, unit), end());

@@ -23,6 +23,7 @@ Worker::~Worker() {
   }
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): free_slots_ never outgrows its first size.
 void Worker::run() noexcept {
   while (true) {
     const bool is_idle = free_slots_.size() == slots_.size();
@@ -67,8 +68,9 @@ void Worker::start(const Block& block) {
   free_slots_.pop_back();
   Slot& slot = slots_[index];
   slot.block = block;
-  if (!aim(slot)) return end({index, 0, 0});
-  if (const auto done = queue_->start(index, block.transfer->file().direct(), slot.direct)) {
+  if (!aim(slot)) {
+    end({index, 0, 0});
+  } else if (const auto done = queue_->start(index, block.transfer->file().direct(), slot.direct)) {
     end(*done);
   }
 }

@@ -91,7 +91,7 @@ class KernelQueue final : public DirectQueue {
         destroy();
       }
     }
-    const auto lost = std::find(is_in_flight_.begin(), is_in_flight_.end(), true);
+    const auto lost = std::ranges::find(is_in_flight_, true);
     return retire(static_cast<size_t>(lost - is_in_flight_.begin()), -lost_because_);
   }
 

@@ -87,6 +87,7 @@ class OverlappedQueue final : public DirectQueue {
     }
   }
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): in_flight_ has room for every slot.
   std::optional<Completion> start(size_t index, Handle file,
                                   const Operation& operation) noexcept override {
     Slot& slot = slots_[index];

@@ -88,7 +88,7 @@ layer::Record Rig::end() {
 }  // namespace test
 
 // Works in the folder that it is given.
-int main(int argc, char** argv) {
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): that fails the test too.
   if (argc != 2) return 2;
   std::error_code error;
   std::filesystem::current_path(argv[1], error);
