@@ -90,9 +90,8 @@ def convert(name: str, target: float) -> bool:
 
 @torch.no_grad()
 def linear(rows: int, target: float) -> bool:
-    count = (
-        COUNT if rows < 100 else 2
-    )  # Many rows are bound by arithmetic, wherever the weights lie.
+    # Many rows are bound by arithmetic, wherever the weights lie.
+    count = COUNT if rows < 100 else 2
     weights, x = random_weights(count, WIDTH, WIDTH), torch.randn(rows, WIDTH).bfloat16()
     layers, plain = [*map(quantized_layer, weights)], partial(torch.nn.functional.linear, x)
     require_close(layers[0](x), plain(weights[0]))

@@ -35,7 +35,9 @@ def zig_headers(target: Target) -> list[str]:
         system = [f"{family}-linux-gnu", "generic-glibc", f"{family}-linux-any", "any-linux-any"]
     libcxx = {"ABI_VERSION": 1, "ABI_NAMESPACE": "__1", "HAS_THREADS": 1, "HAS_MONOTONIC_CLOCK": 1}
     libcxx.update(HAS_LOCALIZATION=1, HAS_WIDE_CHARACTERS=1, HAS_RANDOM_DEVICE=1, HAS_UNICODE=1)
-    libcxx.update(HARDENING_MODE="_LIBCPP_HARDENING_MODE_NONE", PSTL_BACKEND_SERIAL=1, HAS_FILESYSTEM=1)
+    libcxx.update(
+        HARDENING_MODE="_LIBCPP_HARDENING_MODE_NONE", PSTL_BACKEND_SERIAL=1, HAS_FILESYSTEM=1
+    )
     return [
         *(f"--target={triple}", "-nostdlibinc", "-D__GLIBC_MINOR__=17"),
         *(f"-D_LIBCPP_{name}={value}" for name, value in libcxx.items()),

@@ -65,7 +65,7 @@ class _Environment:
 
     def check(self, row: Row) -> Outcomes:
         report = WORK / f"{row.name}.xml"
-        tests = [test for tests in CHECKS.values() for test in tests]
+        tests = [test for tests in row.checks.values() for test in tests]
         result = self._module(
             *(
                 "pytest",
@@ -85,10 +85,10 @@ class _Environment:
         (FOLDER / f"{row.name}.log").write_text(result.stdout, encoding="utf-8")
         if result.returncode:
             print(result.stdout[-6000:])
-        return outcomes(report.read_bytes() if report.exists() else b"<none/>")
+        return outcomes(row, report.read_bytes() if report.exists() else b"<none/>")
 
 
-def outcomes(junit: bytes) -> Outcomes:
+def outcomes(row: Row, junit: bytes) -> Outcomes:
     """A check passes if each of its tests had a case that passed, and none that failed."""
     cases = {
         f"{case.get('classname', '').replace('.', '/')}.py::{case.get('name')}": case
@@ -107,7 +107,7 @@ def outcomes(junit: bytes) -> Outcomes:
             remarks += [each.get("value", "") for case in found for each in case.iter("property")]
         return remarks[0] if remarks else "passed"
 
-    return {check: outcome(tests) for check, tests in CHECKS.items()}
+    return {check: outcome(tests) for check, tests in row.checks.items()}
 
 
 def _try_in_turn(rows: list[Row]) -> dict[str, Outcomes]:

@@ -15,6 +15,12 @@ class Row:
     transformers: str = NEWEST_TRANSFORMERS
     system: str = "Linux"  # or Wine
     is_corner: bool = False  # CI runs these.
+    with_ranks: bool = False  # That check takes as long as all the others.
+
+    @property
+    def checks(self) -> dict[str, tuple[str, ...]]:
+        is_whole = self.with_ranks or self.is_corner or self.system == "Wine"
+        return {name: each for name, each in CHECKS.items() if is_whole or name != "Several ranks"}
 
     @property
     def name(self) -> str:
@@ -41,8 +47,8 @@ ROWS = (
     Row("0.11.2", "3.10", "2.1.2", "4.36.2"),
     Row("0.20.3", "3.10", "2.1.2", "4.36.2"),
     Row("0.17.5", "3.10", "2.2.2", "4.36.2"),
-    Row("0.14.0", "3.10", "2.4.1", "4.36.2"),
-    Row("0.17.1", "3.11", "2.8.0", "4.52.1"),
+    Row("0.14.0", "3.10", "2.4.1", "4.36.2", with_ranks=True),
+    Row("0.17.1", "3.11", "2.8.0", "4.52.1", with_ranks=True),
     Row("0.17.5", "3.12", "2.7.1", "4.52.1"),
     Row("0.17.5", "3.12", "2.8.0", "4.52.1"),
     *(Row(each, "3.13") for each in ("0.12.6", "0.13.1", "0.14.0", "0.16.7", "0.17.1", "0.17.5")),
