@@ -80,8 +80,11 @@ def test_other_makers_gpus_are_refused(monkeypatch, device, message):
 def test_the_doctor_lists_each_gpu_with_its_image():
     doctor = Path(sys.executable).with_name("ds_doctor")
     folder = Path(emulator.path()).parent
-    report = json.loads(run(doctor, "--json", LD_LIBRARY_PATH=folder).stdout)
+    report = json.loads(run(doctor, "--json", check=False, LD_LIBRARY_PATH=folder).stdout)
     assert report["cuda_driver"] == "12.0"
     assert report["gpus"][1] == {"name": "Emulated GPU 1", "capability": "6.1", "image": "sm_60"}
     assert report["gpus"][10]["image"] is None
     assert {"sm_60", "compute_120"} <= set(report["cuda_images"])
+    assert "sm_75" in report["torch_images"]
+    # The tests' torch is for CUDA 13.
+    assert [check["name"] for check in report["checks"] if not check["ok"]] == ["old driver"]

@@ -43,6 +43,24 @@ def _run_child(log: Path, time_limit: float) -> str:
     return " ".join([f"the process ended with status {child.returncode}.", *last_lines])
 
 
+def _explain_torch(
+    report: dict[str, Any], import_error: str | None
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """Returns failed checks, and notes."""
+    try:
+        from .nvidia import findings
+
+        found = findings(report, import_error)
+    except Exception as error:  # The install may be broken in any way, and the rest still counts.
+        return [], [f"torch's NVIDIA libraries could not be examined: {error!r}"]
+    faults = [
+        {"name": each.name, "ok": False, "detail": each.detail, "remedy": each.remedy}
+        for each in found
+        if each.is_fault
+    ]
+    return faults, [f"{each.detail} {each.remedy}" for each in found if not each.is_fault]
+
+
 def examine(time_limit: float = TIME_LIMIT_SECONDS) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="ds_doctor-") as folder:
         log = Path(folder, "events")
@@ -56,6 +74,7 @@ def examine(time_limit: float = TIME_LIMIT_SECONDS) -> dict[str, Any]:
         "platform": sysconfig.get_platform(),
         **dict.fromkeys(("torch", "deepspeed", "accelerator", "instruction_set")),
         **dict.fromkeys(("threads", "thread_source", "cuda_images", "cuda_driver")),
+        "torch_images": None,
         "gpus": [],
         "notes": [],
     }
@@ -68,5 +87,8 @@ def examine(time_limit: float = TIME_LIMIT_SECONDS) -> dict[str, Any]:
     if {"finished": True} not in events and all(check["ok"] for check in checks.values()):
         remedy = "Run `python -c pass`; if that works, reinstall deepwheel."
         checks["probe"] = {"name": "probe", "ok": False, "detail": ending, "remedy": remedy}
-    ok = all(check["ok"] for check in checks.values())
-    return {"ok": ok, **report, "checks": list(checks.values())}
+    torch_check = checks.get("torch", {"ok": True})
+    faults, remarks = _explain_torch(report, None if torch_check["ok"] else torch_check["detail"])
+    report["notes"][:0] = remarks
+    every_check = [*checks.values(), *faults]
+    return {"ok": all(check["ok"] for check in every_check), **report, "checks": every_check}

@@ -57,8 +57,9 @@ class Probe:
 
         threads = {"threads": torch.get_num_threads(), "thread_source": thread_source().description}
         self.send(facts={"torch": torch.__version__, **threads})
-        if has_nvidia_driver() and torch.version.cuda is None:
-            self.send(notes=["There is an NVIDIA driver, but this torch was built without CUDA."])
+        # torch.cuda.get_arch_list() is empty just when it matters: where CUDA cannot start.
+        images = getattr(torch._C, "_cuda_getArchFlags", str)() or ""
+        self.send(facts={"torch_images": images.split()})
         return str(Path(torch.__file__).parent)
 
     def deepspeed(self) -> str:

@@ -1,0 +1,1 @@
+"""Facts about NVIDIA's packages and torch's CUDA builds. Needs no torch."""

@@ -1,0 +1,59 @@
+"""Which of PyTorch's own builds fits a card, and the command that installs it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA major
+
+
+@dataclass(frozen=True, eq=False)
+class TorchBuild:
+    name: str
+    cuda: int | None
+    cubins: Mapping[str, tuple[int, ...]]  # by platform, as in all releases of that build
+    oldest_python: str = "3.9"
+
+    def command(self, installer: str) -> str:
+        """The newest release of this build, in place of any other torch, even a later one."""
+        again = "--force-reinstall" if installer == "pip" else "--reinstall-package torch"
+        index = f"https://download.pytorch.org/whl/{self.name}"
+        return f"{install_words(installer)} torch {again} --index-url {index}"
+
+
+def install_words(installer: str) -> str:
+    return {"pip": "pip install", "uv": "uv pip install"}[installer]
+
+
+def _on_x86(*cubins: int) -> dict[str, tuple[int, ...]]:
+    return dict.fromkeys(("linux-x86_64", "win-amd64"), cubins)
+
+
+CPU = TorchBuild("cpu", None, {})
+# The best first. cu126 ends with torch 2.14, and cu128 with 2.11.
+CUDA_BUILDS = (
+    TorchBuild(
+        "cu130",
+        13,
+        {**_on_x86(75, 80, 86, 90, 100, 120), "linux-aarch64": (80, 90, 100, 110, 120)},
+        "3.10",
+    ),
+    TorchBuild("cu126", 12, {**_on_x86(50, 60, 70, 75, 80, 86, 90), "linux-aarch64": (90,)}),
+    TorchBuild("cu128", 12, {**_on_x86(75, 80, 86, 90, 100, 120), "linux-aarch64": (100, 120)}),
+)
+
+
+def runs_on(capability: int, cubins: Iterable[int], ptx: Iterable[int] = ()) -> bool:
+    """Compute capability 8.6 is 86."""
+    return any(each // 10 == capability // 10 and each <= capability for each in cubins) or any(
+        each <= capability for each in ptx
+    )
+
+
+def fitting(platform: str, capability: int, driver_cuda: int | None = None) -> TorchBuild | None:
+    for build in CUDA_BUILDS:
+        is_too_new = driver_cuda is not None and (build.cuda or 0) > driver_cuda
+        if runs_on(capability, build.cubins.get(platform, ())) and not is_too_new:
+            return build
+    return None
