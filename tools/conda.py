@@ -1,4 +1,4 @@
-"""CPython of any version, for Linux or Windows, from conda-forge."""
+"""From conda-forge: CPython of any version, for Linux or Windows, and other programs."""
 
 from __future__ import annotations
 
@@ -6,12 +6,10 @@ import asyncio
 from pathlib import Path
 
 
-async def _install(version: str, home: Path, subdir: str) -> None:
+async def _install(wanted: list[str], home: Path, subdir: str) -> None:
     import rattler
 
     platform = rattler.Subdir(subdir)
-    # The newer ones also come without the GIL, as cp314t.
-    wanted = [f"python {version}.*", f"python_abi {version}.* *_cp{version.replace('.', '')}"]
     records = await rattler.solve(
         ["conda-forge"],
         wanted,
@@ -21,6 +19,13 @@ async def _install(version: str, home: Path, subdir: str) -> None:
     await rattler.install(records, home, platform=platform, show_progress=False)
 
 
-def install(version: str, home: Path, *, for_windows: bool) -> Path:
-    asyncio.run(_install(version, home, "win-64" if for_windows else "linux-64"))
+def install_programs(wanted: list[str], home: Path) -> Path:
+    asyncio.run(_install(wanted, home, "linux-64"))
+    return home / "bin"
+
+
+def install_python(version: str, home: Path, *, for_windows: bool) -> Path:
+    # The newer ones also come without the GIL, as cp314t.
+    wanted = [f"python {version}.*", f"python_abi {version}.* *_cp{version.replace('.', '')}"]
+    asyncio.run(_install(wanted, home, "win-64" if for_windows else "linux-64"))
     return home / ("python.exe" if for_windows else "bin/python")

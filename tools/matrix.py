@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
-from . import pythons, wheels, wine
+from . import conda, wheels, wine
 from .environment import run
 from .matrix_rows import CHECKS, ROWS, Row
 from .paths import BUILD, ROOT
@@ -38,7 +38,7 @@ class _Environment:
         if self._is_wine:
             self._python = wine.install_python(first.python, self._home)
         else:
-            self._python = pythons.install(first.python, self._home, for_windows=False)
+            self._python = conda.install_python(first.python, self._home, for_windows=False)
 
     def _module(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         if self._is_wine:

@@ -6,6 +6,8 @@ import sysconfig
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from deepwheel.release.matrix import PLATFORMS
+
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512cd", "-mavx512dq", "-mavx512bw", "-mavx512vl")
 X86_SETS = {"sse2": (), "avx2": _AVX2, "avx512": _AVX512}
@@ -14,9 +16,12 @@ X86_SETS = {"sse2": (), "avx2": _AVX2, "avx512": _AVX512}
 @dataclass(frozen=True, eq=False)
 class Target:
     name: str
-    wheel_tag: str
     zig_triple: str
     instruction_sets: Mapping[str, tuple[str, ...]]
+
+    @property
+    def wheel_tag(self) -> str:
+        return {each.name: each.wheel_tag for each in PLATFORMS}[self.name]
 
     @property
     def is_windows(self) -> bool:
@@ -27,11 +32,9 @@ class Target:
         return "deepwheel.dll" if self.is_windows else "libdeepwheel.so"
 
 
-WINDOWS = Target("win-amd64", "win_amd64", "x86_64-windows-gnu", X86_SETS)
-LINUX = Target("linux-x86_64", "manylinux_2_17_x86_64", "x86_64-linux-gnu.2.17", X86_SETS)
-LINUX_ARM = Target(
-    "linux-aarch64", "manylinux_2_17_aarch64", "aarch64-linux-gnu.2.17", {"neon": ()}
-)
+WINDOWS = Target("win-amd64", "x86_64-windows-gnu", X86_SETS)
+LINUX = Target("linux-x86_64", "x86_64-linux-gnu.2.17", X86_SETS)
+LINUX_ARM = Target("linux-aarch64", "aarch64-linux-gnu.2.17", {"neon": ()})
 TARGETS = {target.name: target for target in (WINDOWS, LINUX, LINUX_ARM)}
 
 

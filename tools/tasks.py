@@ -43,7 +43,7 @@ def matrix(arguments: list[str]) -> None:
 
 def lint(arguments: list[str]) -> None:
     """run ruff, mypy, clang-format and clang-tidy; --fix reformats"""
-    development().module("tools.lint", *arguments)
+    development().tool("lint", *arguments)
 
 
 def bench(arguments: list[str]) -> None:
@@ -58,6 +58,16 @@ def wheels(arguments: list[str]) -> None:
     development().tool("wheels", *arguments)
 
 
+def release(arguments: list[str]) -> None:
+    """write every wheel, the sdist, checksums, the index and the install page into dist/"""
+    development().tool("release", *arguments)
+
+
+def workflow(arguments: list[str]) -> None:
+    """write .github/workflows/release.yml from the table of releases"""
+    development().tool("workflow", *arguments)
+
+
 def gpu_check(arguments: list[str]) -> None:
     """write dist/gpu-check.zip, which tests and times the wheel on a machine with a GPU"""
     development().tool("gpu_bundle", *arguments)
@@ -65,7 +75,7 @@ def gpu_check(arguments: list[str]) -> None:
 
 TASKS: dict[str, Callable[[list[str]], None]] = {
     task.__name__.replace("_", "-"): task
-    for task in (demo, test, matrix, lint, bench, wheels, gpu_check)
+    for task in (demo, test, matrix, lint, bench, wheels, release, workflow, gpu_check)
 }
 
 

@@ -34,15 +34,22 @@ def _sdist(release: Release) -> Path:
     return path
 
 
+def _hatch(kind: str, folder: Path, **variables: str) -> Path:
+    for earlier in folder.glob("deepwheel-*"):
+        earlier.unlink()
+    run(sys.executable, "-m", "hatchling", "build", "-t", kind, "-d", folder, **variables)
+    [built] = folder.glob("deepwheel-*")
+    return built
+
+
 @once
 def runtime_wheel(target: Target) -> Path:
-    folder = WHEELS / target.name
-    for earlier in folder.glob("deepwheel-*.whl"):
-        earlier.unlink()
-    command = (sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder)
-    run(*command, DEEPWHEEL_TARGET=target.name)
-    [wheel] = folder.glob("deepwheel-*.whl")
-    return wheel
+    return _hatch("wheel", WHEELS / target.name, DEEPWHEEL_TARGET=target.name)
+
+
+@once
+def source_archive() -> Path:
+    return _hatch("sdist", WHEELS / "source")
 
 
 def deepspeed_wheel(target: Target, version: str | None = None) -> Path:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from . import native, pythons
+from . import conda, native
 from .environment import REQUIREMENTS, run
 from .once import once
 from .paths import BUILD, ROOT
@@ -88,7 +88,7 @@ def call(
 
 
 def install_python(version: str, home: Path) -> Path:
-    python = pythons.install(version, home, for_windows=True)
+    python = conda.install_python(version, home, for_windows=True)
     compiler = native.zig(WINDOWS, BUILD)
     dll = compiler.link("bcryptprimitives.dll", ["-shared", *compiler.compile([PROCESS_PRNG])])
     shutil.copy(dll, home)

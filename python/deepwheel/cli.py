@@ -32,6 +32,26 @@ def _install(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _index(arguments: argparse.Namespace) -> int:
+    from .release.index import write_index
+
+    print(write_index(arguments.folder, base_url=arguments.base_url, page_url=arguments.page_url))
+    return 0
+
+
+def _link(arguments: argparse.Namespace) -> int:
+    from .release.link import link
+
+    path, plan = link(arguments.wheel, cuda=arguments.cuda, folder=arguments.output)
+    changes = [
+        *(f"Requires {each}" for each in plan.requirements),
+        *(f"{name} looks in {':'.join(folders)}" for name, folders in plan.search_paths.items()),
+    ]
+    print(*(changes or ["Nothing needed changing."]), *plan.notes, sep="\n", file=sys.stderr)
+    print(path)
+    return 0
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="deepwheel", description="DeepSpeed with no compiler.")
     parser.add_argument("--version", action="version", version=f"deepwheel {__version__}")
@@ -48,12 +68,14 @@ def _parser() -> argparse.ArgumentParser:
         "--sdist", type=_path, metavar="FILE", help="DeepSpeed's .tar.gz, instead of a download"
     )
 
-    build = commands.add_parser("build", parents=[source], help="write a DeepSpeed wheel")
+    output = argparse.ArgumentParser(add_help=False)
+    output.add_argument(
+        "-o", "--output", type=_path, default="dist", metavar="DIR", help="default: dist"
+    )
+
+    build = commands.add_parser("build", parents=[source, output], help="write a DeepSpeed wheel")
     build.add_argument(
         "--runtime", type=_path, metavar="WHEEL", help="another platform's deepwheel wheel"
-    )
-    build.add_argument(
-        "-o", "--output", type=_path, default="dist", metavar="DIR", help="default: dist"
     )
     build.set_defaults(run=_build)
 
@@ -61,6 +83,19 @@ def _parser() -> argparse.ArgumentParser:
         "install", parents=[source], help="build a DeepSpeed wheel and install it here"
     )
     install.set_defaults(run=_install)
+
+    index = commands.add_parser("index", help="write a package index and an install page")
+    index.add_argument("folder", type=_path, metavar="DIR", help="where the wheels are")
+    index.add_argument("--base-url", metavar="URL", help="where DIR's files will be hosted")
+    index.add_argument("--page-url", metavar="URL", help="where index.html and simple/ will be")
+    index.set_defaults(run=_index)
+
+    link = commands.add_parser(
+        "link", parents=[output], help="make any wheel use NVIDIA's pip libraries"
+    )
+    link.add_argument("wheel", type=_path, metavar="WHEEL")
+    link.add_argument("--cuda", required=True, metavar="MAJOR", help="what it was built with")
+    link.set_defaults(run=_link)
 
     doctor.configure(commands.add_parser("doctor", help=doctor.SUMMARY))
     return parser

@@ -8,7 +8,7 @@ from tools import native, wheels, wine
 from tools.paths import BUILD
 from tools.targets import WINDOWS
 
-from ..support.installs import NEWEST
+from ..support.installs import NEWEST, whole_release
 from ..support.machine import require_program, require_x86_linux
 
 SCRIPTS = wine.PYTHON_HOME / "Scripts"
@@ -20,13 +20,17 @@ def succeeds(*command, **variables):
     return result.stdout
 
 
+def install_the_newest():
+    succeeds(SCRIPTS / "deepwheel.exe", "install", "--sdist", wine.windows_path(wheels.sdist()))
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _installed():
     require_x86_linux()
     require_program("wine")
     runtime = wine.windows_path(wheels.runtime_wheel(WINDOWS))
     succeeds(wine.python(), "-m", "pip", "install", "--force-reinstall", "--no-deps", runtime)
-    succeeds(SCRIPTS / "deepwheel.exe", "install", "--sdist", wine.windows_path(wheels.sdist()))
+    install_the_newest()
 
 
 def test_the_doctor():
@@ -42,6 +46,18 @@ def test_windows_builds_the_same_wheel(tmp_path):
     )
     [wheel] = tmp_path.iterdir()
     assert wheel.read_bytes() == wheels.deepspeed_wheel(WINDOWS).read_bytes()
+
+
+def test_an_apps_pin_installs_from_the_index():
+    index = wine.windows_path(whole_release() / "simple")
+    try:
+        succeeds(
+            wine.PYTHON, "-m", "pip", "install", "deepspeed==0.12.6", "--extra-index-url", index
+        )
+        report = json.loads(succeeds(SCRIPTS / "ds_doctor.exe", "--json"))
+        assert report["deepspeed"].startswith("0.12.6+dw.")
+    finally:
+        install_the_newest()
 
 
 def test_the_optimizer_and_engine_tests():

@@ -1,4 +1,7 @@
+import functools
 import os
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -11,11 +14,12 @@ def output(tmp_path):
 
 
 @pytest.fixture
-def fails(output, capsys):
-    """Runs `deepwheel build`, which must give one message and leave nothing. Returns that."""
+def refused(output, capsys):
+    """Runs `deepwheel`, which must give one message and leave nothing. Returns that."""
 
     def attempt(*arguments):
-        assert cli.main(["build", "-o", str(output), *map(str, arguments)]) == 1
+        capsys.readouterr()
+        assert cli.main(list(map(str, arguments))) == 1
         printed = capsys.readouterr()
         assert printed.out == ""
         assert printed.err.count("deepwheel: ") == 1
@@ -23,6 +27,34 @@ def fails(output, capsys):
         return printed.err
 
     return attempt
+
+
+@pytest.fixture
+def fails(output, refused):
+    return functools.partial(refused, "build", "-o", output)
+
+
+@pytest.fixture
+def serve():
+    """Serves a folder. Returns its address, and the list of paths that are then asked for."""
+    servers = []
+
+    def start(folder):
+        asked = []
+
+        class Handler(SimpleHTTPRequestHandler):
+            def log_message(self, *_):
+                asked.append(self.path)
+
+        server = ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder))
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        servers.append(server)
+        return f"http://127.0.0.1:{server.server_port}/", asked
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()
 
 
 @pytest.fixture

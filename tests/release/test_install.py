@@ -3,12 +3,9 @@
 import json
 import shutil
 import sys
-import sysconfig
 import venv
 from pathlib import Path
 
-from deepwheel.release.metadata import wheel_metadata
-from deepwheel.release.wheel import Wheel, write
 from tools import wheels
 from tools.paths import ROOT
 from tools.targets import find_target
@@ -16,9 +13,10 @@ from tools.targets import find_target
 from ..support.installs import OLDEST
 from ..support.machine import linux_only, require_program
 from ..support.processes import run
+from .environments import UV, another_deepspeed, lend_torch
 
 pytestmark = linux_only
-UV = Path(sys.executable).with_name("uv")
+OTHER = f"{OLDEST}+unknown"  # It sorts above ours.
 
 
 def folder_of_links(folder, targets):
@@ -26,33 +24,6 @@ def folder_of_links(folder, targets):
     for target in targets:
         (folder / Path(target).name).symlink_to(target)
     return folder
-
-
-def lend_torch(environment):
-    """Links to our own packages, which saves installing gigabytes again."""
-    [site] = environment.glob("lib/*/site-packages")
-    for package in Path(sysconfig.get_path("purelib")).iterdir():
-        name, is_metadata, _ = package.name.partition("-")
-        is_there = list(site.glob(f"{name}-*" if is_metadata else name))
-        if "deep" in name or is_there:
-            continue
-        if package.suffix == ".dist-info":
-            shutil.copytree(package, site / package.name)  # uv would pass over a link.
-        else:
-            (site / package.name).symlink_to(package)
-    return site
-
-
-def another_deepspeed(folder):
-    """Its local version sorts above ours."""
-    stem = f"deepspeed-{OLDEST}+unknown"
-    metadata = f"Metadata-Version: 2.1\nName: deepspeed\nVersion: {OLDEST}+unknown\n"
-    files = {
-        "deepspeed/stale.py": b"",
-        f"{stem}.dist-info/METADATA": metadata.encode(),
-        f"{stem}.dist-info/WHEEL": wheel_metadata("py3-none-any", "0").encode(),
-    }
-    return write(Wheel(stem, "py3-none-any", files), folder)
 
 
 def check_install(environment, site, **where):
@@ -82,7 +53,7 @@ def test_with_pip_from_git(tmp_path):
 
     venv.create(environment, with_pip=True, symlinks=True)
     where = {"cwd": tmp_path, "PATH": folder_of_links(tmp_path / "path", [git])}
-    sources = (f"git+{clone.as_uri()}", another_deepspeed(tmp_path))
+    sources = (f"git+{clone.as_uri()}", another_deepspeed(tmp_path, OTHER))
     # One image shows that NVRTC runs here. All eight would take minutes more.
     run(environment / "bin/pip", "install", *sources, **where, TORCH_CUDA_ARCH_LIST="8.6")
     assert "Uninstalling deepspeed" in check_install(environment, lend_torch(environment), **where)
@@ -91,7 +62,11 @@ def test_with_pip_from_git(tmp_path):
 def test_with_uv(tmp_path):
     environment = tmp_path / "env"
     run(UV, "venv", "--python", sys.executable, environment)
-    sources = (wheels.runtime_wheel(find_target()), another_deepspeed(tmp_path), "nvidia-ml-py")
+    sources = (
+        wheels.runtime_wheel(find_target()),
+        another_deepspeed(tmp_path, OTHER),
+        "nvidia-ml-py",
+    )
     run(UV, "pip", "install", "--python", environment, *sources)
     where = {"cwd": tmp_path, "PATH": folder_of_links(tmp_path / "path", [UV]), "UV_OFFLINE": 1}
     assert "- deepspeed==" in check_install(environment, lend_torch(environment), **where)

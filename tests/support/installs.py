@@ -5,7 +5,7 @@ import sys
 import tarfile
 import zipfile
 
-from tools import wheels
+from tools import release, wheels
 from tools.once import once
 from tools.paths import BUILD
 from tools.targets import find_target
@@ -32,6 +32,14 @@ def _unpacked(version, target):
     folder = _empty_folder(f"{version}-{target.name}")
     with zipfile.ZipFile(wheels.deepspeed_wheel(target, version)) as wheel:
         wheel.extractall(folder)
+    return folder
+
+
+@once
+def whole_release():
+    """What `dev.py release` writes."""
+    folder = _empty_folder("release")
+    release.release(folder)
     return folder
 
 

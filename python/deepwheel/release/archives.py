@@ -20,10 +20,10 @@ MAX_ARCHIVE_BYTES = 64 * MIB
 MAX_UNPACKED_BYTES = 256 * MIB
 MAX_FILES = 20_000
 
-_DAMAGE = (OSError, EOFError, zlib.error, tarfile.TarError, zipfile.BadZipFile, RuntimeError)
+DAMAGE = (OSError, EOFError, zlib.error, tarfile.TarError, zipfile.BadZipFile, RuntimeError)
 
 
-def _too_large(what: str, limit: str) -> ReleaseError:
+def too_large(what: str, limit: str) -> ReleaseError:
     return ReleaseError(f"{what} is past the limit of {limit}. Check that it is the right file.")
 
 
@@ -32,7 +32,7 @@ def join_within_limit(pieces: Iterable[bytes], what: str) -> bytes:
     for piece in pieces:
         data += piece
         if len(data) > MAX_ARCHIVE_BYTES:
-            raise _too_large(what, f"{MAX_ARCHIVE_BYTES // MIB} MiB")
+            raise too_large(what, f"{MAX_ARCHIVE_BYTES // MIB} MiB")
     return bytes(data)
 
 
@@ -44,21 +44,25 @@ def read_file(path: Path) -> bytes:
         raise ReleaseError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
-def _check_entry(name: str, files: Files, what: str) -> None:
+def check_name(name: str, what: str) -> None:
     if "\\" in name or ":" in name or {"", ".", ".."} & set(name.split("/")):
         raise ReleaseError(
             f"{what} has an entry that leads out of the archive: {name!r}. Do not use this file."
         )
+
+
+def _check_entry(name: str, files: Files, what: str) -> None:
+    check_name(name, what)
     if len(files) >= MAX_FILES:
-        raise _too_large(what, f"{MAX_FILES} files")
+        raise too_large(what, f"{MAX_FILES} files")
 
 
 def _check_unpacked(size: int, what: str) -> None:
     if size > MAX_UNPACKED_BYTES:
-        raise _too_large(what, f"{MAX_UNPACKED_BYTES // MIB} MiB unpacked")
+        raise too_large(what, f"{MAX_UNPACKED_BYTES // MIB} MiB unpacked")
 
 
-def _damaged(what: str, error: Exception) -> ReleaseError:
+def damaged(what: str, error: object) -> ReleaseError:
     return ReleaseError(f"{what} is damaged, or is another kind of file ({error}). Get it again.")
 
 
@@ -77,8 +81,8 @@ def read_tar(data: bytes, what: str) -> Files:
                     raise ReleaseError(
                         f"{what} has a link or special file, {member.name!r}. Do not use this file."
                     )
-    except _DAMAGE as error:
-        raise _damaged(what, error) from error
+    except DAMAGE as error:
+        raise damaged(what, error) from error
     return files
 
 
@@ -92,8 +96,8 @@ def read_zip(data: bytes, what: str) -> Files:
                 _check_entry(member.orig_filename, files, what)
                 with archive.open(member) as file:
                     files[member.filename] = file.read(member.file_size + 1)
-    except _DAMAGE as error:
-        raise _damaged(what, error) from error
+    except DAMAGE as error:
+        raise damaged(what, error) from error
     return files
 
 

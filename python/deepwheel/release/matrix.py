@@ -1,4 +1,4 @@
-"""The DeepSpeed releases that we make wheels for."""
+"""What we make wheels for: DeepSpeed's releases, the platforms, and the Pythons."""
 
 from __future__ import annotations
 
@@ -35,6 +35,22 @@ RELEASES = (
     Release("0.11.2", "6d6f716882a3a92ebea37aaeec05a063dc0fe1445d3ab2fc2b603ba87a8a2300"),
 )
 VERSIONS = ", ".join(release.version for release in RELEASES)
+PYTHONS = ("3.9", "3.10", "3.11", "3.12", "3.13", "3.14")
+
+
+@dataclass(frozen=True)
+class Platform:
+    name: str  # as sysconfig spells it
+    wheel_tag: str
+    title: str
+    runner: str  # of GitHub Actions
+
+
+PLATFORMS = (
+    Platform("win-amd64", "win_amd64", "Windows", "windows-latest"),
+    Platform("linux-x86_64", "manylinux_2_17_x86_64", "Linux or WSL", "ubuntu-latest"),
+    Platform("linux-aarch64", "manylinux_2_17_aarch64", "Linux on Arm", "ubuntu-24.04-arm"),
+)
 
 
 def find_release(version: str | None) -> Release:

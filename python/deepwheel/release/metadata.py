@@ -10,7 +10,9 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from ..runtime.compat.versions import OLDEST_TORCH
+from ..runtime.nvidia.libraries import LIBRARIES
 from .archives import inside
+from .matrix import PYTHONS
 from .sdist import Sdist
 
 _KEPT_FIELDS = ("Home-page", "Author", "Author-email", "Project-URL", "Provides-Extra")
@@ -59,6 +61,14 @@ def _requirements(sdist: Sdist) -> Iterator[str]:
         yield from [line] if requirement.marker else _IN_ITS_PLACE.get(requirement.name, [line])
 
 
+def _nvshmem_extras() -> Iterator[tuple[str, str]]:
+    for library in LIBRARIES:
+        if library.component == "nvshmem":
+            extra = f"nvshmem-cu{library.cuda}"
+            yield "Provides-Extra", extra
+            yield "Requires-Dist", f'{library.requirement} and extra == "{extra}"'
+
+
 def core_metadata(sdist: Sdist, version: str, licence_files: Iterable[str]) -> str:
     upstream = HeaderParser().parsestr(sdist.files["PKG-INFO"].decode())
     remark = "" if sdist.release.is_listed else " (an untried release)"
@@ -69,9 +79,11 @@ def core_metadata(sdist: Sdist, version: str, licence_files: Iterable[str]) -> s
         ("Summary", f"DeepSpeed with deepwheel's prebuilt ops{remark}"),
         ("License", "Apache-2.0; the licence files cover the parts under other terms"),
         *(("License-File", name) for name in licence_files),
-        ("Requires-Python", ">=3.9"),
+        ("Requires-Python", f">={PYTHONS[0]}"),
         *((name, value) for name, value in upstream.items() if name in _KEPT_FIELDS),
         *(("Requires-Dist", each) for each in _requirements(sdist)),
+        *_nvshmem_extras(),
+        ("Description-Content-Type", "text/markdown"),
     ]
     description = (
         f"DeepSpeed {sdist.release.version}, repackaged by deepwheel with ops that need no "

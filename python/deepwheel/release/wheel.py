@@ -6,15 +6,14 @@ import base64
 import csv
 import hashlib
 import io
-import os
 import stat
 import zipfile
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from .archives import Files
-from .errors import ReleaseError
+from .output import write_whole
 
 
 @dataclass(frozen=True)
@@ -28,20 +27,23 @@ class Wheel:
         return f"{self.stem}-{self.tag}.whl"
 
 
-def _record(files: Files, own_name: str) -> bytes:
+def record_row(name: str, sha256: bytes, size: int) -> tuple[str, str, str]:
+    return name, f"sha256={base64.urlsafe_b64encode(sha256).rstrip(b'=').decode()}", str(size)
+
+
+def record(rows: Iterable[tuple[str, str, str]], own_name: str) -> bytes:
     text = io.StringIO()
-    rows = csv.writer(text, lineterminator="\n")
-    for name, data in files.items():
-        digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
-        rows.writerow((name, f"sha256={digest}", len(data)))
-    rows.writerow((own_name, "", ""))
+    csv.writer(text, lineterminator="\n").writerows((*rows, (own_name, "", "")))
     return text.getvalue().encode()
 
 
 def archive(wheel: Wheel) -> bytes:
     info = f"{wheel.stem}.dist-info/"
     files = dict(sorted(wheel.files.items(), key=lambda item: (item[0].startswith(info), item[0])))
-    files[f"{info}RECORD"] = _record(files, f"{info}RECORD")
+    rows = [
+        record_row(name, hashlib.sha256(data).digest(), len(data)) for name, data in files.items()
+    ]
+    files[f"{info}RECORD"] = record(rows, f"{info}RECORD")
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as output:
         for name, data in files.items():
@@ -54,20 +56,4 @@ def archive(wheel: Wheel) -> bytes:
 
 
 def write(wheel: Wheel, folder: Path) -> Path:
-    data, path = archive(wheel), folder / wheel.filename
-    partial = folder / f".{wheel.stem}.{os.getpid()}.part"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        return partial.replace(path)
-    except OSError as error:
-        raise ReleaseError(
-            f"Cannot write {path}: {error.strerror}. "
-            "Make room on that disk, or give `deepwheel build` another folder with -o."
-        ) from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+    return write_whole(folder / wheel.filename, archive(wheel))
