@@ -36,8 +36,9 @@ def _variables(home: Path = PYTHON_HOME) -> dict[str, str]:
         "WINEARCH": "win64",
         "WINEDEBUG": "-all",
         "WINEPATH": windows_path(home / "Library/bin"),
-        # Wine's own C runtime lacks functions that numpy calls; the others hang or open windows.
-        "WINEDLLOVERRIDES": "ucrtbase=n,b;wbemprox=d;mscoree,mshtml=;winedbg.exe=d",
+        # Wine's own C runtime lacks functions that numpy calls, and its C++ runtime breaks the
+        # locks of today's gloo. The others hang or open windows.
+        "WINEDLLOVERRIDES": "ucrtbase,msvcp140=n,b;wbemprox=d;mscoree,mshtml=;winedbg.exe=d",
         "LC_ALL": "C.UTF-8",
         "KMP_AFFINITY": "disabled",  # Intel's OpenMP asks for NUMA data that Wine lacks.
     }
