@@ -11,9 +11,10 @@ def main() -> int:
     os.environ.update(CUDA_VISIBLE_DEVICES="-1", DS_ACCELERATOR="cpu")
     import torch
 
-    from . import files, inference, optimizers, quantizers
+    from . import files, inference, layers, optimizers, quantizers
 
     benchmarks = {**optimizers.BENCHMARKS, **inference.BENCHMARKS, **quantizers.BENCHMARKS}
+    benchmarks.update(layers.BENCHMARKS)
     if sys.platform == "linux":
         benchmarks.update(files.BENCHMARKS)
     parser = argparse.ArgumentParser(prog="dev.py bench", description=__doc__)

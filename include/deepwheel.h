@@ -23,7 +23,7 @@
 extern "C" {
 #endif
 
-enum { DW_ABI_VERSION = 5 };
+enum { DW_ABI_VERSION = 6 };
 
 /* After any status but DW_OK, dw_last_error() gives the cause. */
 typedef int32_t dw_status;
@@ -192,8 +192,14 @@ typedef struct dw_term {
 
 enum { DW_MAX_TERMS = 6 };
 
-/* output = function(input) * gain + shift * shift_gain, along the last dimension. Each of the four
- * is the sum of the terms with that role, and drops out if there are none.
+/* Which values are dropped depends only on the seed, the row's number and the column. */
+typedef struct dw_dropout {
+  double ratio;
+  int64_t seed;
+} dw_dropout;
+
+/* output = dropout(function(input)) * gain + shift * shift_gain, along the last dimension. Each of
+ * the four is the sum of the terms with that role, and is left out if there are none.
  * An output may be the very same view as a term, but may overlap none in any other way. */
 typedef struct dw_rowwise {
   int64_t shape[4];
@@ -203,9 +209,33 @@ typedef struct dw_rowwise {
   dw_view input_sum; /* optional: receives the input */
   const dw_term* terms;
   int64_t term_count;
+  dw_dropout dropout;
 } dw_rowwise;
 
 DW_API dw_status dw_map_rows(const dw_rowwise* rowwise, const dw_executor* executor);
+
+/* For y = dropout(function(input + bias)), turns y's gradient into the input's. A layer norm's
+ * result is multiplied by `gain`. Arrays are dense, and [rows, width] unless they say otherwise. */
+typedef struct dw_backward {
+  int64_t rows;
+  int64_t width;
+  int64_t rows_per_task;
+  int64_t function; /* DW_IDENTITY, DW_GELU_TANH, DW_LAYER_NORM or DW_SOFTMAX */
+  double eps;
+  dw_dropout dropout;
+  int64_t type;
+  void* gradient;
+  void* input;   /* for DW_SOFTMAX, its result instead; not for DW_IDENTITY */
+  void* bias;    /* optional: [width] */
+  void* gain;    /* for DW_LAYER_NORM: [width] */
+  void* carried; /* optional: added to the output */
+  void* output;  /* may be `gradient` */
+  /* Optional, float32: each task's share of the bias's gradient, [tasks, width]. For a norm it is
+   * [tasks, 2, width]: those of its shift and its gain. */
+  void* sums;
+} dw_backward;
+
+DW_API dw_status dw_backward_rows(const dw_backward* backward, const dw_executor* executor);
 
 typedef struct dw_matrix {
   dw_values weights; /* [outputs, inputs]; may be int8 */

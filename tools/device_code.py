@@ -19,7 +19,7 @@ FLAGS = ("--std=c++20", "--fmad=false", "--device-as-default-execution-space")
 
 
 def modules() -> list[Path]:
-    """Each is named after its op."""
+    """Each is named after its op, but for rowwise.cu, which several share."""
     return [path for path in sorted(KERNELS.glob("*.cu")) if selection.is_wanted(path.stem)]
 
 

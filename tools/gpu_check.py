@@ -124,6 +124,17 @@ def quantizers(folder: Path, has_gpu: bool) -> list[Step]:
     ]
 
 
+def layers(folder: Path, has_gpu: bool) -> list[Step]:
+    cases = "cuda" if has_gpu else "spatial and host"
+    return [
+        Step("cases", 180, [*PYTEST, "tests/layers", "-k", cases]),
+        Step(
+            "benchmarks", 120, [PYTHON, "-m", "bench.layers"], "" if has_gpu else "it needs a GPU"
+        ),
+        sanitized(has_gpu, "tests/layers", "-k", "cuda and float64"),
+    ]
+
+
 def disk(folder: Path, has_gpu: bool) -> list[Step]:
     cases = "cuda" if has_gpu else "share_one_list"
     return [Step("cases", 150, [*PYTEST, "tests/disk", "-k", cases])]
@@ -135,7 +146,7 @@ def ranks(folder: Path, has_gpu: bool) -> list[Step]:
 
 
 PARTS: dict[str, Callable[[Path, bool], list[Step]]] = {
-    part.__name__: part for part in (optimizers, inference, quantizers, disk, ranks)
+    part.__name__: part for part in (optimizers, inference, quantizers, layers, disk, ranks)
 }
 
 

@@ -17,47 +17,8 @@ struct dw_replay : dw::cuda::Replay {};
 namespace dw {
 namespace {
 
-static_assert(static_cast<int>(Function::kSoftmax) == DW_SOFTMAX &&
-              static_cast<int>(Role::kShiftGain) == DW_SHIFT_GAIN && kMaxTerms == DW_MAX_TERMS);
-
 // The workspace starts with room for a stored step.
 constexpr int64_t kStepBytes = divide_up(sizeof(cuda::Step), 16) * 16;
-
-template <class Given, class Body>
-dw_status counted(const Given* given, const dw_executor* executor, const Body& body) {
-  return guarded([&] {
-    if (given == nullptr || executor == nullptr) refuse("the arguments or the executor are null");
-    body(executor->gpu == DW_CPU);
-    ++inference_calls;
-  });
-}
-
-Rowwise checked_rowwise(const dw_rowwise& given) {
-  int64_t size = 1;
-  for (const int64_t each : given.shape)
-    size = checked_size("output", size, checked_count("shape", each));
-  Rowwise rowwise{};
-  rowwise.shape = {given.shape[0], given.shape[1], given.shape[2]};
-  rowwise.width = given.shape[3];
-  rowwise.function =
-      static_cast<Function>(checked_count("function", given.function, 0, DW_SOFTMAX));
-  rowwise.eps = checked_eps(given.eps);
-  required_values("output", given.output.values);
-  rowwise.output = optional_dense_rows("output", given.output);
-  rowwise.input_sum = optional_dense_rows("input_sum", given.input_sum);
-  checked_count("term_count", given.term_count, 1, kMaxTerms);
-  if (given.terms == nullptr) refuse("terms is null");
-  for (int64_t i = 0; i < given.term_count; ++i) {
-    const dw_term& term = given.terms[i];
-    required_values("a term", term.view.values, Holds::kFloatsOrInt8);
-    checked_count("a term's last stride", term.view.strides[3], 0, 1);
-    rowwise.add({optional_view("a term", term.view, Holds::kFloatsOrInt8),
-                 static_cast<float>(term.factor),
-                 static_cast<Role>(checked_count("role", term.role, 0, DW_SHIFT_GAIN))});
-  }
-  if (!rowwise.has(Role::kInput)) refuse("no term is an input");
-  return rowwise;
-}
 
 int64_t workspace_bytes(const Layer& layer, int64_t rows) {
   const int64_t widest =
@@ -119,12 +80,6 @@ void decode(const dw_decoding& given, const dw_executor& executor) {
 
 }  // namespace
 }  // namespace dw
-
-dw_status dw_map_rows(const dw_rowwise* rowwise, const dw_executor* executor) {
-  return dw::counted(rowwise, executor, [&](bool on_cpu) {
-    (on_cpu ? dw::cpu::map_rows : dw::cuda::map_rows)(dw::checked_rowwise(*rowwise), *executor);
-  });
-}
 
 dw_status dw_multiply(const dw_product* product, const dw_executor* executor) {
   return dw::counted(product, executor, [&](bool on_cpu) {

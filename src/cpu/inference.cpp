@@ -42,6 +42,14 @@ void map_rows(const Rowwise& rowwise, const dw_executor& executor) {
                             [&](int64_t first, int64_t last) { kernel(rowwise, first, last); });
 }
 
+void backward_rows(const Backward& call, const dw_executor& executor) {
+  const auto kernel = with_isa(executor, [](auto isa) { return &backward_task<isa.value>; });
+  const int64_t grain = grain_for(call.rows_per_task * call.width);
+  platform::parallel_ranges(executor, call.tasks(), grain, [&](int64_t first, int64_t last) {
+    for (int64_t task = first; task < last; ++task) kernel(call, task);
+  });
+}
+
 void multiply(const Product& product, const dw_executor& executor) {
   const auto kernel = with_isa(executor, [](auto isa) { return &multiply_columns<isa.value>; });
   const int64_t grain = divide_up(grain_for(product.inputs), 4) * 4;

@@ -1,12 +1,14 @@
 #pragma once
 
 #include "deepwheel.h"
+#include "math/backward.h"
 #include "math/decoder.h"
 #include "math/rowwise.h"
 
 namespace dw::cpu {
 
 void map_rows(const Rowwise& rowwise, const dw_executor& executor);
+void backward_rows(const Backward& call, const dw_executor& executor);
 void multiply(const Product& product, const dw_executor& executor);
 void attend(const Attention& attention, const Tokens& tokens, const Cache& cache,
             const dw_executor& executor);

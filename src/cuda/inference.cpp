@@ -38,6 +38,10 @@ void map_rows(const Rowwise& rowwise, const dw_executor& executor) {
   Launcher(executor.gpu, executor.stream).launch("map_rows", as_grid(rowwise.rows()), rowwise);
 }
 
+void backward_rows(const Backward& call, const dw_executor& executor) {
+  Launcher(executor.gpu, executor.stream).launch("backward_rows", as_grid(call.tasks()), call);
+}
+
 void multiply(const Product& product, const dw_executor& executor) {
   const Launcher gpu(executor.gpu, executor.stream);
   BackEnd<const Launcher>{gpu, {}, nullptr}.multiply(product);

@@ -6,12 +6,14 @@
 #include "cuda/graph.h"
 #include "cuda/kernels/inference_arguments.h"
 #include "deepwheel.h"
+#include "math/backward.h"
 #include "math/decoder.h"
 #include "math/rowwise.h"
 
 namespace dw::cuda {
 
 void map_rows(const Rowwise& rowwise, const dw_executor& executor);
+void backward_rows(const Backward& call, const dw_executor& executor);
 void multiply(const Product& product, const dw_executor& executor);
 void attend(const Attention& attention, const Tokens& tokens, const Cache& cache,
             const dw_executor& executor);

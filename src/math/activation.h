@@ -29,14 +29,28 @@ DW_INLINE float minus_infinity() { return Lanes<float>::from_bits(0xff800000U); 
 // What turns exponentials into shares. A row that is wholly masked gives zeros.
 DW_INLINE float share_of(float total) { return total == 0 ? 0 : 1 / total; }
 
+// (1 + tanh(u)) / 2 is the logistic function of 2u, which for GELU is this cubic in x.
+constexpr float kGeluLinear = 1.5957691216F;
+constexpr float kGeluCubic = 0.0713548163F;
+
+template <class F>
+DW_INLINE F gelu_logit(F x) {
+  return x * fma(x * x, F(kGeluCubic), F(kGeluLinear));
+}
+
+template <class F>
+DW_INLINE F gelu_tanh_slope(F x) {
+  const F share = F(1.0F) / (F(1.0F) + exp(-gelu_logit(x)));
+  const F logit_slope = fma(x * x, F(3 * kGeluCubic), F(kGeluLinear));
+  return fma(x * share * (F(1.0F) - share), logit_slope, share);
+}
+
 template <class F>
 DW_INLINE F activate(Function function, F x) {
   if (function == Function::kIdentity) return x;
   if (function == Function::kRelu) return select(x < F(0.0F), F(0.0F), x);
   if (function == Function::kGelu) return F(0.5F) * x * (F(1.0F) + erf(x * F(0.70710678F)));
-  // (1 + tanh(u)) / 2 is the logistic function of 2u.
-  const F logit =
-      function == Function::kSilu ? x : x * fma(x * x, F(0.0713548163F), F(1.5957691216F));
+  const F logit = function == Function::kSilu ? x : gelu_logit(x);
   return x / (F(1.0F) + exp(-logit));
 }
 

@@ -1,8 +1,8 @@
-// Random bits for stochastic rounding. They depend on the seed and the value's place alone, so
-// every processor, GPU and number of threads gives the same result.
+// Random bits for stochastic rounding and dropout. They depend on the seed and the value's place
+// alone, so every processor, GPU and number of threads gives the same result.
 #pragma once
 
-#include "core/portable.h"
+#include "math/scalar.h"
 
 namespace dw {
 
@@ -26,6 +26,21 @@ struct Rounding {
   template <class U>
   [[nodiscard]] DW_INLINE U offset(uint32_t key, U column) const {
     return is_stochastic ? scrambled(U(key) + column) : U(0x80000000U);
+  }
+};
+
+struct Dropout {
+  Rounding noise;
+  uint32_t threshold;  // in units of 2^-31; 0 turns it off
+  float scale;
+
+  // `key` is the row's.
+  template <class F, class U>
+  [[nodiscard]] DW_INLINE F apply(F value, uint32_t key, U column) const {
+    using L = Lanes<F>;
+    if (threshold == 0) return value;
+    const U chance = noise.offset(key, column) >> 1;
+    return value * L::from_bits(L::below(chance, U(threshold), U(0U), L::bits(F(scale))));
   }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "math/activation.h"
+#include "math/noise.h"
 #include "math/values.h"
 
 namespace dw {
@@ -22,6 +23,7 @@ struct Rowwise {
   int64_t width;
   Function function;
   float eps;
+  Dropout dropout;
   View output;
   View input_sum;
   int32_t term_count;

@@ -23,6 +23,8 @@ SUPPLIED |= {
     "pin_memory",
     "utils",
 }
+SUPPLIED |= {"transformer", "stochastic_transformer", "random_ltd", "spatial_inference"}
+SUPPLIED |= {"inference_core_ops", "ragged_ops"}
 OPTIMIZERS = {
     "cpu-adam": "adam.DeepSpeedCPUAdam",
     "cpu-adagrad": "adagrad.DeepSpeedCPUAdagrad",
@@ -69,6 +71,7 @@ def supplied():
     from deepspeed.ops import op_builder
 
     later = {"pin_memory": "PinMemory", "fp_quantizer": "FPQuantizer", "utils": "Utils"}
+    later.update(inference_core_ops="InferenceCore", ragged_ops="RaggedUtils")
     return SUPPLIED - {
         op for op, name in later.items() if not hasattr(op_builder, f"{name}Builder")
     }
@@ -244,6 +247,12 @@ def layer_cache():
     torch.testing.assert_close(actual, expected[:, 3:])
 
 
+def training_layer():
+    from ..layers.bert import make_layer
+
+    succeeds(lambda: make_layer()(torch.ones(1, 5, 24)))  # no mask, and no multiple of 16
+
+
 CHECKS = {
     **{f"{name}-step": partial(all_or_nothing, name) for name in OPTIMIZERS},
     "compatible-ops": partial(succeeds, op_list),
@@ -252,7 +261,7 @@ CHECKS = {
         for check in (
             *(builders, cpu_builders, op_list, installed_ops, report),
             *(no_cpuinfo, no_df, quiet_cpu, fused_adam_counts, fp32_state, safe_del, jit_script),
-            *(pascal_fp16, cpu_fp16, injection, layer_cache),
+            *(pascal_fp16, cpu_fp16, injection, layer_cache, training_layer),
         )
     },
     **{

@@ -5,6 +5,7 @@ import sysconfig
 from pathlib import Path
 
 from ..support.processes import run
+from .symptoms import supplied
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 
@@ -17,6 +18,7 @@ def test_the_doctor_passes_every_op():
 
 def test_the_report_lists_our_ops():
     result = run(SCRIPTS / "ds_report")
-    [row] = [line for line in result.stdout.splitlines() if line.startswith("cpu_adam ")]
-    assert "[YES]" in row
+    rows = [line for line in result.stdout.splitlines() if "[YES]" in line and "[OKAY]" in line]
+    assert {row.split()[0] for row in rows} == supplied()
+    assert "FAIL" not in result.stdout
     assert "Traceback" not in result.stderr

@@ -23,8 +23,8 @@ const Case kRows("each function of rows, with its terms", [](const auto& executo
       };
       const std::array terms{dw_term{view(width), 1, DW_INPUT}, dw_term{view(0), 0.5, DW_INPUT},
                              dw_term{view(0), 1, DW_GAIN}, dw_term{view(width), -1, DW_SHIFT}};
-      const dw_rowwise call{{1, 1, 2, width}, function,    0.1, view(width), {},
-                            terms.data(),     terms.size()};
+      const dw_rowwise call{{1, 1, 2, width}, function,     0.1, view(width), {},
+                            terms.data(),     terms.size(), {}};
       expect(dw_map_rows(&call, &executor) == DW_OK, "success");
 
       const auto term = [&](size_t i) { return store.read(terms.at(i).view.values); };
@@ -39,6 +39,50 @@ const Case kRows("each function of rows, with its terms", [](const auto& executo
         }
       }
       expect_close(store.read(call.output.values), expected, 1e-5 + spacing(1, type));
+    }
+  }
+  expect(store.stayed_in_bounds(), "no stray writes");
+});
+
+// The slope of each result, by differences, without the kernel's own formulas.
+Doubles expected_gradient(int64_t function, Doubles row, const Doubles& gradient) {
+  Doubles result(row.size());
+  for (size_t i = 0; i < row.size(); ++i) {
+    for (const double step : {1e-5, -1e-5}) {
+      row[i] += step;
+      const Doubles moved = expected_function(function, 0.1, row);
+      row[i] -= step;
+      for (size_t j = 0; j < row.size(); ++j) result[i] += moved[j] * gradient[j] / (2 * step);
+    }
+  }
+  return result;
+}
+
+const Case kGradients("the gradient of rows, with its sums", [](const auto& executor) {
+  Store store(3);
+  for (const int64_t width : {1, 19, 64, 300}) {
+    for (const int64_t function : {DW_IDENTITY, DW_GELU_TANH, DW_LAYER_NORM}) {
+      const uint8_t type = kFloats.at(static_cast<size_t>((function + width) % 3));
+      const auto rows = [&](int64_t count) { return store.random(type, count * width, 1); };
+      const std::array arrays{rows(3), rows(3), store.random(type, width, 0, 1), rows(3)};
+      const auto& [gradient, input, gain, output] = arrays;
+      const int64_t kinds = function == DW_LAYER_NORM ? 2 : 1;
+      const dw_values sums = store.random(DW_FLOAT32, 2 * kinds * width, 1);
+      const dw_backward call{3,           width,         2,          function, 0.1,       {},
+                             type,        gradient.data, input.data, nullptr,  gain.data, nullptr,
+                             output.data, sums.data};
+      expect(dw_backward_rows(&call, &executor) == DW_OK, "success");
+
+      const auto row = [&](dw_values values, int64_t index) {
+        const Doubles all = store.read(values);
+        return Doubles(all.begin() + (index * width), all.begin() + ((index + 1) * width));
+      };
+      for (int64_t i = 0; i < 3; ++i) {
+        const Doubles expected = expected_gradient(function, row(input, i), row(gradient, i));
+        expect_close(row(output, i), expected, 1e-5 + spacing(1, type));
+        // The last task has one row.
+        if (i == 2) expect_close(row(sums, kinds), kinds == 2 ? row(gradient, i) : expected, 1e-5);
+      }
     }
   }
   expect(store.stayed_in_bounds(), "no stray writes");

@@ -39,6 +39,11 @@ def test_the_doctor():
     assert report["thread_source"] == "torch's OpenMP runtime"
 
 
+def test_the_report_lists_all_our_ops():
+    report = succeeds(SCRIPTS / "ds_report.exe")
+    assert (report.count("[YES]"), "FAIL" in report, "Error" in report) == (18, False, False)
+
+
 def test_windows_builds_the_same_wheel(tmp_path):
     sdist = wine.windows_path(wheels.sdist())
     succeeds(
@@ -71,6 +76,7 @@ WANTED = {
     "tests/disk": "not test_training or float32 or writer or torch_fastio",
     "tests/distributed": "every_collective or trainer or the_launcher",
     "tests/inference": "not compile",
+    "tests/layers": "host or random_ltd or ragged",
     "tests/quantization": "not compile and not portable",
 }
 

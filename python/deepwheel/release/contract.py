@@ -62,9 +62,10 @@ class Source:
             path.decode()
             for name, data in inside(self.package, "ops/op_builder").items()
             if re.fullmatch(r"(cpu/)?\w+\.py", name) and declaration.search(data)
-            for path in re.findall(rb"['\"](csrc/[\w/]+\.(?:cpp|cu))['\"]", data)
+            for path in re.findall(rb"['\"]((?:csrc|inference)/[\w/]+\.(?:cpp|cu))['\"]", data)
         }
-        sources = (self.package.get(f"ops/{path}", self.files.get(path, b"")) for path in paths)
+        everywhere = {**self.files, **self.package, **inside(self.package, "ops")}
+        sources = (everywhere.get(path, b"") for path in paths)
         return {(name.decode(), bool(stem)) for s in sources for name, stem in _EXPORT.findall(s)}
 
     def calls(self, op: str) -> set[str]:

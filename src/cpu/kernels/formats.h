@@ -65,13 +65,12 @@ struct Plain {
   DW_INLINE static Floats load_vector(const char* from) {
     return Coding::widen(read<Stored>(from));
   }
+  DW_INLINE static void store_vector(char* to, Floats values) { write(to, Coding::narrow(values)); }
   DW_INLINE static Block load(const char* from) {
     return per_vector([&](size_t i) { return load_vector(from + (i * sizeof(Stored))); });
   }
   DW_INLINE static void store(char* to, const Block& block) {
-    for (size_t i = 0; i < kBlockVectors; ++i) {
-      write(to + (i * sizeof(Stored)), Coding::narrow(block[i]));
-    }
+    for (size_t i = 0; i < kBlockVectors; ++i) store_vector(to + (i * sizeof(Stored)), block[i]);
   }
 };
 

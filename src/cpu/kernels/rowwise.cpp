@@ -79,7 +79,9 @@ class Row {
   std::array<Values, kMaxTerms> starts_{};
 };
 
-DW_FLATTEN void map_row(const Rowwise& rowwise, RowIndex at) {
+DW_FLATTEN void map_row(const Rowwise& rowwise, int64_t number) {
+  const RowIndex at = rowwise.index_of(number);
+  const uint32_t key = rowwise.dropout.noise.key_of(number);
   const Row row(rowwise, at);
   const Function function = rowwise.function;
   const Spread spread = spread_of(row, rowwise.width, function, rowwise.eps);
@@ -88,8 +90,11 @@ DW_FLATTEN void map_row(const Rowwise& rowwise, RowIndex at) {
   for_each_block(rowwise.width, [&](int64_t index, auto extent) {
     const auto sum_of = [&](Role role) { return row.sum_of(role, index, extent); };
     const Wide input = sum_of(Role::kInput);
-    const Wide result =
-        rowwise.finish(input.map([&](Floats x) { return apply(function, spread, x); }), sum_of);
+    const Wide kept{per_vector([&](size_t i) {
+      const Floats value = apply(function, spread, input.vectors[i]);
+      return rowwise.dropout.apply(value, key, columns_of(index, i));
+    })};
+    const Wide result = rowwise.finish(kept, sum_of);
     if (input_sum) extent.store(AnyFormat{input_sum.type}, input_sum.data, index, input.vectors);
     extent.store(AnyFormat{output.type}, output.data, index, result.vectors);
   });
@@ -99,7 +104,7 @@ DW_FLATTEN void map_row(const Rowwise& rowwise, RowIndex at) {
 
 template <>
 void map_row_range<kThisIsa>(const Rowwise& rowwise, int64_t first, int64_t last) {
-  for (int64_t row = first; row < last; ++row) map_row(rowwise, rowwise.index_of(row));
+  for (int64_t row = first; row < last; ++row) map_row(rowwise, row);
 }
 
 }  // namespace dw::cpu

@@ -53,10 +53,12 @@ DW_INLINE void map_row(const Rowwise& rowwise) {
   const auto row =
       shared_row(rowwise.width, [&](int64_t column) { return sum_at(Role::kInput, column); });
   const Spread spread = spread_of(row, rowwise.width, rowwise.function, rowwise.eps);
+  const uint32_t key = rowwise.dropout.noise.key_of(this_block());
   for (int64_t column = this_thread(); column < rowwise.width; column += kThreads) {
     const float input = row.read(column);
-    const float result = rowwise.finish(apply(rowwise.function, spread, input),
-                                        [&](Role role) { return sum_at(role, column); });
+    const float kept = rowwise.dropout.apply(apply(rowwise.function, spread, input), key,
+                                             static_cast<uint32_t>(column));
+    const float result = rowwise.finish(kept, [&](Role role) { return sum_at(role, column); });
     if (rowwise.input_sum) rowwise.input_sum.row(at).set(column, input);
     rowwise.output.row(at).set(column, result);
   }

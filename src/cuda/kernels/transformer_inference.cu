@@ -1,10 +1,7 @@
 #include "cuda/kernels/attention.h"
 #include "cuda/kernels/product.h"
-#include "cuda/kernels/rowwise.h"
 
 namespace dw::cuda {
-
-DW_KERNEL(map_rows, Rowwise) { map_row(arguments); }
 
 DW_KERNEL(multiply_row, Product) { multiply<1>(arguments); }
 

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from .. import ops
+from ..gaps import advice
 from . import hook
 from .patching import Function, wrap
 
@@ -34,9 +35,9 @@ def _is_deepspeeds(builder: Any) -> bool:
 
 def _refusal(name: str) -> str:
     return (
-        f"The DeepSpeed op {name!r} is not available: deepwheel supplies "
-        f"{', '.join(ops.SUPPLIED)}, and compiles nothing. Turn off the feature that needs it, or "
-        "use stock DeepSpeed with a compiler, where deepwheel.activate() still supplies these ops."
+        f"The DeepSpeed op {name!r} is not available, and deepwheel compiles nothing. "
+        f"{advice(name)} Stock DeepSpeed can compile it, and deepwheel.activate() supplies our ops "
+        "there too."
     )
 
 
@@ -86,7 +87,9 @@ def supply_ops(module: ModuleType) -> None:
 @functools.cache
 def _naming_placeholder(placeholder: type, op: str) -> type:
     def load(self: object, verbose: bool = True) -> None:
-        raise ValueError(f"The DeepSpeed op {op!r} is not available on the CPU accelerator.")
+        raise ValueError(
+            f"The DeepSpeed op {op!r} is not available on the CPU accelerator. {advice(op)}"
+        )
 
     named: Any = type(placeholder.__name__, (placeholder,), {"__module__": placeholder.__module__})
     named.load = load  # Set afterwards, so that _take_over() leaves it alone.

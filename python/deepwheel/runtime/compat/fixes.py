@@ -119,6 +119,12 @@ _INFERENCE = (
         "~compute_attention"),
 )
 
+_TRAINING_LAYER = (
+    Fix("training-layer", "training_layer.take_any_length", "ops.transformer.transformer",
+        "DeepSpeedTransformerLayer.forward DeepSpeedTransformerFunction attn_qkvw grads "
+        "layer_norm_eps normalize_invertible gelu_checkpoint attn_dropout_checkpoint return_tuple"),
+)
+
 _QUANTIZED_WEIGHTS = (
     Fix("fp-no-zero", "linear.fp_quantize.drop_zero", _FP_QUANTIZE, "FP_Quantize",
         ">=0.14.1,<0.20"),
@@ -201,6 +207,7 @@ FIXES = (
     *_LIBRARIES,
     *_OPTIMIZERS,
     *_INFERENCE,
+    *_TRAINING_LAYER,
     *_QUANTIZED_WEIGHTS,
     *_DISK,
 )

@@ -39,13 +39,16 @@ def as_text(report: dict[str, Any]) -> str:
     for index, gpu in enumerate(report["gpus"]):
         code = f"runs {gpu['image']}" if gpu["image"] else "has no code in this build"
         lines.append(f"{f'GPU {index}':17}{gpu['name']} ({gpu['capability']}) {code}")
+    lines.append("\nNot supplied:")
+    for gap in report["not_supplied"]:
+        lines.append(f"  {gap['op']:20}For {gap['needed_by']}. {gap['instead']}")
     lines.append("")
     for check in report["checks"]:
         lines.append(
-            f"{check['name'] + ' ':17}{'ok' if check['ok'] else 'FAILED':8}{check['detail']}"
+            f"{check['name'] + ' ':24}{'ok' if check['ok'] else 'FAILED':8}{check['detail']}"
         )
         if not check["ok"]:
-            lines.append(f"{'':17}Remedy: {check['remedy']}")
+            lines.append(f"{'':24}Remedy: {check['remedy']}")
     lines += [f"\nNote: {note}" for note in report["notes"]]
     lines.append("\nEverything works." if report["ok"] else "\nThis install does not work.")
     return "\n".join(lines)

@@ -13,6 +13,7 @@ from typing import Any
 
 from .. import __version__
 from ..compat.hook import deepspeed_is_ours
+from ..gaps import GAPS
 
 TIME_LIMIT_SECONDS = 300
 
@@ -76,6 +77,7 @@ def examine(time_limit: float = TIME_LIMIT_SECONDS) -> dict[str, Any]:
         **dict.fromkeys(("threads", "thread_source", "cuda_images", "cuda_driver")),
         "torch_images": None,
         "gpus": [],
+        "not_supplied": [gap._asdict() for gap in GAPS],
         "notes": [],
     }
     checks: dict[str, dict[str, Any]] = {}

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .. import ops
 from ..native import library
+from . import layer_trials
 
 LR, EPS = 0.01, 1e-3
 SIZE = 100_003  # enough for several threads, and no multiple of a vector
@@ -65,21 +66,21 @@ def _try_optimizer(op: str, device: str) -> str:
     return _judge(name, param.detach(), expected)
 
 
-def _try_inference(op: str, device: str) -> str:
-    module = importlib.import_module("deepspeed.ops.op_builder").InferenceBuilder().load()
-    generator = torch.Generator().manual_seed(0)
-    x, weight = (torch.randn(size, generator=generator) / 16 for size in ((1, 2, 515), (999, 515)))
+def _load(op: str) -> Any:
+    return getattr(importlib.import_module("deepspeed.ops.op_builder"), ops.SUPPLIED[op])().load()
+
+
+def _try_layer_op(op: str, device: str) -> str:
     calls = library.info().inference_calls
-    result = module.vector_matmul_fp32(x.to(device), weight.to(device), False, None, False, True)
-    if library.info().inference_calls == calls:
+    outcome = layer_trials.TRIALS[op](_load(op), device)
+    if library.info().inference_calls == calls and op not in layer_trials.ONLY_MOVE_VALUES:
         raise RuntimeError(f"{op} did not call deepwheel's library")
-    return _judge("vector_matmul_fp32", result, x.double() @ weight.double().t())
+    return _judge(*outcome)
 
 
 def _try_quantizer(op: str, device: str) -> str:
     """On values that the format holds exactly."""
-    builders = importlib.import_module("deepspeed.ops.op_builder")
-    module = getattr(builders, ops.SUPPLIED[op])().load()
+    module = _load(op)
     row = [480, -15, 0.25, 1, -7, 96, 3.5, -208] if op == "fp_quantizer" else [-128, 127, 0, 5] * 2
     values = (torch.tensor(row) / 8).repeat(999, 5).to(device)
     calls = library.info().quantizer_calls
@@ -96,9 +97,7 @@ def _try_quantizer(op: str, device: str) -> str:
 
 
 def _try_files(op: str, device: str) -> str:
-    handle = (
-        importlib.import_module("deepspeed.ops.op_builder").AsyncIOBuilder().load().aio_handle()
-    )
+    handle = _load(op).aio_handle()
     values = torch.randn(SIZE, generator=torch.Generator().manual_seed(0))
     copy, calls = torch.zeros(SIZE, device=device), library.info().file_transfers
     with tempfile.TemporaryDirectory() as folder:
@@ -125,8 +124,7 @@ def _try_locking(op: str, device: str) -> str:
 
 
 def _try_cast(op: str, device: str) -> str:
-    module = importlib.import_module("deepspeed.ops.op_builder").UtilsBuilder().load()
-    found = module.cast_to_byte_tensor(torch.tensor([1.5, -2.0], device=device))
+    found = _load(op).cast_to_byte_tensor(torch.tensor([1.5, -2.0], device=device))
     if bytes(found.tolist()) != struct.pack("2f", 1.5, -2):
         raise ArithmeticError("cast_to_byte_tensor gave other bytes")
     return "cast_to_byte_tensor is exact"
@@ -145,7 +143,7 @@ def _try_op(op: str, device: str) -> str:
         "fp_quantizer": _try_quantizer,
         "pin_memory": _try_locking,
         "quantizer": _try_quantizer,
-        "transformer_inference": _try_inference,
+        **dict.fromkeys(layer_trials.TRIALS, _try_layer_op),
         "utils": _try_cast,
     }
     return others.get(op, _try_optimizer)(op, device)

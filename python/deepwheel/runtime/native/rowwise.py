@@ -31,6 +31,14 @@ class Term(NamedTuple):
     factor: float = 1.0
 
 
+class Dropout(NamedTuple):
+    ratio: float = 0.0
+    seed: int = 0
+
+
+NO_DROPOUT = Dropout()
+
+
 def _in_four_dimensions(tensor: Tensor) -> Tensor:
     return tensor.flatten(0, -4) if tensor.dim() > 4 else tensor
 
@@ -58,10 +66,12 @@ def map_rows(
     eps: float = 0.0,
     out: Tensor | None = None,
     input_sum: Tensor | None = None,
+    dropout: Dropout = NO_DROPOUT,
 ) -> Tensor:
-    """function(inputs) * gain + shift * shift_gain, where each stands for the sum of its terms.
+    """dropout(function(inputs)) * gain + shift * shift_gain. Each stands for the sum of its terms.
 
-    All broadcast to the first input, which `out` is like. `input_sum` is a new, contiguous tensor.
+    All broadcast to the first input, which `out` is like. `input_sum` is contiguous, and overlaps
+    no term but by being the same view.
     """
     name, first, _ = inputs[0]
     check_dense(name, first, also=None if out is None else torch.int8)
@@ -84,7 +94,7 @@ def map_rows(
         struct.pack("=5qd", *(1, 1, 1, *rows.shape)[-4:], function, eps),
         packing.view(rows),
         packing.view(None if input_sum is None else _in_four_dimensions(input_sum)),
-        struct.pack("=Qq", library.address_of(packed), len(terms)),
+        struct.pack("=Qqdq", library.address_of(packed), len(terms), *dropout),
     )
     packing.call("dw_map_rows", b"".join(arguments), out.device)
     if not is_direct:
@@ -93,7 +103,7 @@ def map_rows(
 
 
 _DENSE_TERM = struct.Struct("=Qq4qdq")
-_DENSE_CALL = struct.Struct("=5qd Qq4q 48x Qq")
+_DENSE_CALL = struct.Struct("=5qd Qq4q 48x Qq 16x")
 
 
 def map_dense_rows(

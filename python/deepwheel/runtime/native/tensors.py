@@ -76,6 +76,14 @@ def check_shape(name: str, tensor: Tensor, *shape: int) -> None:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must have {shape}.")
 
 
+def check_index_range(name: str, indexes: Tensor, count: int) -> None:
+    if not indexes.numel() or (indexes.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return  # While a graph is captured, nothing can be read back.
+    low, high = torch.stack(torch.aminmax(indexes)).tolist()
+    if low < 0 or high >= count:
+        raise IndexError(f"{name} has {low if low < 0 else high}, but must be in range({count}).")
+
+
 def broadcast(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
     sizes = zip(reversed(tensor.shape), reversed(shape))
     if tensor.dim() > len(shape) or any(size not in (1, full) for size, full in sizes):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..gaps import advice
 from ..native.batch import BIAS_CORRECTION, DECOUPLED_DECAY, Options, Rule
 from .calls import update_one
 
@@ -121,3 +122,8 @@ def adam_copy_supported() -> bool:
 
 def adam_grad_scale_supported() -> bool:
     return True
+
+
+def __getattr__(name: str) -> None:
+    why = f" {advice('zenflow_adam_*')}" if name.startswith("zenflow_adam_") else ""
+    raise AttributeError(f"deepwheel's cpu_adam has no {name}.{why}")

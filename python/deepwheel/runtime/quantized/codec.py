@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import ops
 from ..native import executor, minifloats, packing
 from ..native.minifloats import MAX_GROUP_SIZE, QUAD, SCALE_BYTES, Format, Packed
-from ..native.tensors import DeviceError, check_beside, check_dense, check_typed
+from ..native.tensors import DeviceError, check_beside, check_dense, check_index_range, check_typed
 from . import portable
 
 # DeepSpeed heeds the number of mantissa bits only in 8-bit codes.
@@ -136,14 +136,6 @@ def dequantized(packed: Packed, dtype: torch.dtype) -> Tensor:
     return dequantize(packed, torch.empty(packed.size, dtype=dtype, device=packed.data.device))
 
 
-def _check_range(indexes: Tensor, count: int) -> None:
-    if indexes.is_cuda and torch.cuda.is_current_stream_capturing():
-        return  # Nothing can be read back. The kernel gives NaN for such a row.
-    low, high = torch.stack(torch.aminmax(indexes)).tolist()
-    if low < 0 or high >= count:
-        raise IndexError(f"indexes has {low if low < 0 else high}, but must be in range({count}).")
-
-
 def dequantize_rows(packed: Packed, indexes: Tensor, out: Tensor) -> Tensor:
     """`out` has a slice for each index."""
     check_beside("the output", out, packed.data)
@@ -161,7 +153,8 @@ def dequantize_rows(packed: Packed, indexes: Tensor, out: Tensor) -> Tensor:
             f"The output's slices have {width} values, which does not divide the {packed.size} "
             "of the quantized tensor. Use the quantizer that made it, or pass a fitting fp_out."
         )
-    _check_range(indexes, packed.size // width)
+    # In a graph, the kernel gives NaN for a row that is not there.
+    check_index_range("indexes", indexes, packed.size // width)
     indexes = indexes.to(out.device, torch.int64).contiguous()
     with packing.writing(out, QUAD * out.element_size(), packed.data) as dense:
         if width % QUAD == 0 and executor.is_supported(out.device):

@@ -34,7 +34,7 @@ def _optional(name: str, vector: Tensor | None, x: Tensor, factor: float = 1.0) 
     return [] if vector is None or is_placeholder else [per_column(name, vector, x, factor)]
 
 
-def _alike(name: str, other: Tensor, x: Tensor, factor: float = 1.0) -> Term:
+def alike(name: str, other: Tensor, x: Tensor, factor: float = 1.0) -> Term:
     check_dense("input", x)
     check_beside(name, other, x)
     check_shape(name, other, *x.shape)
@@ -58,7 +58,7 @@ def bias_relu(x: Tensor, bias: Tensor) -> Tensor:
 
 
 def bias_residual(x: Tensor, residual: Tensor, bias: Tensor) -> Tensor:
-    terms = _alike("residual", residual, x), *_optional("bias", bias, x)
+    terms = alike("residual", residual, x), *_optional("bias", bias, x)
     return _in_place(x, Function.IDENTITY, *terms)
 
 
@@ -87,12 +87,13 @@ def gated_activation(x: Tensor, bias: Tensor, activation: int) -> Tensor:
     return activate(x, bias, activation)
 
 
-def _norm(
+def norm(
     terms: list[Term],
     gamma: Tensor,
     beta: Tensor | None,
     eps: float,
     input_sum: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Without beta, an RMS norm."""
     x = terms[0].tensor
@@ -103,46 +104,47 @@ def _norm(
         shift=[] if beta is None else [per_column("beta", beta, x)],
         eps=eps,
         input_sum=input_sum,
+        out=out,
     )
 
 
 def _with_residual(x: Tensor, bias: Tensor | None, residual: Tensor) -> list[Term]:
-    return [Term("input", x), _alike("residual", residual, x), *_optional("bias", bias, x)]
+    return [Term("input", x), alike("residual", residual, x), *_optional("bias", bias, x)]
 
 
-def _required(beta: Tensor) -> Tensor:
+def required(beta: Tensor) -> Tensor:
     check_dense("beta", beta)
     return beta
 
 
 def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, eps: float) -> Tensor:
-    return _norm([Term("input", x)], gamma, _required(beta), eps)
+    return norm([Term("input", x)], gamma, required(beta), eps)
 
 
 def layer_norm_residual(
     x: Tensor, bias: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor, eps: float
 ) -> Tensor:
-    return _norm(_with_residual(x, bias, residual), gamma, _required(beta), eps)
+    return norm(_with_residual(x, bias, residual), gamma, required(beta), eps)
 
 
 def layer_norm_residual_store_pre_ln_res(
     x: Tensor, bias: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor, eps: float
 ) -> list[Tensor]:
     terms, total = _with_residual(x, bias, residual), x.new_empty(x.shape)
-    return [_norm(terms, gamma, _required(beta), eps, total), total]
+    return [norm(terms, gamma, required(beta), eps, total), total]
 
 
 def rms_norm(x: Tensor, gamma: Tensor, eps: float) -> Tensor:
-    return _norm([Term("input", x)], gamma, None, eps)
+    return norm([Term("input", x)], gamma, None, eps)
 
 
 def pre_rms_norm(x: Tensor, residual: Tensor, gamma: Tensor, eps: float) -> list[Tensor]:
     terms, total = _with_residual(x, None, residual), x.new_empty(x.shape)
-    return [_norm(terms, gamma, None, eps, total), total]
+    return [norm(terms, gamma, None, eps, total), total]
 
 
 def vector_add(a: Tensor, b: Tensor, gamma: float) -> Tensor:
-    return map_rows([Term("a", a, gamma), _alike("b", b, a)], out=a)
+    return map_rows([Term("a", a, gamma), alike("b", b, a)], out=a)
 
 
 def residual_add_bias(
@@ -161,12 +163,10 @@ def residual_add_bias(
         raise ValueError(f"mp_size is {mp_size}, but must be 1 or more.")
     has_attention = pre_ln or not mlp_after_attn  # or else the residual has it already
     share = 1 / mp_size
-    terms = [Term("residual", residual, share), _alike("hidden_state", hidden, residual)]
+    terms = [Term("residual", residual, share), alike("hidden_state", hidden, residual)]
     terms += _optional("final_bias", final_bias, residual, share)
     if has_attention:
-        terms.append(
-            _alike("attention_output", attention, residual, share if mlp_after_attn else 1)
-        )
+        terms.append(alike("attention_output", attention, residual, share if mlp_after_attn else 1))
     if has_attention and add_bias:
         terms += _optional("attention_bias", attention_bias, residual, share)
     return map_rows(terms, out=residual)
@@ -174,7 +174,7 @@ def residual_add_bias(
 
 def moe_res_matmul(residual: Tensor, coef: Tensor, output: Tensor) -> Tensor:
     """The coefficients are a pair for each token, or two vectors end to end."""
-    shift = _alike("residual", residual, output)
+    shift = alike("residual", residual, output)
     check_beside("coef", coef, output)
     if coef.shape != (*output.shape[:-1], 2):
         coef = coef.flatten()

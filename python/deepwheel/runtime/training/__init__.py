@@ -1,0 +1,1 @@
+"""The BERT-style training layer: torch's products, with our kernels between them."""

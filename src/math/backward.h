@@ -1,0 +1,124 @@
+// dw_backward, checked, and its rule: the gradient of a row's function.
+#pragma once
+
+#include "math/activation.h"
+#include "math/noise.h"
+#include "math/values.h"
+
+namespace dw {
+
+struct Backward {
+  int64_t rows;
+  int64_t width;
+  int64_t rows_per_task;  // Each task has its own sums, so no result depends on the threads.
+  Function function;
+  float eps;
+  Dropout dropout;
+  Dtype type;  // of all but the sums
+  char* gradient;
+  char* input;
+  char* bias;
+  char* gain;
+  char* carried;
+  char* output;
+  char* sums;
+
+  [[nodiscard]] DW_INLINE int64_t tasks() const {
+    return (rows + rows_per_task - 1) / rows_per_task;
+  }
+  [[nodiscard]] DW_INLINE int64_t sum_rows() const {
+    return function == Function::kLayerNorm ? 2 : 1;
+  }
+};
+
+// A team shares out a row's columns: each(visit) calls visit(at), and sum(value) adds up value(at).
+// `at` stands for one column or several, and always comes to the same member of the team. It has
+// columns(), load(array, start), store(array, start, value) and add(sums, start, value, is_first).
+template <class Team>
+class BackwardRow {
+ public:
+  DW_INLINE BackwardRow(const Backward& call, const Team& team, int64_t task, int64_t row)
+      : call_(call),
+        team_(team),
+        start_(row * call.width),
+        sums_(task * call.sum_rows() * call.width),
+        key_(call.dropout.noise.key_of(row)),
+        is_first_(row == task * call.rows_per_task) {}
+
+  DW_INLINE void run() const {
+    if (call_.function == Function::kLayerNorm) {
+      through_norm();
+    } else if (call_.function == Function::kSoftmax) {
+      const float dot = team_.sum([&](auto at) { return gradient(at) * input(at); });
+      team_.each([&](auto at) { finish(at, (gradient(at) - dot) * input(at)); });
+    } else if (call_.function == Function::kGeluTanh) {
+      team_.each([&](auto at) { finish(at, gradient(at) * gelu_tanh_slope(input(at))); });
+    } else {
+      team_.each([&](auto at) { finish(at, gradient(at)); });
+    }
+  }
+
+  // For spread_of().
+  template <class Map>
+  [[nodiscard]] DW_INLINE float sum(const Map& map) const {
+    return team_.sum([&](auto at) { return map(input(at)); });
+  }
+
+ private:
+  template <class At>
+  [[nodiscard]] DW_INLINE auto input(At at) const {
+    const auto value = at.load(call_.input, start_);
+    return call_.bias == nullptr ? value : value + at.load(call_.bias, 0);
+  }
+
+  template <class At>
+  [[nodiscard]] DW_INLINE auto gradient(At at) const {
+    return call_.dropout.apply(at.load(call_.gradient, start_), key_, at.columns());
+  }
+
+  template <class At, class F>
+  DW_INLINE void store(At at, F value) const {
+    if (call_.carried != nullptr) value = value + at.load(call_.carried, start_);
+    at.store(call_.output, start_, value);
+  }
+
+  template <class At, class F>
+  DW_INLINE void finish(At at, F value) const {
+    if (call_.sums != nullptr) at.add(call_.sums, sums_, value, is_first_);
+    store(at, value);
+  }
+
+  DW_INLINE void through_norm() const {
+    const Spread spread = norm_spread(*this, call_.width, Function::kLayerNorm, call_.eps);
+    const auto count = static_cast<float>(call_.width);
+    const auto scaled = [&](auto at) { return gradient(at) * at.load(call_.gain, 0); };
+    const float mean = team_.sum(scaled) / count;
+    const float slope =
+        team_.sum([&](auto at) { return scaled(at) * normalized(spread, input(at)); }) / count;
+    team_.each([&](auto at) {
+      const auto unit = normalized(spread, input(at));
+      if (call_.sums != nullptr) {
+        at.add(call_.sums, sums_, gradient(at), is_first_);
+        at.add(call_.sums, sums_ + call_.width, gradient(at) * unit, is_first_);
+      }
+      store(at, (scaled(at) - mean - (unit * slope)) * spread.factor);
+    });
+  }
+
+  const Backward& call_;
+  const Team& team_;
+  int64_t start_;
+  int64_t sums_;
+  uint32_t key_;
+  bool is_first_;
+};
+
+template <class Team>
+DW_INLINE void run_backward_task(const Backward& call, const Team& team, int64_t task) {
+  const int64_t last = lesser(call.rows, (task + 1) * call.rows_per_task);
+  for (int64_t row = task * call.rows_per_task; row < last; ++row) {
+    BackwardRow<Team>(call, team, task, row).run();
+  }
+}
+
+}  // namespace dw
