@@ -225,7 +225,7 @@ typedef struct dw_backward {
   dw_dropout dropout;
   int64_t type;
   void* gradient;
-  void* input;   /* for DW_SOFTMAX, its result instead; not for DW_IDENTITY */
+  void* input;   /* not for DW_IDENTITY. DW_SOFTMAX takes its result, and nothing optional. */
   void* bias;    /* optional: [width] */
   void* gain;    /* for DW_LAYER_NORM: [width] */
   void* carried; /* optional: added to the output */

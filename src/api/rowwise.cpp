@@ -79,6 +79,10 @@ Backward checked_backward(const dw_backward& given) {
   call.carried = array("carried", given.carried, false);
   call.output = array("output", given.output, true);
   call.sums = array("sums", given.sums, false);
+  if (function == DW_SOFTMAX &&
+      (call.bias != nullptr || call.carried != nullptr || call.sums != nullptr)) {
+    refuse("softmax takes no bias, carried or sums");
+  }
   return call;
 }
 

@@ -49,8 +49,10 @@ class BackwardRow {
     if (call_.function == Function::kLayerNorm) {
       through_norm();
     } else if (call_.function == Function::kSoftmax) {
-      const float dot = team_.sum([&](auto at) { return gradient(at) * input(at); });
-      team_.each([&](auto at) { finish(at, (gradient(at) - dot) * input(at)); });
+      const auto share = [&](auto at) { return at.load(call_.input, start_); };
+      const float dot = team_.sum([&](auto at) { return gradient(at) * share(at); });
+      team_.each(
+          [&](auto at) { at.store(call_.output, start_, (gradient(at) - dot) * share(at)); });
     } else if (call_.function == Function::kGeluTanh) {
       team_.each([&](auto at) { finish(at, gradient(at) * gelu_tanh_slope(input(at))); });
     } else {

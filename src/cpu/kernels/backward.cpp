@@ -17,6 +17,8 @@ struct Columns {
   template <class As = Format>
   [[nodiscard]] DW_INLINE Floats load(const char* array, int64_t start) const {
     const char* from = array + ((start + index) * As::bytes());
+    // A row's passes each start on another array, which the processor does not foresee.
+    prefetch<kIntoL2>(from, 4096);
     if constexpr (kIsWhole) return As::load_vector(from);
     std::array<char, sizeof(Floats)> padded{};
     std::memcpy(padded.data(), from, static_cast<size_t>(count * As::bytes()));

@@ -81,7 +81,11 @@ struct Float32Coding {
 
 struct Bfloat16Coding {
   DW_INLINE static Floats widen(Codes codes) { return widen_bfloat16<Floats>(extend(codes)); }
-  DW_INLINE static Codes narrow(Floats values) { return truncate(narrow_bfloat16(values)); }
+  // As narrow_bfloat16(), with the processor's own test for NaN.
+  DW_INLINE static Codes narrow(Floats values) {
+    const Floats quiet = Lanes<Floats>::from_bits(Bits(0x7fc00000U));
+    return truncate(round_bfloat16(xsimd::select(xsimd::isnan(values), quiet, values)));
+  }
 };
 
 struct Float16Coding {

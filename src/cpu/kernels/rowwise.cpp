@@ -33,33 +33,61 @@ DW_INLINE Wide padded(const Wide& values, Partial extent, float filler) {
   return result;
 }
 
-class Row {
+// The terms in order of their roles, at the start of one row.
+class Terms {
  public:
-  DW_INLINE Row(const Rowwise& rowwise, RowIndex at) : rowwise_(rowwise) {
-    for (int32_t i = 0; i < rowwise.term_count; ++i)
-      starts_[static_cast<size_t>(i)] = rowwise.terms[i].view.row(at);
+  DW_INLINE explicit Terms(const Rowwise& rowwise) {
+    size_t count = 0;
+    for (size_t role = 0; role < kRoles; ++role) {
+      for (int32_t i = 0; i < rowwise.term_count; ++i) {
+        if (rowwise.terms[i].role == static_cast<Role>(role)) terms_[count++] = rowwise.terms[i];
+      }
+      firsts_[role + 1] = count;
+    }
+  }
+
+  DW_INLINE void go_to(RowIndex at) {
+    for (size_t i = 0; i < firsts_.back(); ++i) starts_[i] = terms_[i].view.row(at);
   }
 
   template <class Extent>
   [[nodiscard]] DW_INLINE Wide sum_of(Role role, int64_t index, Extent extent) const {
     Wide sum = filled(-0.0F);
-    for (int32_t i = 0; i < rowwise_.term_count; ++i) {
-      const Term& term = rowwise_.terms[i];
-      if (term.role != role) continue;
-      const Values start = starts_[static_cast<size_t>(i)];
-      const auto load = [&](auto format) { return Wide{extent.load(format, start.data, index)}; };
-      const Wide values =
-          term.view.column_stride == 0 ? filled(start.at(0)) : with_format<true>(start.type, load);
-      sum = sum + (values * filled(term.factor));
+    const auto number = static_cast<size_t>(role);
+    for (size_t i = firsts_[number]; i < firsts_[number + 1]; ++i) {
+      const Values start = starts_[i];
+      const auto load = [&](auto format) {
+        prefetch_ahead(format, start.data, index);
+        return Wide{extent.load(format, start.data, index)};
+      };
+      const bool is_one_value = terms_[i].view.column_stride == 0;
+      const Wide values = is_one_value ? filled(start.at(0)) : with_format<true>(start.type, load);
+      sum = {per_vector([&](size_t v) {
+        return fma(values.vectors[v], Floats(terms_[i].factor), sum.vectors[v]);
+      })};
     }
     return sum;
   }
 
+ private:
+  static constexpr size_t kRoles = 4;
+
+  std::array<Term, kMaxTerms> terms_{};
+  std::array<Values, kMaxTerms> starts_{};
+  std::array<size_t, kRoles + 1> firsts_{};
+};
+
+// A row for spread_of(), whose values are read(index, extent).
+template <class Read>
+struct Row {
+  int64_t width;
+  Read read;
+
   template <class Map>
   [[nodiscard]] DW_INLINE float sum(const Map& map) const {
     Wide sums = filled(0);
-    for_each_block(rowwise_.width, [&](int64_t index, auto extent) {
-      sums = sums + padded(sum_of(Role::kInput, index, extent).map(map), extent, 0);
+    for_each_block(width, [&](int64_t index, auto extent) {
+      sums = sums + padded(read(index, extent).map(map), extent, 0);
     });
     const auto& [a, b, c, d] = sums.vectors;
     return xsimd::reduce_add((a + b) + (c + d));
@@ -67,44 +95,71 @@ class Row {
 
   [[nodiscard]] DW_INLINE float max() const {
     Floats peak(kLowest);
-    for_each_block(rowwise_.width, [&](int64_t index, auto extent) {
-      const Wide values = padded(sum_of(Role::kInput, index, extent), extent, kLowest);
+    for_each_block(width, [&](int64_t index, auto extent) {
+      const Wide values = padded(read(index, extent), extent, kLowest);
       for (const Floats& each : values.vectors) peak = greater(peak, each);
     });
     return xsimd::reduce_max(peak);
   }
-
- private:
-  const Rowwise& rowwise_;
-  std::array<Values, kMaxTerms> starts_{};
 };
 
-DW_FLATTEN void map_row(const Rowwise& rowwise, int64_t number) {
-  const RowIndex at = rowwise.index_of(number);
-  const uint32_t key = rowwise.dropout.noise.key_of(number);
-  const Row row(rowwise, at);
-  const Function function = rowwise.function;
-  const Spread spread = spread_of(row, rowwise.width, function, rowwise.eps);
-  const Values output = rowwise.output.row(at);
-  const Values input_sum = rowwise.input_sum.row(at);
-  for_each_block(rowwise.width, [&](int64_t index, auto extent) {
-    const auto sum_of = [&](Role role) { return row.sum_of(role, index, extent); };
-    const Wide input = sum_of(Role::kInput);
-    const Wide kept{per_vector([&](size_t i) {
-      const Floats value = apply(function, spread, input.vectors[i]);
-      return rowwise.dropout.apply(value, key, columns_of(index, i));
-    })};
-    const Wide result = rowwise.finish(kept, sum_of);
-    if (input_sum) extent.store(AnyFormat{input_sum.type}, input_sum.data, index, input.vectors);
-    extent.store(AnyFormat{output.type}, output.data, index, result.vectors);
-  });
+DW_INLINE void store(Values to, int64_t index, auto extent, const Wide& values) {
+  extent.store(AnyFormat{to.type}, to.data, index, values.vectors);
+}
+
+// A function of the whole row reads it three times, so up to this many values are kept as floats.
+constexpr int64_t kStagedValues = 4096;
+
+// Plain sums have a loop of their own, whose few values all stay in registers.
+template <bool kIsSum>
+DW_FLATTEN void map_range(const Rowwise rowwise, int64_t first, int64_t last) {
+  const Function function = kIsSum ? Function::kIdentity : rowwise.function;
+  const Dropout dropout = rowwise.dropout;
+  const int64_t staged_width = needs_whole_row(function) ? lesser(rowwise.width, kStagedValues) : 0;
+  std::array<Wide, kStagedValues / kBlockSize> staged;  // NOLINT(*-member-init)
+  const auto block_at = [&](int64_t index) -> Wide& {
+    return staged[static_cast<size_t>(index) / kBlockSize];
+  };
+  Terms terms(rowwise);
+  const auto input_at = [&](int64_t index, auto extent) {
+    return index < staged_width ? block_at(index) : terms.sum_of(Role::kInput, index, extent);
+  };
+  const Row<decltype(input_at)> row{rowwise.width, input_at};
+
+  for (int64_t number = first; number < last; ++number) {
+    const RowIndex at = rowwise.index_of(number);
+    terms.go_to(at);
+    for_each_block(staged_width, [&](int64_t index, auto extent) {
+      block_at(index) = terms.sum_of(Role::kInput, index, extent);
+    });
+    const Spread spread = spread_of(row, rowwise.width, function, rowwise.eps);
+    const uint32_t key = dropout.noise.key_of(number);
+    const Values output = rowwise.output.row(at);
+    const Values input_sum = rowwise.input_sum.row(at);
+    for_each_block(rowwise.width, [&](int64_t index, auto extent) {
+      const Wide input = input_at(index, extent);
+      Wide kept = input;
+      if (function != Function::kIdentity) {
+        kept = input.map([&](Floats x) { return apply(function, spread, x); });
+      }
+      if (dropout.threshold != 0) {
+        kept = {per_vector(
+            [&](size_t i) { return dropout.apply(kept.vectors[i], key, columns_of(index, i)); })};
+      }
+      const Wide result =
+          rowwise.finish(kept, [&](Role role) { return terms.sum_of(role, index, extent); });
+      if (input_sum) store(input_sum, index, extent, input);
+      store(output, index, extent, result);
+    });
+  }
 }
 
 }  // namespace
 
 template <>
 void map_row_range<kThisIsa>(const Rowwise& rowwise, int64_t first, int64_t last) {
-  for (int64_t row = first; row < last; ++row) map_row(rowwise, row);
+  const bool is_sum = rowwise.function == Function::kIdentity;
+  (is_sum ? map_range<true> : map_range<false>)(rowwise, first, last);
 }
 
 }  // namespace dw::cpu

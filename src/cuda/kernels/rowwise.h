@@ -46,7 +46,8 @@ DW_INLINE void map_row(const Rowwise& rowwise) {
     float sum = -0.0F;
     for (int32_t i = 0; i < rowwise.term_count; ++i) {
       const Term& term = rowwise.terms[i];
-      if (term.role == role) sum += starts[i].at(column * term.view.column_stride) * term.factor;
+      if (term.role != role) continue;
+      sum = fma(starts[i].at(column * term.view.column_stride), term.factor, sum);
     }
     return sum;
   };

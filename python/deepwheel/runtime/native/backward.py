@@ -45,4 +45,4 @@ def backward_rows(
             *(0 if each is None else each.data_ptr() for each in arrays),
         )
         packing.call("dw_backward_rows", arguments, gradient.device)
-    return (out, *sums.sum(0).to(gradient.dtype))
+    return (out, *sums.sum(0).to(gradient.dtype)) if kinds else (out,)
