@@ -1,4 +1,7 @@
-"""Times deepwheel on the CPU beside its peers. Fails if a target is missed."""
+"""Times deepwheel on the CPU beside its peers. Fails if a target is missed.
+
+With no names it runs them all, and draws docs/speedups.svg.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +9,14 @@ import argparse
 import os
 import sys
 
+from tools.paths import ROOT
+
 
 def main() -> int:
     os.environ.update(CUDA_VISIBLE_DEVICES="-1", DS_ACCELERATOR="cpu")
     import torch
 
-    from . import files, inference, layers, optimizers, quantizers
+    from . import files, inference, layers, optimizers, plot, quantizers, race
 
     benchmarks = {**optimizers.BENCHMARKS, **inference.BENCHMARKS, **quantizers.BENCHMARKS}
     benchmarks.update(layers.BENCHMARKS)
@@ -19,12 +24,15 @@ def main() -> int:
         benchmarks.update(files.BENCHMARKS)
     parser = argparse.ArgumentParser(prog="dev.py bench", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(benchmarks))
-    names = parser.parse_args().names or list(benchmarks)
+    names = parser.parse_args().names
     if unknown := set(names) - set(benchmarks):
         parser.error(f"no benchmark is named {', '.join(sorted(unknown))}")
-    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
-    results = [benchmarks[name]() for name in names]
-    return 0 if all(results) else 1
+    cores = f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+    print(setting := f"torch {torch.__version__}, {cores}")
+    verdicts = [benchmarks[name]() for name in names or benchmarks]
+    if not names:
+        plot.draw(race.results, setting, ROOT / "docs/speedups.svg")
+    return 0 if all(verdicts) else 1
 
 
 if __name__ == "__main__":

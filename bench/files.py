@@ -19,7 +19,7 @@ from statistics import median
 import torch
 from deepspeed.ops.op_builder import AsyncIOBuilder
 
-from .race import NEAR_THE_LIMIT, Times, speedup
+from .race import NEAR_THE_LIMIT, Result, Times, results, speedup
 
 SIZE, ROUNDS = 1 << 30, 9
 FIO_ENGINES = {
@@ -98,6 +98,7 @@ def measure(path: Path, verb: str) -> Times:
 def transfer(verb: str, target: float) -> bool:
     with tempfile.TemporaryDirectory(dir=os.environ.get("BENCH_FOLDER", ".")) as folder:
         times = measure(Path(folder, "data"), verb)
+    results.append(Result(f"aio-{verb}", speedup(times, "ours", "Python"), target))
     is_met = True
     print(f"aio-{verb}")
     for name, seconds in times.items():

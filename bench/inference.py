@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .models import SHAPES, generate, prompt_of, streamed_weights
-from .race import NEAR_THE_LIMIT, race, speedup
+from .race import NEAR_THE_LIMIT, Result, race, results, speedup
 
 PROMPT, COUNT, ROUNDS = 4, 32, 9
 SETTLE = 0.25  # CTranslate2's threads spin for up to 0.2 s after its turn.
@@ -58,6 +58,7 @@ def decode(name: str, target: float | None = None) -> bool:
     ratios = {who: speedup(times, "ours", who) for who in contenders}
     is_level = ratios["CTranslate2"] >= 1 or ratios["limit"] >= NEAR_THE_LIMIT
     bandwidth = weights.nbytes * COUNT / median(times["limit"]) / 1e9
+    results.append(Result(f"decode-{name}", ratios["eager"], target or 1))
     met = is_level and ratios["eager"] >= (target or 1)
     print(
         f"decode-{name:9}{median(times['ours']) / COUNT * 1e3:6.1f} ms/token",
@@ -72,7 +73,7 @@ def decode(name: str, target: float | None = None) -> bool:
 
 
 def prefill() -> bool:
-    results = []
+    outcomes = []
     for name, dtype, lengths in (
         ("gpt2", torch.float32, (16, 48, 49, 150, 600)),
         ("xtts", torch.float32, (49, 150)),
@@ -86,7 +87,7 @@ def prefill() -> bool:
             times = race(
                 {who: partial(generate, each, length, 1) for who, each in models.items()}, rounds
             )
-            results.append(ratio := speedup(times, "ours", "eager"))
+            outcomes.append(ratio := speedup(times, "ours", "eager"))
             print(
                 f"prefill {name:7}{dtype!s:15}{length:4} tokens",
                 f"{median(times['ours']) * 1e3:6.0f} ms",
@@ -94,7 +95,7 @@ def prefill() -> bool:
                 "met" if ratio >= 1 else "MISSED",
                 flush=True,
             )
-    return min(results) >= 1
+    return min(outcomes) >= 1
 
 
 @torch.no_grad()
@@ -116,20 +117,20 @@ def long_cache() -> bool:
     times = race({str(length): stepper(length) for length in lengths}, ROUNDS)
     weights = sum(each.numel() for each in streamed_weights(model))
     values = {length: weights + 2 * shape.layers * shape.width * length for length in lengths}
-    results = []
+    outcomes = []
     for length in lengths:
         growth, allowed = (
             speedup(times, str(lengths[0]), str(length)),
             values[length] / values[lengths[0]],
         )
-        results.append(growth * NEAR_THE_LIMIT <= allowed)
+        outcomes.append(growth * NEAR_THE_LIMIT <= allowed)
         print(
             f"cache of {length:4}{median(times[str(length)]) / steps * 1e3:6.1f} ms/token",
             f" {growth:.2f}x the time for {allowed:.2f}x the bytes ",
-            "met" if results[-1] else "MISSED",
+            "met" if outcomes[-1] else "MISSED",
             flush=True,
         )
-    return all(results)
+    return all(outcomes)
 
 
 BENCHMARKS: dict[str, Callable[[], bool]] = {

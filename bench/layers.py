@@ -18,7 +18,7 @@ from deepspeed.ops.transformer import DeepSpeedTransformerConfig, DeepSpeedTrans
 from torch import Tensor
 from torch.nn import functional
 
-from .race import race, speedup
+from .race import Result, race, results, speedup
 
 BATCH, LENGTH, WIDTH, HEADS = 8, 128, 768, 12  # BERT-base
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -35,6 +35,7 @@ def judge(name: str, ours: Turn, peer: Turn, rounds: int) -> bool:
     race(turns, 2)
     times = race(turns, rounds)
     ratio = speedup(times, "ours", "torch")
+    results.append(Result(name, ratio, 1))
     verdict = "met" if ratio >= 1 else "MISSED"
     print(
         f"{name:36}{median(times['ours']) * 1e3:8.2f} ms  {ratio:.2f}x torch (target 1)  {verdict}"

@@ -11,7 +11,7 @@ from statistics import median
 import torch
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 
-from .race import NEAR_THE_LIMIT, race, speedup
+from .race import NEAR_THE_LIMIT, Result, race, results, speedup
 
 ACCESSES = 7  # for each value: four arrays read, three written
 LR, WEIGHT_DECAY = 1e-3, 0.01
@@ -73,6 +73,7 @@ def measure(name: str, dtype: torch.dtype, sizes: list[int], target: float) -> b
     )
     limit = traffic / min(median(times["scale"]), median(times["add"])) / 1e9
     kernel, ratio = traffic / median(native_seconds) / 1e9, speedup(times, "ours", "peer")
+    results.append(Result(name, ratio, target))
     verdict = "met" if ratio >= target else "MISSED"
     if ratio < target and kernel >= NEAR_THE_LIMIT * limit:
         verdict = "missed, with the kernel at the limit"

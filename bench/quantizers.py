@@ -12,7 +12,7 @@ from deepspeed.linear import OptimizedLinear, QuantizationConfig
 from deepspeed.ops.fp_quantizer import FP_Quantize
 from torch import Tensor
 
-from .race import race, speedup
+from .race import Result, race, results, speedup
 
 WIDTH, COUNT, ROUNDS = 4096, 12, 9
 CONFIG = QuantizationConfig()
@@ -65,6 +65,7 @@ def judge(
     ours(), peer()
     times = race({"ours": ours, "torch": peer, "limit": memory.sum}, ROUNDS)
     ratio = speedup(times, "ours", "torch")
+    results.append(Result(name, ratio, target or None))
     bandwidth = memory.nbytes / median(times["limit"]) / 1e9
     print(
         f"{name:16}{median(times['ours']) * 1e3:7.1f} ms",

@@ -5,10 +5,20 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 NEAR_THE_LIMIT = 0.9
 
 Times = dict[str, list[float]]
+
+
+class Result(NamedTuple):
+    name: str
+    speedup: float
+    target: float | None
+
+
+results: list[Result] = []  # of this run, for the plot
 
 
 def race(
