@@ -2,7 +2,7 @@ import random
 
 import pytest
 import torch
-from _deepwheel import ops
+from _deepwheel.quantized import codec
 from _deepwheel.native import executor, library
 from deepspeed.linear import QuantizationConfig
 from deepspeed.ops.fp_quantizer import FP_Quantize
@@ -15,7 +15,7 @@ every_format = pytest.mark.parametrize("name", FORMATS)
 
 @pytest.fixture(params=[True, False], ids=["zero", "no-zero"])
 def has_zero(request, monkeypatch):
-    monkeypatch.setattr(ops, "minifloats_have_zero", request.param)
+    monkeypatch.setattr(codec, "minifloats_have_zero", request.param)
     return request.param
 
 

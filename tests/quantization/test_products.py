@@ -1,6 +1,6 @@
 import pytest
 import torch
-from _deepwheel import ops
+from _deepwheel.quantized import codec
 from _deepwheel.native import library
 from _deepwheel.quantized import product
 from deepspeed.linear import LoRAConfig, OptimizedLinear, QuantizationConfig
@@ -25,7 +25,7 @@ def check_both_ways(layer, x, name="e4m3"):
 @pytest.mark.parametrize("has_zero", [True, False])
 @pytest.mark.parametrize("name", FORMATS)
 def test_few_rows(any_place, name, has_zero, monkeypatch):
-    monkeypatch.setattr(ops, "minifloats_have_zero", has_zero)
+    monkeypatch.setattr(codec, "minifloats_have_zero", has_zero)
     # Groups that are shorter than a row, straddle rows, hold several, and are padded.
     shapes = (
         (1, 1280, 9, 128),
@@ -61,7 +61,7 @@ def test_the_limit_of_few_rows_on_several_threads(real_place):
 @pytest.mark.parametrize("has_zero", [True, False])
 @pytest.mark.parametrize("name", library.info().instruction_sets)
 def test_every_code_times_inputs_of_any_size(name, has_zero, monkeypatch):
-    monkeypatch.setattr(ops, "minifloats_have_zero", has_zero)
+    monkeypatch.setattr(codec, "minifloats_have_zero", has_zero)
     monkeypatch.setattr(library, "instruction_set", lambda: name)
     layer = OptimizedLinear(64, 256, quantization_config=config(), dtype=torch.float32)
     layer.weight.data[:, :64] = (torch.arange(256)[:, None] + 5 * torch.arange(64)) % 256
@@ -76,7 +76,7 @@ def test_every_code_times_inputs_of_any_size(name, has_zero, monkeypatch):
 @pytest.mark.parametrize("rows", [1, 7, 100])
 def test_matmul_fp8_uses_the_scales_that_it_is_given(any_place, rows):
     quantizer, weight = FP_Quantize(config()), torch.randn(20, 96).bfloat16()
-    exact = decoded(quantizer.quantize(weight), "e4m3", ops.minifloats_have_zero).view(20, 96)
+    exact = decoded(quantizer.quantize(weight), "e4m3", codec.minifloats_have_zero).view(20, 96)
     codes, scales = quantizer.quantize(weight, return_meta_tensor=True)
     floats, x = quantizer.get_scales(), torch.randn(rows, 20).bfloat16().requires_grad_()
     quantizer.quantize(torch.ones(64), return_meta_tensor=True)

@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from _deepwheel import ops
+from _deepwheel.quantized import codec
 from deepspeed.linear import LoRAConfig, OptimizedLinear, QuantizationConfig, init_lora
 from deepspeed.linear.quantization import QuantizedParameter
 from deepspeed.ops.fp_quantizer import Quantizer
@@ -84,9 +84,9 @@ def test_loading_bytes_or_floats(real_place, make, how, dtype):
 @pytest.mark.parametrize("has_zero", [True, False])
 def test_weights_from_a_release_with_the_other_codes_keep_their_values(make, has_zero, monkeypatch):
     config = QuantizationConfig(q_bits=4, group_size=64)
-    monkeypatch.setattr(ops, "minifloats_have_zero", has_zero)
+    monkeypatch.setattr(codec, "minifloats_have_zero", has_zero)
     source = make(config)
-    monkeypatch.setattr(ops, "minifloats_have_zero", not has_zero)
+    monkeypatch.setattr(codec, "minifloats_have_zero", not has_zero)
     first, second = make(config), make(config)
     first.load_state_dict(saved(source.state_dict()))
     second.load_state_dict(saved(first.state_dict()))

@@ -16,7 +16,7 @@ from typing import Any, Union
 import torch
 from torch import Tensor
 
-from ..ops.utils import bytes_of
+from ..native.tensors import bytes_of
 from .patching import Function, wrap
 
 Source = Union[Tensor, Path]

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..ops.utils import bytes_of
+from ..native.tensors import bytes_of
 
 Wait = Callable[[], object]
 

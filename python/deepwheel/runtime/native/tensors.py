@@ -20,6 +20,12 @@ def owns_its_values(kind: type) -> bool:
     return issubclass(kind, Tensor) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
+def bytes_of(tensor: Tensor) -> Tensor:
+    values = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # contiguous() leaves any stride on a single value, and view() takes only 1.
+    return values.as_strided((values.numel(),), (1,)).view(torch.uint8)
+
+
 def is_freed(tensor: Tensor) -> bool:
     return tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
 

@@ -33,9 +33,6 @@ _BUILDERS = {
 _LEFT_OUT = json.loads((Path(__file__).parent.parent / "manifest.json").read_bytes())["left_out"]
 SUPPLIED = {name: builder for name, builder in _BUILDERS.items() if name not in _LEFT_OUT}
 
-# The hook clears this in the DeepSpeed releases whose lowest exponent is one like any other.
-minifloats_have_zero = True
-
 
 def load(name: str) -> ModuleType:
     """Loads the library too, so that a broken install fails here and not in mid-training."""

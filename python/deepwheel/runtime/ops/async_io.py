@@ -9,8 +9,8 @@ import weakref
 from torch import Tensor
 
 from ..native import locked, tensor_files
+from ..native.tensors import bytes_of
 from ..native.transfers import File, TransferError
-from .utils import bytes_of
 
 
 def _is_async(given: bool | None, keywords: dict[str, bool]) -> bool:

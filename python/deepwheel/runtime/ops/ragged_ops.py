@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..native.tensors import with_memory
-from .utils import bytes_of
+from ..native.tensors import bytes_of, with_memory
 
 
 def allocate_fast_host_buffer(device_mirror: Tensor) -> Tensor:

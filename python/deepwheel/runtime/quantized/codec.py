@@ -8,7 +8,6 @@ import operator
 import torch
 from torch import Tensor
 
-from .. import ops
 from ..native import executor, minifloats, packing
 from ..native.minifloats import MAX_GROUP_SIZE, QUAD, SCALE_BYTES, Format, Packed
 from ..native.tensors import DeviceError, check_beside, check_dense, check_index_range, check_typed
@@ -17,10 +16,13 @@ from . import portable
 # DeepSpeed heeds the number of mantissa bits only in 8-bit codes.
 _MANTISSA_BITS = {4: 1, 6: 2, 12: 7}
 
+# The hook clears this in the DeepSpeed releases whose lowest exponent is one like any other.
+minifloats_have_zero = True
+
 
 def format_for(bits: int, mantissa_bits: int, group_size: int, has_zero: bool | None) -> Format:
     """Unless told whether it has a zero, it is the format of this DeepSpeed release."""
-    has_zero = ops.minifloats_have_zero if has_zero is None else has_zero
+    has_zero = minifloats_have_zero if has_zero is None else has_zero
     return _checked_format(bits, mantissa_bits, group_size, has_zero)
 
 

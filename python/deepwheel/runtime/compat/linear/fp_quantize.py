@@ -19,7 +19,7 @@ from . import OP, where_ours
 
 def drop_zero(module: ModuleType) -> None:
     """In these releases the lowest exponent is one like any other, so no code means zero."""
-    ops.minifloats_have_zero = False
+    codec.minifloats_have_zero = False
 
 
 def format_of(quantizer: Any, bits: int, mantissa_bits: int) -> Format:
