@@ -2,8 +2,8 @@ import random
 
 import pytest
 import torch
-from _deepwheel.quantized import codec
 from _deepwheel.native import executor, library
+from _deepwheel.quantized import codec
 from deepspeed.linear import QuantizationConfig
 from deepspeed.ops.fp_quantizer import FP_Quantize
 from deepspeed.ops.op_builder import FPQuantizerBuilder

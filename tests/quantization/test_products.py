@@ -1,8 +1,7 @@
 import pytest
 import torch
-from _deepwheel.quantized import codec
 from _deepwheel.native import library
-from _deepwheel.quantized import product
+from _deepwheel.quantized import codec, product
 from deepspeed.linear import LoRAConfig, OptimizedLinear, QuantizationConfig
 from deepspeed.ops.fp_quantizer import FP_Quantize, matmul_fp8
 

@@ -3,6 +3,7 @@
 #include "math/backward.h"
 
 namespace dw::cuda {
+namespace {
 
 struct Column {
   int64_t index;
@@ -10,6 +11,7 @@ struct Column {
 
   [[nodiscard]] DW_INLINE uint32_t columns() const { return static_cast<uint32_t>(index); }
 
+  // NOLINTBEGIN(readability-non-const-parameter): Values takes no pointer to const.
   [[nodiscard]] DW_INLINE float load(char* array, int64_t start) const {
     return Values{array, type}.at(start + index);
   }
@@ -17,6 +19,7 @@ struct Column {
   DW_INLINE void store(char* array, int64_t start, float value) const {
     Values{array, type}.set(start + index, value);
   }
+  // NOLINTEND(readability-non-const-parameter)
 
   DW_INLINE void add(char* sums, int64_t start, float value, bool is_first) const {
     const Column wide{index, Dtype::kFloat32};
@@ -41,6 +44,8 @@ struct WholeBlock {
     return block_sum(total);
   }
 };
+
+}  // namespace
 
 DW_KERNEL(map_rows, Rowwise) { map_row(arguments); }
 
