@@ -69,7 +69,8 @@ def test_the_fast_writer_saves_over_a_longer_file(handle, file, double_buffer, i
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param("--read --handle --io_parallel 2", marks=needs_release(">=0.15.2")),
+        pytest.param("--read --handle --io_parallel 2", marks=needs_release(">=0.15.2,<0.17.1")),
+        pytest.param("--read --io_parallel 2", marks=needs_release(">=0.17.1")),
         pytest.param("--engine torch_fastio", marks=needs_release(">=0.17.1")),
     ],
 )
