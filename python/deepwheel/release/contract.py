@@ -18,6 +18,7 @@ _KNOWN_GAPS = ("zenflow_",)
 
 # A name that pybind11 exports. Before a # it is a stem, to which a macro adds each type's name.
 _EXPORT = re.compile(rb'(?:\.def\w*\(|\.value\(|class_<[^;"]*?>\(\s*m,)\s*"(\w+)"(\s*#)?')
+_SOURCE_PATH = re.compile(rb"['\"]((?:csrc|inference)/[\w/]+\.(?:cpp|cu))['\"]")
 _TYPES = ("fp32", "fp16", "bf16")
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
 
@@ -46,6 +47,13 @@ def _members(tree: ast.AST) -> Iterator[str]:
                     yield from (f"{owner.name}.{member.name}", f"*.{member.name}")
 
 
+def _compiled_by(builder: bytes, builders: Files) -> list[bytes]:
+    """A builder that lists no source inherits those of one that it imports."""
+    imported = re.findall(rb"^from \.(\w+) import", builder, re.MULTILINE)
+    bases = b"\n".join(builders.get(f"{name.decode()}.py", b"") for name in imported)
+    return _SOURCE_PATH.findall(builder) or _SOURCE_PATH.findall(bases)
+
+
 class Source:
     def __init__(self, files: Files) -> None:
         self.files, self.package = files, inside(files, "deepspeed")
@@ -58,11 +66,12 @@ class Source:
     def exports(self, op: str) -> set[tuple[str, bool]]:
         """From the files that the op's builders compile: each name, and whether it is a stem."""
         declaration = re.compile(rb"\bNAME\s*=\s*['\"]%b['\"]" % op.encode())
+        builders = inside(self.package, "ops/op_builder")
         paths = {
             path.decode()
-            for name, data in inside(self.package, "ops/op_builder").items()
+            for name, data in builders.items()
             if re.fullmatch(r"(cpu/)?\w+\.py", name) and declaration.search(data)
-            for path in re.findall(rb"['\"]((?:csrc|inference)/[\w/]+\.(?:cpp|cu))['\"]", data)
+            for path in _compiled_by(data, builders)
         }
         everywhere = {**self.files, **self.package, **inside(self.package, "ops")}
         sources = (everywhere.get(path, b"") for path in paths)
