@@ -76,6 +76,22 @@ def test_through_deepspeeds_own_function(place, is_pre, saves, monkeypatch):
     compare(layer, torch.randn(1, 16, 24), padding_mask(1, 16), monkeypatch, grads=[])
 
 
+@pytest.mark.parametrize("shape", [(2, 5), (2, 5, 5), (2, 1, 1, 5), (1, 3, 5, 5), (2, 3, 5, 5)])
+def test_a_mask_can_be_learnt(place, dtype, shape):
+    layer = make_layer().to(dtype).requires_grad_(False)
+    x, gradient = torch.randn(2, 2, 5, 24).to(dtype)
+    mask = torch.randn(shape).to(dtype).float().requires_grad_()
+    weights = {name: each.double() for name, each in layer.named_parameters()}
+    exact = mask.detach().double().requires_grad_()
+    in_four = exact.view(shape[0], *[1] * (4 - len(shape)), *shape[1:])
+    expected = plain(weights, layer.config, x.double(), in_four)
+    expected.backward(gradient.double())
+    layer(x, mask).backward(gradient)
+    assert_near(mask.grad.to(dtype), exact.grad, 10)
+    with torch.no_grad():
+        assert_near(layer(x, mask), expected, 10)
+
+
 @both_norms
 def test_evaluating(place, is_pre):
     layer = make_layer(dropout=0.5, pre_layer_norm=is_pre, return_tuple=True).eval()
@@ -172,7 +188,6 @@ def test_what_does_not_fit_is_refused():
         (TypeError, "the input is torch.bfloat16", (x.bfloat16(),)),
         (TypeError, "attention_mask is torch.int64", (x, torch.ones(2, 5, dtype=torch.long))),
         (ValueError, "attention_mask has shape", (x, torch.zeros(2, 1, 1, 6))),
-        (ValueError, "no gradient", (x, torch.zeros(2, 5, requires_grad=True))),
     ]
     for kind, message, arguments in cases:
         with pytest.raises(kind, match=message):

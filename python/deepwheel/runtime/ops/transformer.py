@@ -54,7 +54,7 @@ def backward(
     layer_id: int, gradient: Tensor, output: Any, inp_norm: Any, qkv_tf: Any, *rest: Any
 ) -> list[Tensor]:
     step, kept = qkv_tf
-    of_x, of_weights = layer.backward(step, gradient, kept, Weights(*rest[-_WEIGHTS:]))
+    of_x, _, of_weights = layer.backward(step, gradient, kept, Weights(*rest[-_WEIGHTS:]))
     return [of_x, *of_weights]
 
 

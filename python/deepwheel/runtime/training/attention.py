@@ -28,7 +28,7 @@ def without_gradient(qkv: Tensor, bias: Tensor, mask: Tensor | None, heads: int)
     map_rows([Term("qkv", qkv), Term("attn_qkvb", bias)], out=qkv)
     query, key, value = _split(qkv, heads)
     if mask is not None:
-        mask = mask.expand(-1, -1, -1, key.shape[-2]).contiguous()
+        mask = mask.detach().expand(-1, -1, -1, key.shape[-2]).contiguous()
     return _joined(torch.nn.functional.scaled_dot_product_attention(query, key, value, mask))
 
 
@@ -56,8 +56,10 @@ def _scaled_product(a: Tensor, b: Tensor, scale: float) -> Tensor:
     return out
 
 
-def backward(gradient: Tensor, kept: Kept, dropout: Dropout) -> Tensor:
-    """Returns the gradient of qkv."""
+def backward(
+    gradient: Tensor, kept: Kept, dropout: Dropout, mask_shape: torch.Size | None
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the gradient of qkv, and that of the mask if its shape is given."""
     (query, key, value), shares, dropped = kept["by_head"], kept["shares"], kept.get("dropped")
     batch, heads, length, size = query.shape
     of_context = gradient.view(batch, length, heads, size).transpose(1, 2).contiguous()
@@ -68,4 +70,4 @@ def backward(gradient: Tensor, kept: Kept, dropout: Dropout) -> Tensor:
     backward_rows(of_scores, Function.SOFTMAX, shares, dropout=dropout, in_place=True)
     of_query.copy_(_scaled_product(of_scores, key, size**-0.5))
     of_key.copy_(_scaled_product(of_scores.mT, query, size**-0.5))
-    return of_qkv
+    return of_qkv, None if mask_shape is None else of_scores.sum_to_size(mask_shape)

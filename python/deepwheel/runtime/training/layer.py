@@ -104,8 +104,10 @@ def forward(
 
 
 @torch.no_grad()
-def backward(step: Pass, gradient: Tensor, kept: Kept, weights: Weights) -> tuple[Tensor, Weights]:
-    """Returns the gradients of the input and the weights. Changes nothing that it is given."""
+def backward(
+    step: Pass, gradient: Tensor, kept: Kept, weights: Weights, mask_shape: torch.Size | None = None
+) -> tuple[Tensor, Tensor | None, Weights]:
+    """Returns the gradients of the input, mask and weights. Changes nothing that it is given."""
     x, middle, is_pre, of = kept["x"], kept["middle"], step.settings.is_pre_norm, {}
     w = checked_weights(weights, x, step.settings.heads)
     check_beside("the gradient", gradient, x)
@@ -134,7 +136,9 @@ def backward(step: Pass, gradient: Tensor, kept: Kept, weights: Weights) -> tupl
 
         branch, of["attn_ob"] = backward_rows(stream, dropout=step.after_attention)
         of["attn_ow"] = _of_weight(branch, kept["context"])
-        branch = attention.backward(branch @ w.attn_ow, kept, step.of_attention)
+        branch, of_mask = attention.backward(
+            branch @ w.attn_ow, kept, step.of_attention, mask_shape
+        )
         of["attn_qkvb"] = branch.sum((0, 1))
         first = kept["to_attention"] if "to_attention" in kept else step.norm(x, w.norm_w, w.norm_b)
         of["attn_qkvw"] = _of_weight(branch, first)
@@ -143,7 +147,7 @@ def backward(step: Pass, gradient: Tensor, kept: Kept, weights: Weights) -> tupl
             stream, of["norm_b"], of["norm_w"] = step.through_norm(branch, x, w.norm_w, stream)
         else:
             stream = branch.add_(stream)
-    return stream, Weights(**of)
+    return stream, of_mask, Weights(**of)
 
 
 class _Layer(torch.autograd.Function):
@@ -151,6 +155,7 @@ class _Layer(torch.autograd.Function):
     def forward(context: Any, step: Pass, x: Tensor, mask: Tensor | None, *given: Tensor) -> Tensor:
         output, kept = forward(step, x, mask, Weights(*given), will_go_back=True)
         context.step, context.names = step, list(kept)
+        context.mask_shape = mask.shape if mask is not None and mask.requires_grad else None
         context.save_for_backward(*kept.values(), *given)
         return output.detach()  # A view could not be changed in place.
 
@@ -158,16 +163,18 @@ class _Layer(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         saved, count = context.saved_tensors, len(context.names)
-        kept = dict(zip(context.names, saved))
-        of_x, of_weights = backward(context.step, gradient, kept, Weights(*saved[count:]))
-        return None, of_x, None, *of_weights
+        kept, weights = dict(zip(context.names, saved)), Weights(*saved[count:])
+        of_x, of_mask, of_weights = backward(
+            context.step, gradient, kept, weights, context.mask_shape
+        )
+        return None, of_x, of_mask, *of_weights
 
 
 def run(step: Pass, x: Tensor, mask: Tensor | None, weights: Weights) -> Tensor:
     """With autograd."""
-    if torch.is_grad_enabled() and getattr(mask, "requires_grad", False):
-        raise ValueError("This layer gives attention_mask no gradient. Detach it.")
-    if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in (x, *weights)):
-        output: Tensor = _Layer.apply(step, x, mask, *weights)
+    given = (x, mask, *weights)
+    if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in given):
+        checked_weights(weights, x, step.settings.heads)
+        output: Tensor = _Layer.apply(step, x, checked_mask(mask, x, step.settings.heads), *weights)
         return output
     return forward(step, x, mask, weights, will_go_back=False)[0]

@@ -92,4 +92,4 @@ def checked_mask(mask: Tensor | None, x: Tensor, heads: int) -> Tensor | None:
     if mask.dim() in (2, 3):
         mask = mask[:, None, None] if mask.dim() == 2 else mask[:, None]
     broadcast("attention_mask", mask, (batch, heads, length, length))
-    return mask.detach().to(x.dtype).view(*[1] * (4 - mask.dim()), *mask.shape)
+    return mask.to(x.dtype).view(*[1] * (4 - mask.dim()), *mask.shape)
