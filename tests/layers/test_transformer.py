@@ -6,8 +6,10 @@ import random
 
 import pytest
 import torch
+from _deepwheel.native import product
 from _deepwheel.native.rowwise import Dropout, Term, map_rows
 from _deepwheel.training.layer import Pass
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from .bert import assert_near, make_layer, plain
@@ -53,6 +55,24 @@ def test_values_and_gradients_agree_with_float64(place, dtype, is_pre, dropout, 
     layer = make_layer(dropout=dropout, pre_layer_norm=is_pre, fp16=dtype == torch.float16)
     x = torch.randn(2, 5, 24).to(dtype)
     compare(layer.to(dtype), x, padding_mask(2, 5), monkeypatch)
+
+
+def test_no_product_is_in_a_type_that_the_processor_lacks(dtype, monkeypatch):
+    seen = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, _, arguments=(), options=None):
+            if "mm" in function.__name__:
+                seen.append(arguments[0].dtype)
+            return function(*arguments, **(options or {}))
+
+    monkeypatch.setattr(product, "cpu_multiplies", lambda dtype: dtype == torch.float32)
+    layer = make_layer(fp16=dtype == torch.float16).to(dtype)
+    x = torch.randn(2, 5, 24).to(dtype)
+    compare(layer, x, None, monkeypatch)
+    with Watch():
+        results(layer, x)
+    assert set(seen) == {torch.float32}
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -38,17 +38,29 @@ class Matrix(NamedTuple):
 
 
 @functools.cache
-def _cpu_multiplies(dtype: torch.dtype) -> bool:
+def cpu_multiplies(dtype: torch.dtype) -> bool:
     """Without the processor's help, torch's half-precision product is many times slower."""
     name = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype)
     ask = getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", lambda: False)
     return name is None or bool(ask())
 
 
+def by_torch(a: Tensor, b: Tensor, scale: float = 1) -> Tensor:
+    """scale * (a @ b), through float32 where the processor lacks their type."""
+    if a.is_cpu and not cpu_multiplies(a.dtype):
+        return by_torch(a.float(), b.float(), scale).to(a.dtype)
+    if scale == 1:
+        return a @ b
+    # Scaled inside the product, where float16 cannot overflow.
+    out = a.new_empty((*a.shape[:-1], b.shape[-1]))
+    out.flatten(0, -3).baddbmm_(a.flatten(0, -3), b.flatten(0, -3), beta=0, alpha=scale)
+    return out
+
+
 def is_ours(rows: int, dtype: torch.dtype, weight: Tensor) -> bool:
     """For a product in that type."""
     limit = FEW_ROWS[weight.device.type]
-    if weight.is_cpu and not _cpu_multiplies(dtype):
+    if weight.is_cpu and not cpu_multiplies(dtype):
         return rows > 0
     # Torch would have to convert the weights first, which is dear on a CPU.
     return 0 < rows <= limit * (5 if weight.is_cpu and weight.dtype != dtype else 1)

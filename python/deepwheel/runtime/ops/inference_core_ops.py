@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..native.product import by_torch
 from ..native.rowwise import Function, Term, map_rows
 from ..native.tensors import check_beside, check_dense, check_shape, check_writable
 from .inference import fp6
@@ -124,4 +125,4 @@ def blas_linear(output: Tensor, x: Tensor, weights: Tensor) -> None:
     check_shape("output", output, *x.shape[:-1], len(weights))
     if not x.dtype == weights.dtype == output.dtype:
         raise TypeError(f"The types {x.dtype}, {weights.dtype} and {output.dtype} must be one.")
-    output.copy_(x @ weights.t())
+    output.copy_(by_torch(x, weights.t()))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..native.backward import backward_rows
+from ..native.product import by_torch
 from ..native.rowwise import Dropout, Function, Term, map_rows
 
 Kept = dict[str, Tensor]
@@ -41,19 +42,12 @@ def forward(
     for out, part, its_bias in zip(by_head, _split(qkv, heads), bias.view(3, heads, 1, -1)):
         map_rows([Term("qkv", part), Term("attn_qkvb", its_bias)], out=out)
     query, key, value = by_head
-    # Scaled inside the product, where float16 cannot overflow.
-    shares = _scaled_product(query, key.mT, query.shape[-1] ** -0.5)
+    shares = by_torch(query, key.mT, query.shape[-1] ** -0.5)
     added = [] if mask is None else [Term("attention_mask", mask)]
     map_rows([Term("the scores", shares), *added], Function.SOFTMAX, out=shares)
     dropped = _dropped(shares, dropout)
     kept = {"by_head": by_head, "shares": shares, **({} if keeps_less else {"dropped": dropped})}
-    return _joined(dropped @ value), kept
-
-
-def _scaled_product(a: Tensor, b: Tensor, scale: float) -> Tensor:
-    out = a.new_empty((*a.shape[:-1], b.shape[-1]))
-    out.flatten(0, 1).baddbmm_(a.flatten(0, 1), b.flatten(0, 1), beta=0, alpha=scale)
-    return out
+    return _joined(by_torch(dropped, value)), kept
 
 
 def backward(
@@ -65,9 +59,11 @@ def backward(
     of_context = gradient.view(batch, length, heads, size).transpose(1, 2).contiguous()
     of_qkv = gradient.new_empty((batch, length, 3 * heads * size))
     of_query, of_key, of_value = _split(of_qkv, heads)
-    of_value.copy_((_dropped(shares, dropout) if dropped is None else dropped).mT @ of_context)
-    of_scores = of_context @ value.mT
+    dropped = _dropped(shares, dropout) if dropped is None else dropped
+    of_value.copy_(by_torch(dropped.mT, of_context))
+    del dropped
+    of_scores = by_torch(of_context, value.mT)
     backward_rows(of_scores, Function.SOFTMAX, shares, dropout=dropout, in_place=True)
-    of_query.copy_(_scaled_product(of_scores, key, size**-0.5))
-    of_key.copy_(_scaled_product(of_scores.mT, query, size**-0.5))
+    of_query.copy_(by_torch(of_scores, key, size**-0.5))
+    of_key.copy_(by_torch(of_scores.mT, query, size**-0.5))
     return of_qkv, None if mask_shape is None else of_scores.sum_to_size(mask_shape)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..native.backward import backward_rows
+from ..native.product import by_torch
 from ..native.rowwise import NO_DROPOUT, Dropout, Function, Term, map_rows
 from ..native.tensors import check_beside, check_shape
 from . import attention, seeds
@@ -58,7 +59,7 @@ def _rejoin(change: Tensor, bias: Tensor, residual: Tensor, dropout: Dropout) ->
 
 
 def _of_weight(gradient: Tensor, x: Tensor) -> Tensor:
-    return gradient.flatten(0, 1).t() @ x.flatten(0, 1)
+    return by_torch(gradient.flatten(0, 1).t(), x.flatten(0, 1))
 
 
 def _in_given_type(x: Tensor) -> Any:
@@ -77,19 +78,19 @@ def forward(
     is_pre = settings.is_pre_norm
     with _in_given_type(x):
         to_attention = step.norm(x, w.norm_w, w.norm_b) if is_pre else x
-        qkv = (to_attention @ w.attn_qkvw.t(), w.attn_qkvb, mask, settings.heads)
+        qkv = (by_torch(to_attention, w.attn_qkvw.t()), w.attn_qkvb, mask, settings.heads)
         if will_go_back or step.of_attention.ratio:
             keeps_less = settings.redoes_attention_dropout
             context, kept = attention.forward(*qkv, step.of_attention, keeps_less)
         else:
             context, kept = attention.without_gradient(*qkv), {}
         del qkv
-        middle = _rejoin(context @ w.attn_ow.t(), w.attn_ob, x, step.after_attention)
+        middle = _rejoin(by_torch(context, w.attn_ow.t()), w.attn_ob, x, step.after_attention)
         to_mlp = step.norm(middle, w.attn_nw, w.attn_nb)
-        inner = to_mlp @ w.inter_w.t()
+        inner = by_torch(to_mlp, w.inter_w.t())
         activated = _gelu(inner, w.inter_b, out=None if will_go_back else inner)
         residual = middle if is_pre else to_mlp
-        last = _rejoin(activated @ w.output_w.t(), w.output_b, residual, step.after_mlp)
+        last = _rejoin(by_torch(activated, w.output_w.t()), w.output_b, residual, step.after_mlp)
         output = last if is_pre else step.norm(last, w.norm_w, w.norm_b)
     if not will_go_back:
         return output, {}
@@ -123,11 +124,15 @@ def backward(
         of["output_w"] = _of_weight(branch, activated)
         del activated
         branch, of["inter_b"] = backward_rows(
-            branch @ w.output_w, Function.GELU_TANH, kept["inner"], bias=w.inter_b, in_place=True
+            by_torch(branch, w.output_w),
+            Function.GELU_TANH,
+            kept["inner"],
+            bias=w.inter_b,
+            in_place=True,
         )
         to_mlp = kept["to_mlp"] if "to_mlp" in kept else step.norm(middle, w.attn_nw, w.attn_nb)
         of["inter_w"] = _of_weight(branch, to_mlp)
-        branch = branch @ w.inter_w
+        branch = by_torch(branch, w.inter_w)
         stream, of["attn_nb"], of["attn_nw"] = (
             step.through_norm(branch, middle, w.attn_nw, carried=stream)
             if is_pre
@@ -137,12 +142,12 @@ def backward(
         branch, of["attn_ob"] = backward_rows(stream, dropout=step.after_attention)
         of["attn_ow"] = _of_weight(branch, kept["context"])
         branch, of_mask = attention.backward(
-            branch @ w.attn_ow, kept, step.of_attention, mask_shape
+            by_torch(branch, w.attn_ow), kept, step.of_attention, mask_shape
         )
         of["attn_qkvb"] = branch.sum((0, 1))
         first = kept["to_attention"] if "to_attention" in kept else step.norm(x, w.norm_w, w.norm_b)
         of["attn_qkvw"] = _of_weight(branch, first)
-        branch = branch @ w.attn_qkvw
+        branch = by_torch(branch, w.attn_qkvw)
         if is_pre:
             stream, of["norm_b"], of["norm_w"] = step.through_norm(branch, x, w.norm_w, stream)
         else:

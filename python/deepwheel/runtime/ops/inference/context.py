@@ -12,6 +12,7 @@ from ...native import attention, product
 from ...native.attention import Heads, Tokens
 from ...native.executor import gpu_of
 from ...native.kv_cache import Pair
+from ...native.product import by_torch
 from ...native.rowwise import Function, Term, map_rows
 from ...native.tensors import broadcast, check_beside, check_dense, check_shape
 from .pointwise import is_absent
@@ -243,7 +244,9 @@ def attend_without_cache(
     Each head's keys are transposed.
     """
     batch, _, total, size = split_heads("prev_value", values, heads).shape
-    scores = query.reshape(batch, heads, -1, size) @ keys.reshape(batch, heads, size, total)
+    scores = by_torch(
+        query.reshape(batch, heads, -1, size), keys.reshape(batch, heads, size, total)
+    )
     biases = _biases(
         scores,
         scores.shape,
@@ -253,4 +256,4 @@ def attend_without_cache(
         window if is_local else None,
     )
     map_rows([Term("query", scores, scale), *biases], Function.SOFTMAX, out=scores)
-    return [scores @ values.reshape(batch, heads, total, size), keys, values]
+    return [by_torch(scores, values.reshape(batch, heads, total, size)), keys, values]
