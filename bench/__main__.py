@@ -6,8 +6,10 @@ With no names it runs them all, and draws docs/speedups.svg.
 from __future__ import annotations
 
 import argparse
+import multiprocessing
 import os
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 from tools.paths import ROOT
 
@@ -28,10 +30,16 @@ def main() -> int:
     if unknown := set(names) - set(benchmarks):
         parser.error(f"no benchmark is named {', '.join(sorted(unknown))}")
     cores = f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
-    print(setting := f"torch {torch.__version__}, {cores}")
-    verdicts = [benchmarks[name]() for name in names or benchmarks]
+    print(setting := f"torch {torch.__version__}, {cores}", flush=True)
+    verdicts, results = [], []
+    for name in names or benchmarks:
+        # A process each: the heap that one benchmark leaves behind changes the next one's times.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            verdict, found = process.submit(race.with_results, benchmarks[name]).result()
+        verdicts.append(verdict)
+        results += found
     if not names:
-        plot.draw(race.results, setting, ROOT / "docs/speedups.svg")
+        plot.draw(results, setting, ROOT / "docs/speedups.svg")
     return 0 if all(verdicts) else 1
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from _deepwheel import ops
 from _deepwheel.native.backward import backward_rows
+from _deepwheel.native.product import cpu_multiplies
 from _deepwheel.native.rowwise import Dropout, Function, Term, map_rows
 from deepspeed.ops.transformer import DeepSpeedTransformerConfig, DeepSpeedTransformerLayer
 from torch import Tensor
@@ -32,7 +33,7 @@ def judge(name: str, ours: Turn, peer: Turn, rounds: int) -> bool:
             torch.cuda.synchronize()
 
     turns = {"ours": partial(finished, ours), "torch": partial(finished, peer)}
-    race(turns, 2)
+    race(turns, min(2, rounds - 1))
     times = race(turns, rounds)
     ratio = speedup(times, "ours", "torch")
     results.append(Result(name, ratio, 1))
@@ -78,7 +79,7 @@ def bert(dtype: torch.dtype, ratio: float) -> bool:
         f"bert {str(dtype)[6:]}, dropout {ratio}",
         lambda: torch.autograd.grad(layer(x, mask), wanted, gradient),
         lambda: torch.autograd.grad(eager(layer, x, mask), wanted, gradient),
-        rounds=21,
+        rounds=21 if x.is_cuda or cpu_multiplies(dtype) else 1,  # Eager can take a minute.
     )
 
 

@@ -18,7 +18,11 @@ class Result(NamedTuple):
     target: float | None
 
 
-results: list[Result] = []  # of this run, for the plot
+results: list[Result] = []  # of this process, for the plot
+
+
+def with_results(benchmark: Callable[[], bool]) -> tuple[bool, list[Result]]:
+    return benchmark(), results
 
 
 def race(
