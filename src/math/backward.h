@@ -32,6 +32,7 @@ struct Backward {
 };
 
 // A team shares out a row's columns: each(visit) calls visit(at), and sum(value) adds up value(at).
+// keep(value) gives a function like `value`, which may answer from memory.
 // `at` stands for one column or several, and always comes to the same member of the team. It has
 // columns(), load(array, start), store(array, start, value) and add(sums, start, value, is_first).
 template <class Team>
@@ -50,9 +51,9 @@ class BackwardRow {
       through_norm();
     } else if (call_.function == Function::kSoftmax) {
       const auto share = [&](auto at) { return at.load(call_.input, start_); };
-      const float dot = team_.sum([&](auto at) { return gradient(at) * share(at); });
-      team_.each(
-          [&](auto at) { at.store(call_.output, start_, (gradient(at) - dot) * share(at)); });
+      const auto given = team_.keep([&](auto at) { return gradient(at); });
+      const float dot = team_.sum([&](auto at) { return given(at) * share(at); });
+      team_.each([&](auto at) { at.store(call_.output, start_, (given(at) - dot) * share(at)); });
     } else if (call_.function == Function::kGeluTanh) {
       team_.each([&](auto at) { finish(at, gradient(at) * gelu_tanh_slope(input(at))); });
     } else {

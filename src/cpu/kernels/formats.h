@@ -162,9 +162,10 @@ struct InterleavedBfloat16 {
   }
 };
 
-// Only written, and only with values whose NaNs have no low bits.
+// Only for values whose NaNs have no low bits, such as those computed from bfloat16 alone.
 struct QuickBfloat16 {
   DW_INLINE static constexpr int64_t bytes() { return 2; }
+  DW_INLINE static Block load(const char* from) { return Bfloat16::load(from); }
   DW_INLINE static void store(char* to, const Block& block) {
     const auto codes = per_vector([&](size_t i) { return round_bfloat16(block[i]); });
     for (size_t i = 0; i < kBlockVectors; i += 2) {
@@ -212,9 +213,8 @@ DW_INLINE void prefetch(const char* array, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), /*write=*/0, kLevel);
 }
 
-template <class Format>
+template <int64_t kDistance = 1024, class Format>
 DW_INLINE void prefetch_ahead(Format format, const char* array, int64_t index) {
-  constexpr int64_t kDistance = 1024;
   constexpr int64_t kLine = 64;
   for (int64_t line = 0; line < kBlockSize * format.bytes(); line += kLine) {
     prefetch<kIntoL2>(array, (index * format.bytes()) + kDistance + line);

@@ -1,37 +1,11 @@
 #include "cpu/kernels/rowwise.h"
 
-#include "cpu/kernels/formats.h"
+#include <algorithm>
+
+#include "cpu/kernels/wide.h"
 
 namespace dw::cpu {
 namespace {
-
-// A block with arithmetic. Going through the terms once for a whole block keeps that cheap.
-struct Wide {
-  Block vectors;
-
-  template <class Map>
-  [[nodiscard]] DW_INLINE Wide map(const Map& each) const {
-    return {per_vector([&](size_t i) { return each(vectors[i]); })};
-  }
-  DW_INLINE Wide operator+(const Wide& other) const {
-    return {per_vector([&](size_t i) { return vectors[i] + other.vectors[i]; })};
-  }
-  DW_INLINE Wide operator*(const Wide& other) const {
-    return {per_vector([&](size_t i) { return vectors[i] * other.vectors[i]; })};
-  }
-};
-
-DW_INLINE Wide filled(float value) {
-  return {per_vector([&](size_t) { return Floats(value); })};
-}
-
-DW_INLINE Wide padded(const Wide& values, Whole /*extent*/, float /*filler*/) { return values; }
-
-DW_INLINE Wide padded(const Wide& values, Partial extent, float filler) {
-  Wide result = filled(filler);
-  std::memcpy(static_cast<void*>(&result), &values, static_cast<size_t>(extent.count) * 4);
-  return result;
-}
 
 // The terms in order of their roles, at the start of one row.
 class Terms {
@@ -50,22 +24,16 @@ class Terms {
     for (size_t i = 0; i < firsts_.back(); ++i) starts_[i] = terms_[i].view.row(at);
   }
 
-  template <class Extent>
+  // The role must have a term.
+  template <class Types, class Extent>
   [[nodiscard]] DW_INLINE Wide sum_of(Role role, int64_t index, Extent extent) const {
-    Wide sum = filled(-0.0F);
+    const auto values = [&](size_t i) {
+      return Types::load(starts_[i], terms_[i].view.column_stride, index, extent);
+    };
     const auto number = static_cast<size_t>(role);
-    for (size_t i = firsts_[number]; i < firsts_[number + 1]; ++i) {
-      const Values start = starts_[i];
-      const auto load = [&](auto format) {
-        prefetch_ahead(format, start.data, index);
-        return Wide{extent.load(format, start.data, index)};
-      };
-      const bool is_one_value = terms_[i].view.column_stride == 0;
-      const Wide values = is_one_value ? filled(start.at(0)) : with_format<true>(start.type, load);
-      sum = {per_vector([&](size_t v) {
-        return fma(values.vectors[v], Floats(terms_[i].factor), sum.vectors[v]);
-      })};
-    }
+    size_t i = firsts_[number];
+    Wide sum = Types::scaled(values(i), terms_[i].factor);
+    while (++i < firsts_[number + 1]) sum = fma(values(i), terms_[i].factor, sum);
     return sum;
   }
 
@@ -77,6 +45,37 @@ class Terms {
   std::array<size_t, kRoles + 1> firsts_{};
 };
 
+struct MixedTypes {
+  DW_INLINE static Wide load(Values row, int64_t stride, int64_t index, auto extent) {
+    if (stride == 0) return row.at(0);
+    return with_format<true>(row.type,
+                             [&](auto format) { return load_row(format, row.data, index, extent); });
+  }
+  DW_INLINE static Wide scaled(Wide values, float factor) { return values * factor; }
+  DW_INLINE static void store(Values row, int64_t index, auto extent, Wide values) {
+    store_row(AnyFormat{row.type}, row.data, index, extent, values);
+  }
+};
+
+// With half the bytes to move, it is the type whose time goes on instructions.
+struct AllBfloat16 {
+  static bool fits(const Rowwise& rowwise) {
+    const auto is_dense = [](const View& view) {
+      return view.values.type == Dtype::kBfloat16 && view.column_stride == 1;
+    };
+    return is_dense(rowwise.output) && (!rowwise.input_sum || is_dense(rowwise.input_sum)) &&
+           std::all_of(rowwise.terms, rowwise.terms + rowwise.term_count,
+                       [&](const Term& term) { return is_dense(term.view) && term.factor == 1; });
+  }
+  DW_INLINE static Wide load(Values row, int64_t /*stride*/, int64_t index, auto extent) {
+    return load_row(Bfloat16{}, row.data, index, extent);
+  }
+  DW_INLINE static Wide scaled(Wide values, float /*factor*/) { return values; }
+  DW_INLINE static void store(Values row, int64_t index, auto extent, Wide values) {
+    store_row(QuickBfloat16{}, row.data, index, extent, values);
+  }
+};
+
 // A row for spread_of(), whose values are read(index, extent).
 template <class Read>
 struct Row {
@@ -85,12 +84,7 @@ struct Row {
 
   template <class Map>
   [[nodiscard]] DW_INLINE float sum(const Map& map) const {
-    Wide sums = filled(0);
-    for_each_block(width, [&](int64_t index, auto extent) {
-      sums = sums + padded(read(index, extent).map(map), extent, 0);
-    });
-    const auto& [a, b, c, d] = sums.vectors;
-    return xsimd::reduce_add((a + b) + (c + d));
+    return sum_blocks(width, [&](int64_t index, auto extent) { return map(read(index, extent)); });
   }
 
   [[nodiscard]] DW_INLINE float max() const {
@@ -103,63 +97,66 @@ struct Row {
   }
 };
 
-DW_INLINE void store(Values to, int64_t index, auto extent, const Wide& values) {
-  extent.store(AnyFormat{to.type}, to.data, index, values.vectors);
-}
+// Sums and norms have loops of their own, whose few values all stay in registers.
+enum class Kind : uint8_t { kSum, kNorm, kOther };
 
-// A function of the whole row reads it three times, so up to this many values are kept as floats.
-constexpr int64_t kStagedValues = 4096;
-
-// Plain sums have a loop of their own, whose few values all stay in registers.
-template <bool kIsSum>
+template <Kind kKind, class Types>
 DW_FLATTEN void map_range(const Rowwise rowwise, int64_t first, int64_t last) {
-  const Function function = kIsSum ? Function::kIdentity : rowwise.function;
+  const Function function = rowwise.function;
   const Dropout dropout = rowwise.dropout;
-  const int64_t staged_width = needs_whole_row(function) ? lesser(rowwise.width, kStagedValues) : 0;
-  std::array<Wide, kStagedValues / kBlockSize> staged;  // NOLINT(*-member-init)
-  const auto block_at = [&](int64_t index) -> Wide& {
-    return staged[static_cast<size_t>(index) / kBlockSize];
-  };
+  const int64_t width = rowwise.width;
+  KeptRow kept;  // NOLINT(*-member-init)
   Terms terms(rowwise);
-  const auto input_at = [&](int64_t index, auto extent) {
-    return index < staged_width ? block_at(index) : terms.sum_of(Role::kInput, index, extent);
+  const auto input_sum_at = [&](int64_t index, auto extent) {
+    return terms.sum_of<Types>(Role::kInput, index, extent);
   };
-  const Row<decltype(input_at)> row{rowwise.width, input_at};
 
   for (int64_t number = first; number < last; ++number) {
     const RowIndex at = rowwise.index_of(number);
     terms.go_to(at);
-    for_each_block(staged_width, [&](int64_t index, auto extent) {
-      block_at(index) = terms.sum_of(Role::kInput, index, extent);
-    });
-    const Spread spread = spread_of(row, rowwise.width, function, rowwise.eps);
-    const uint32_t key = dropout.noise.key_of(number);
     const Values output = rowwise.output.row(at);
     const Values input_sum = rowwise.input_sum.row(at);
-    for_each_block(rowwise.width, [&](int64_t index, auto extent) {
-      const Wide input = input_at(index, extent);
-      Wide kept = input;
-      if (function != Function::kIdentity) {
-        kept = input.map([&](Floats x) { return apply(function, spread, x); });
+    const bool is_reread = kKind != Kind::kSum && needs_whole_row(function);
+    const auto input_at = kept.keep(is_reread ? width : 0, input_sum_at);
+    const Row<decltype(input_at)> row{width, input_at};
+    Spread spread{0, 1};
+    if constexpr (kKind == Kind::kNorm) spread = norm_spread(row, width, function, rowwise.eps);
+    if constexpr (kKind == Kind::kOther) spread = spread_of(row, width, function, rowwise.eps);
+    const uint32_t key = dropout.noise.key_of(number);
+    for_each_block(width, [&](int64_t index, auto extent) {
+      const Wide input = kKind == Kind::kSum ? input_sum_at(index, extent) : input_at(index, extent);
+      Wide value = input;
+      if constexpr (kKind == Kind::kNorm) value = normalized(spread, input);
+      if constexpr (kKind == Kind::kOther) {
+        value = input.map([&](Floats x) { return apply(function, spread, x); });
       }
-      if (dropout.threshold != 0) {
-        kept = {per_vector(
-            [&](size_t i) { return dropout.apply(kept.vectors[i], key, columns_of(index, i)); })};
-      }
-      const Wide result =
-          rowwise.finish(kept, [&](Role role) { return terms.sum_of(role, index, extent); });
-      if (input_sum) store(input_sum, index, extent, input);
-      store(output, index, extent, result);
+      const Wide result = rowwise.finish(dropout.apply(value, key, columns_from(index)), [&](Role role) {
+        return terms.sum_of<Types>(role, index, extent);
+      });
+      if (input_sum) Types::store(input_sum, index, extent, input);
+      Types::store(output, index, extent, result);
     });
   }
+}
+
+template <Kind kKind>
+void map_any_types(const Rowwise& rowwise, int64_t first, int64_t last) {
+  const bool is_bfloat16 = AllBfloat16::fits(rowwise);
+  (is_bfloat16 ? map_range<kKind, AllBfloat16> : map_range<kKind, MixedTypes>)(rowwise, first, last);
 }
 
 }  // namespace
 
 template <>
 void map_row_range<kThisIsa>(const Rowwise& rowwise, int64_t first, int64_t last) {
-  const bool is_sum = rowwise.function == Function::kIdentity;
-  (is_sum ? map_range<true> : map_range<false>)(rowwise, first, last);
+  const Function function = rowwise.function;
+  if (function == Function::kIdentity) {
+    map_any_types<Kind::kSum>(rowwise, first, last);
+  } else if (function == Function::kLayerNorm || function == Function::kRmsNorm) {
+    map_any_types<Kind::kNorm>(rowwise, first, last);
+  } else {
+    map_range<Kind::kOther, MixedTypes>(rowwise, first, last);
+  }
 }
 
 }  // namespace dw::cpu

@@ -43,6 +43,11 @@ struct WholeBlock {
     each([&](Column at) { total += value(at); });
     return block_sum(total);
   }
+
+  template <class Value>
+  [[nodiscard]] DW_INLINE static Value keep(const Value& value) {
+    return value;
+  }
 };
 
 }  // namespace

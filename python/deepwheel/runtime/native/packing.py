@@ -15,8 +15,8 @@ from .tensors import DTYPE_CODES, check_writable
 CODES = {**DTYPE_CODES, torch.int8: 3, torch.bool: 4}
 
 _VALUES = struct.Struct("=Qq")
-_VIEW = struct.Struct("=Qq4q")
-_NO_VALUES, NO_VIEW = bytes(_VALUES.size), bytes(_VIEW.size)
+VIEW = struct.Struct("=Qq4q")
+_NO_VALUES, NO_VIEW = bytes(_VALUES.size), bytes(VIEW.size)
 
 
 def values(tensor: Tensor | None) -> bytes:
@@ -31,7 +31,7 @@ def view(tensor: Tensor | None) -> bytes:
     *strides, last = (stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride()))
     strides = [0] * (3 - len(strides)) + strides
     last = last if tensor.shape[-1] > 1 else 1
-    return _VIEW.pack(tensor.data_ptr(), CODES[tensor.dtype], *strides, last)
+    return VIEW.pack(tensor.data_ptr(), CODES[tensor.dtype], *strides, last)
 
 
 def dense_rows(tensor: Tensor) -> Tensor:

@@ -38,6 +38,9 @@ class Dropout(NamedTuple):
 
 NO_DROPOUT = Dropout()
 
+_TERM = struct.Struct(f"={packing.VIEW.size}s dq")
+_CALL = struct.Struct(f"=5qd {2 * packing.VIEW.size}s Qq dq")
+
 
 def _in_four_dimensions(tensor: Tensor) -> Tensor:
     return tensor.flatten(0, -4) if tensor.dim() > 4 else tensor
@@ -47,13 +50,32 @@ def _shares_memory(tensor: Tensor, other: Tensor) -> bool:
     return tensor.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
 
 
-def _readable(term: Term, first: Tensor, out: Tensor) -> Tensor:
-    check_beside(term.name, term.tensor, first, also=torch.int8)
+def _readable(term: Term, out: Tensor) -> Tensor:
     tensor = broadcast(term.name, term.tensor, out.shape)
     is_out = (tensor.data_ptr(), tensor.stride()) == (out.data_ptr(), out.stride())
     if tensor.stride(-1) > 1 or (not is_out and _shares_memory(tensor, out)):
         tensor = term.tensor.clone(memory_format=torch.contiguous_format).expand(out.shape)
     return _in_four_dimensions(tensor)
+
+
+def _dense_view(tensor: Tensor | None, row_stride: int) -> bytes:
+    if tensor is None:
+        return packing.NO_VIEW
+    return packing.VIEW.pack(tensor.data_ptr(), packing.CODES[tensor.dtype], 0, 0, row_stride, 1)
+
+
+def _dense_views(terms: Sequence[Term], out: Tensor) -> list[bytes] | None:
+    """The usual case, without torch's slow views: each term is like `out`, or is one row."""
+    shape, start, views = out.shape, out.data_ptr(), []
+    for _, tensor, _ in terms:
+        is_whole, offset = tensor.shape == shape, tensor.data_ptr() - start
+        is_apart = offset >= out.nbytes or -offset >= tensor.nbytes
+        is_out = is_whole and offset == 0 and tensor.dtype == out.dtype
+        fits = is_whole or tensor.shape == shape[-1:]
+        if not (fits and tensor.is_contiguous() and (is_apart or is_out)):
+            return None
+        views.append(_dense_view(tensor, shape[-1] * is_whole))
+    return views
 
 
 def map_rows(
@@ -81,23 +103,31 @@ def map_rows(
         out = torch.empty(first.shape, dtype=first.dtype, device=first.device)
     check_dense(name, out)
     check_writable(name, out)
-    is_direct = out.is_contiguous() or (out.dim() <= 4 and out.stride(-1) == 1)
-    target = out if is_direct else torch.empty(out.shape, dtype=out.dtype, device=out.device)
+    terms = [*inputs, *gain, *shift, *shift_gain]
+    for each in terms:
+        check_beside(each.name, each.tensor, first, also=torch.int8)
 
-    roles = enumerate((inputs, gain, shift, shift_gain))
-    terms = [(_readable(t, first, target), t.factor, role) for role, each in roles for t in each]
+    target, width = out, out.shape[-1]
+    if width and out.is_contiguous() and (views := _dense_views(terms, out)):
+        shape = 1, 1, out.numel() // width, width
+        outputs = _dense_view(out, width) + _dense_view(input_sum, width)
+    else:
+        if not (out.is_contiguous() or (out.dim() <= 4 and out.stride(-1) == 1)):
+            target = torch.empty(out.shape, dtype=out.dtype, device=out.device)
+        readable = [_readable(each, target) for each in terms]  # keeps any copies alive
+        views, rows = [*map(packing.view, readable)], _in_four_dimensions(target)
+        shape = (1, 1, 1, *rows.shape)[-4:]
+        sums = None if input_sum is None else _in_four_dimensions(input_sum)
+        outputs = packing.view(rows) + packing.view(sums)
     if not out.numel():
         return out
-    packed = b"".join(packing.view(each) + struct.pack("=dq", *rest) for each, *rest in terms)
-    rows = _in_four_dimensions(target)
-    arguments = (
-        struct.pack("=5qd", *(1, 1, 1, *rows.shape)[-4:], function, eps),
-        packing.view(rows),
-        packing.view(None if input_sum is None else _in_four_dimensions(input_sum)),
-        struct.pack("=Qqdq", library.address_of(packed), len(terms), *dropout),
+    roles = (role for role, each in enumerate((inputs, gain, shift, shift_gain)) for _ in each)
+    packed = b"".join(map(_TERM.pack, views, (each.factor for each in terms), roles))
+    arguments = _CALL.pack(
+        *shape, function, eps, outputs, library.address_of(packed), len(terms), *dropout
     )
-    packing.call("dw_map_rows", b"".join(arguments), out.device)
-    if not is_direct:
+    packing.call("dw_map_rows", arguments, out.device)
+    if target is not out:
         out.detach().copy_(target)
     return out
 
