@@ -38,7 +38,7 @@ DW_INLINE void multiply_row(const PackedProduct& job, const InterleavedRows& row
     std::array<Block, kRows> sums{};
     sums.fill(zero_block());
     for (int64_t index = 0; index < count; index += InterleavedRows::kUnit) {
-      prefetch<kIntoL1>(codes, index + 2048);
+      prefetch<kIntoL1>(codes, index + 8192);
       DW_UNROLL
       for (int64_t block = 0; block < InterleavedRows::kUnit; block += kBlockSize) {
         const int64_t at = index + block;
