@@ -43,9 +43,8 @@ struct OneThread {
 
   template <class Value>
   [[nodiscard]] DW_INLINE auto keep(const Value& value) const {
-    return [read = kept->keep(width, by_block(value))](auto at) {
-      return read(at.index, at.extent);
-    };
+    return
+        [read = kept->keep(width, by_block(value))](auto at) { return read(at.index, at.extent); };
   }
 
   template <class Visit>
@@ -58,7 +57,7 @@ struct OneThread {
 
 template <class Format>
 DW_FLATTEN void run_task(const Backward call, int64_t task) {  // A copy, which no store can alias.
-  KeptRow kept;  // NOLINT(*-member-init)
+  KeptRow kept;                                                // NOLINT(*-member-init)
   run_backward_task(call, OneThread<Format>{call.width, &kept}, task);
 }
 

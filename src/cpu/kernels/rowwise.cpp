@@ -48,8 +48,8 @@ class Terms {
 struct MixedTypes {
   DW_INLINE static Wide load(Values row, int64_t stride, int64_t index, auto extent) {
     if (stride == 0) return row.at(0);
-    return with_format<true>(row.type,
-                             [&](auto format) { return load_row(format, row.data, index, extent); });
+    return with_format<true>(
+        row.type, [&](auto format) { return load_row(format, row.data, index, extent); });
   }
   DW_INLINE static Wide scaled(Wide values, float factor) { return values * factor; }
   DW_INLINE static void store(Values row, int64_t index, auto extent, Wide values) {
@@ -98,9 +98,27 @@ struct Row {
 };
 
 // Sums and norms have loops of their own, whose few values all stay in registers.
-enum class Kind : uint8_t { kSum, kNorm, kOther };
+struct Sum {
+  static constexpr bool kMayReread = false;
+  DW_INLINE static Spread spread(const auto&... /*arguments*/) { return {0, 1}; }
+  DW_INLINE static Wide map(Function /*function*/, Spread /*spread*/, Wide x) { return x; }
+};
 
-template <Kind kKind, class Types>
+struct Normalize {
+  static constexpr bool kMayReread = true;
+  DW_INLINE static Spread spread(const auto&... arguments) { return norm_spread(arguments...); }
+  DW_INLINE static Wide map(Function /*function*/, Spread of, Wide x) { return normalized(of, x); }
+};
+
+struct AnyFunction {
+  static constexpr bool kMayReread = true;
+  DW_INLINE static Spread spread(const auto&... arguments) { return spread_of(arguments...); }
+  DW_INLINE static Wide map(Function function, Spread of, Wide x) {
+    return x.map([&](Floats each) { return apply(function, of, each); });
+  }
+};
+
+template <class Kind, class Types>
 DW_FLATTEN void map_range(const Rowwise rowwise, int64_t first, int64_t last) {
   const Function function = rowwise.function;
   const Dropout dropout = rowwise.dropout;
@@ -116,33 +134,27 @@ DW_FLATTEN void map_range(const Rowwise rowwise, int64_t first, int64_t last) {
     terms.go_to(at);
     const Values output = rowwise.output.row(at);
     const Values input_sum = rowwise.input_sum.row(at);
-    const bool is_reread = kKind != Kind::kSum && needs_whole_row(function);
+    const bool is_reread = Kind::kMayReread && needs_whole_row(function);
     const auto input_at = kept.keep(is_reread ? width : 0, input_sum_at);
     const Row<decltype(input_at)> row{width, input_at};
-    Spread spread{0, 1};
-    if constexpr (kKind == Kind::kNorm) spread = norm_spread(row, width, function, rowwise.eps);
-    if constexpr (kKind == Kind::kOther) spread = spread_of(row, width, function, rowwise.eps);
+    const Spread spread = Kind::spread(row, width, function, rowwise.eps);
     const uint32_t key = dropout.noise.key_of(number);
     for_each_block(width, [&](int64_t index, auto extent) {
-      const Wide input = kKind == Kind::kSum ? input_sum_at(index, extent) : input_at(index, extent);
-      Wide value = input;
-      if constexpr (kKind == Kind::kNorm) value = normalized(spread, input);
-      if constexpr (kKind == Kind::kOther) {
-        value = input.map([&](Floats x) { return apply(function, spread, x); });
-      }
-      const Wide result = rowwise.finish(dropout.apply(value, key, columns_from(index)), [&](Role role) {
-        return terms.sum_of<Types>(role, index, extent);
-      });
+      const Wide input = Kind::kMayReread ? input_at(index, extent) : input_sum_at(index, extent);
+      const Wide value = Kind::map(function, spread, input);
+      const Wide result =
+          rowwise.finish(dropout.apply(value, key, columns_from(index)),
+                         [&](Role role) { return terms.sum_of<Types>(role, index, extent); });
       if (input_sum) Types::store(input_sum, index, extent, input);
       Types::store(output, index, extent, result);
     });
   }
 }
 
-template <Kind kKind>
+template <class Kind>
 void map_any_types(const Rowwise& rowwise, int64_t first, int64_t last) {
   const bool is_bfloat16 = AllBfloat16::fits(rowwise);
-  (is_bfloat16 ? map_range<kKind, AllBfloat16> : map_range<kKind, MixedTypes>)(rowwise, first, last);
+  (is_bfloat16 ? map_range<Kind, AllBfloat16> : map_range<Kind, MixedTypes>)(rowwise, first, last);
 }
 
 }  // namespace
@@ -151,11 +163,11 @@ template <>
 void map_row_range<kThisIsa>(const Rowwise& rowwise, int64_t first, int64_t last) {
   const Function function = rowwise.function;
   if (function == Function::kIdentity) {
-    map_any_types<Kind::kSum>(rowwise, first, last);
+    map_any_types<Sum>(rowwise, first, last);
   } else if (function == Function::kLayerNorm || function == Function::kRmsNorm) {
-    map_any_types<Kind::kNorm>(rowwise, first, last);
+    map_any_types<Normalize>(rowwise, first, last);
   } else {
-    map_range<Kind::kOther, MixedTypes>(rowwise, first, last);
+    map_range<AnyFunction, MixedTypes>(rowwise, first, last);
   }
 }
 

@@ -12,13 +12,16 @@ struct WideOf {
   std::array<Vector, kBlockVectors> vectors;
 
   WideOf() = default;
+  // NOLINTBEGIN(*-explicit-constructor): the rules mix single floats with their own type.
   DW_INLINE WideOf(const std::array<Vector, kBlockVectors>& given) : vectors(given) {}
   DW_INLINE WideOf(typename Vector::value_type value)
       : vectors(per_vector([&](size_t) { return Vector(value); })) {}
+  // NOLINTEND(*-explicit-constructor)
 
   template <class Map, class... Others>
   [[nodiscard]] DW_INLINE auto map(const Map& each, const Others&... others) const {
-    const auto mapped = per_vector([&](size_t i) { return each(vectors[i], others.vectors[i]...); });
+    const auto mapped =
+        per_vector([&](size_t i) { return each(vectors[i], others.vectors[i]...); });
     return WideOf<typename decltype(mapped)::value_type>(mapped);
   }
 

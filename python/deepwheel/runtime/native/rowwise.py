@@ -107,6 +107,7 @@ def map_rows(
     for each in terms:
         check_beside(each.name, each.tensor, first, also=torch.int8)
 
+    shape: tuple[int, ...]
     target, width = out, out.shape[-1]
     if width and out.is_contiguous() and (views := _dense_views(terms, out)):
         shape = 1, 1, out.numel() // width, width
