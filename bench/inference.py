@@ -10,6 +10,7 @@ from statistics import median
 from typing import Any
 
 import torch
+from _deepwheel.native.product import cpu_multiplies
 
 from .models import SHAPES, generate, prompt_of, streamed_weights
 from .race import NEAR_THE_LIMIT, Result, race, results, speedup
@@ -83,7 +84,7 @@ def prefill() -> bool:
         plain = SHAPES[name].model().to(dtype)
         models = {"ours": SHAPES[name].injected(plain), "eager": plain}
         for length in lengths:
-            rounds = ROUNDS if dtype == torch.float32 else 1  # Plain half types can take a minute.
+            rounds = ROUNDS if cpu_multiplies(dtype) else 1  # Eager can take a minute.
             times = race(
                 {who: partial(generate, each, length, 1) for who, each in models.items()}, rounds
             )

@@ -12,9 +12,11 @@ struct Matrix {
   Values bias;
   int64_t outputs;
 
-  [[nodiscard]] DW_INLINE float finish(float sum, int64_t output) const {
-    if (scales) sum *= scales.at(output);
-    return bias ? sum + bias.at(output) : sum;
+  // read(values) gives the one value or several that `sum` stands for.
+  template <class F, class Read>
+  [[nodiscard]] DW_INLINE F finish(F sum, int64_t output, const Read& read) const {
+    if (scales) sum = sum * read(scales.from(output));
+    return bias ? sum + read(bias.from(output)) : sum;
   }
 };
 
@@ -43,9 +45,13 @@ struct Product {
     return matrices[0].outputs + matrices[1].outputs + matrices[2].outputs;
   }
 
-  DW_INLINE void store(int64_t row, int64_t column, float value) const {
-    const int64_t index = (row * outputs()) + column;
-    output.set(index, residual ? value + residual.at(index) : value);
+  [[nodiscard]] DW_INLINE int64_t index_of(int64_t row, int64_t column) const {
+    return (row * outputs()) + column;
+  }
+
+  template <class F, class Read>
+  [[nodiscard]] DW_INLINE F plus_residual(F value, int64_t index, const Read& read) const {
+    return residual ? value + read(residual.from(index)) : value;
   }
 };
 

@@ -94,8 +94,13 @@ const Case kProducts("products of ragged sizes", [](const auto& executor) {
   };
   for (const int64_t weights :
        std::array<int64_t, 4>{DW_FLOAT32, DW_FLOAT16, DW_BFLOAT16, DW_INT8}) {
-    for (const Shape shape :
-         {Shape{1, 1, 1}, {1, 1040, 41}, {2, 33, 130}, {5, 9000, 3}, {50, 7, 6}, {20, 4000, 2}}) {
+    for (const Shape shape : {Shape{1, 1, 1},
+                              {1, 1040, 41},
+                              {2, 33, 130},
+                              {5, 9000, 3},
+                              {50, 7, 6},
+                              {20, 4000, 2},
+                              {11, 70, 67}}) {
       Store store(2);
       const uint8_t type = kFloats.at(static_cast<size_t>((weights + shape.rows) % 3));
       const dw_product call{store.matrix(weights, shape.outputs, shape.inputs, shape.rows != 2),

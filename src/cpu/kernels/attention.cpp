@@ -58,6 +58,7 @@ void attend_query<kThisIsa>(const Attention& attention, const Tokens& tokens, co
   const int32_t size = attention.heads.size;
   const RowIndex key{at.outer, attention.heads.key_of(static_cast<int32_t>(at.middle)), 0};
   Head query{};
+  DW_ONE_BY_ONE
   for (int32_t i = 0; i < size; ++i) query[static_cast<size_t>(i)] = attention.query(tokens, at, i);
 
   Head context{};
@@ -69,9 +70,10 @@ void attend_query<kThisIsa>(const Attention& attention, const Tokens& tokens, co
     Scores scores{};
     dot_all(keys.type, {{keys.data, count, size}, query.data(), 1, 0, scores.data(), 0});
     const int64_t padded = divide_up(count, 16) * 16;
-    for (int64_t i = 0; i < padded; ++i) {
+    for (int64_t i = count; i < padded; ++i) scores[static_cast<size_t>(i)] = minus_infinity();
+    for (int64_t i = 0; tokens.mask && i < count; ++i) {
       float& score = scores[static_cast<size_t>(i)];
-      score = i < count ? tokens.masked(score, at, first + i) : minus_infinity();
+      score = tokens.masked(score, at, first + i);
     }
     const float factor = softmax.weigh(scores, static_cast<size_t>(padded));
     for (int32_t i = 0; i < size; ++i) context[static_cast<size_t>(i)] *= factor;

@@ -50,6 +50,21 @@ struct Dots {
   int64_t sum_stride;
 };
 
+// The sum of each vector's lanes. Together they need far fewer shuffles than one by one.
+DW_INLINE std::array<float, kBlockVectors> lane_sums(const Block& block) {
+  using Four = float __attribute__((vector_size(16)));
+  const auto [a, b, c, d] = block;
+  const Floats ab = xsimd::zip_lo(a, b) + xsimd::zip_hi(a, b);
+  const Floats cd = xsimd::zip_lo(c, d) + xsimd::zip_hi(c, d);
+  const Floats acbd = xsimd::zip_lo(ab, cd) + xsimd::zip_hi(ab, cd);
+  Four sums{};
+  for (const Four each : __builtin_bit_cast(std::array<Four, kLanes / 4>, acbd)) sums += each;
+  return {sums[0], sums[2], sums[1], sums[3]};
+}
+
+// Twelve sums and their operands fill sixteen registers, and twice as many fill thirty-two.
+constexpr size_t kMostInputs = kThisIsa == Isa::kAvx512 ? 6 : 3;
+
 // Each sum is added up in the same order, whichever tile it falls in.
 template <class Format, size_t kInputs>
 DW_INLINE void dot_tile(const Dots& dots, int64_t step, int64_t first_input) {
@@ -61,15 +76,18 @@ DW_INLINE void dot_tile(const Dots& dots, int64_t step, int64_t first_input) {
       return Floats::load_unaligned(inputs + (static_cast<int64_t>(input) * dots.input_stride) +
                                     column);
     };
-    // A third input is read anew for each stream. Held in a register, it would push out a sum.
-    const std::array held{input_at(0), input_at(kInputs > 1 ? 1 : 0)};
+    // With sixteen, a third input is read anew for each stream. Held, it would push out a sum.
+    constexpr size_t kHeld = kInputs == 3 && kMostInputs == 3 ? 2 : kInputs;
+    std::array<Floats, kHeld> held{};
+    DW_UNROLL
+    for (size_t input = 0; input < kHeld; ++input) held[input] = input_at(input);
     DW_UNROLL
     for (size_t stream = 0; stream < kBlockVectors; ++stream) {
-      if constexpr (kInputs > 2) std::atomic_signal_fence(std::memory_order_seq_cst);
+      if constexpr (kHeld < kInputs) std::atomic_signal_fence(std::memory_order_seq_cst);
       const Floats weights = load(stream);
       DW_UNROLL
       for (size_t input = 0; input < kInputs; ++input) {
-        const Floats x = input < held.size() ? held[input] : input_at(input);
+        const Floats x = input < kHeld ? held[input] : input_at(input);
         sums[input][stream] = xsimd::fma(weights, x, sums[input][stream]);
       }
     }
@@ -77,19 +95,22 @@ DW_INLINE void dot_tile(const Dots& dots, int64_t step, int64_t first_input) {
   DW_UNROLL
   for (size_t input = 0; input < kInputs; ++input) {
     float* to = dots.sums + ((first_input + static_cast<int64_t>(input)) * dots.sum_stride);
+    const auto totals = lane_sums(sums[input]);
     DW_UNROLL
     for (size_t stream = 0; stream < kBlockVectors; ++stream) {
-      to[dots.rows.index(stream, step)] = xsimd::reduce_add(sums[input][stream]);
+      to[dots.rows.index(stream, step)] = totals[stream];
     }
   }
 }
 
-// With three inputs at a time, twelve sums and their operands fill AVX2's sixteen registers.
 // Each row comes from memory once: later inputs find it in the cache.
 template <class Format>
 DW_FLATTEN void dot_all(const Dots dots) {
   for (int64_t step = 0; step < dots.rows.steps(); ++step) {
     int64_t input = 0;
+    if constexpr (kMostInputs == 6) {
+      for (; input + 6 <= dots.input_count; input += 6) dot_tile<Format, 6>(dots, step, input);
+    }
     for (; input + 3 <= dots.input_count; input += 3) dot_tile<Format, 3>(dots, step, input);
     if (dots.input_count - input == 2) dot_tile<Format, 2>(dots, step, input);
     if (dots.input_count - input == 1) dot_tile<Format, 1>(dots, step, input);

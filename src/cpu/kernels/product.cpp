@@ -1,6 +1,7 @@
 #include "cpu/kernels/product.h"
 
 #include "cpu/kernels/dots.h"
+#include "cpu/kernels/wide.h"
 
 namespace dw::cpu {
 namespace {
@@ -26,10 +27,6 @@ void find_sums(const Matrix& matrix, int64_t inputs, const StagedRows& rows, Pie
                          rows.stride,
                          sums,
                          columns_for(rows)});
-  for (int64_t row = 0; row < rows.count; ++row) {
-    float* const each = sums + (row * columns_for(rows));
-    for (int64_t i = 0; i < piece.count; ++i) each[i] = matrix.finish(each[i], piece.first + i);
-  }
 }
 
 void multiply_piece(const Product& product, const Matrix& matrix, const StagedRows& rows,
@@ -43,19 +40,22 @@ void multiply_piece(const Product& product, const Matrix& matrix, const StagedRo
   if (is_gated) find_sums(product.linear, product.inputs, rows, piece, linear.data());
 
   for (int64_t row = 0; row < rows.count; ++row) {
-    float* const values = sums.data() + (row * columns_for(rows));
-    const float* const factors = linear.data() + (row * columns_for(rows));
-    if (product.activation != Function::kIdentity) {
-      for (int64_t i = piece.count; i % kLanes != 0; ++i) values[i] = 0;
-      for (int64_t i = 0; i < piece.count; i += kLanes) {
-        activate(product.activation, Floats::load_unaligned(values + i))
-            .store_unaligned(values + i);
-      }
-    }
-    for (int64_t i = 0; i < piece.count; ++i) {
-      product.store(rows.first + row, first_column + i,
-                    is_gated ? values[i] * factors[i] : values[i]);
-    }
+    for_each_block(piece.count, [&](int64_t column, auto extent) {
+      const auto load = [&](Values values) -> Wide {
+        return extent.load(AnyFormat{values.type}, values.data, 0);
+      };
+      const auto finished = [&](const Matrix& weights, const Sums& found) {
+        const auto* const start = reinterpret_cast<const char*>(found.data());
+        const Wide sum = extent.load(Float32{}, start, (row * columns_for(rows)) + column);
+        return weights.finish(sum, piece.first + column, load);
+      };
+      Wide value =
+          finished(matrix, sums).map([&](Floats x) { return activate(product.activation, x); });
+      if (is_gated) value = value * finished(product.linear, linear);
+      const int64_t index = product.index_of(rows.first + row, first_column + column);
+      extent.store(AnyFormat{product.output.type}, product.output.data, index,
+                   product.plus_residual(value, index, load).vectors);
+    });
   }
 }
 

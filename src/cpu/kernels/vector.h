@@ -23,6 +23,14 @@
 #define DW_XSIMD_ARCH xsimd::neon64
 #endif
 
+// For loops over an optional array. Clang would turn its null test into the mask of a vector
+// load, and such a load from no memory takes hundreds of cycles.
+#ifdef __clang__
+#define DW_ONE_BY_ONE _Pragma("clang loop vectorize(disable)")
+#else
+#define DW_ONE_BY_ONE
+#endif
+
 namespace dw::cpu::inline DW_ISA {
 
 constexpr Isa kThisIsa = Isa::DW_ISA;

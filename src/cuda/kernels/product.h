@@ -155,9 +155,13 @@ DW_INLINE void store_sums(const Product& product, const Tile<kRows>& tile, Sums<
     for (int warp = 0; warp < kWarps; ++warp) sum += of_warps[(warp * kCount) + index];
     return sum;
   };
-  float value = activate(product.activation, tile.matrix.finish(total(this_thread()), output));
-  if (columns < kWeightRows) value *= product.linear.finish(total(this_thread() + columns), output);
-  product.store(row, tile.first_column + column, value);
+  const auto one = [](Values values) { return values.at(0); };
+  float value = activate(product.activation, tile.matrix.finish(total(this_thread()), output, one));
+  if (columns < kWeightRows) {
+    value *= product.linear.finish(total(this_thread() + columns), output, one);
+  }
+  const int64_t index = product.index_of(row, tile.first_column + column);
+  product.output.set(index, product.plus_residual(value, index, one));
 }
 
 template <int kRows>
