@@ -48,11 +48,18 @@ def _few_rows(x: Tensor, is_transposed: bool) -> int:
     return 32 if x.is_cpu and not is_transposed and _working_dtype(x) == torch.float32 else 16
 
 
+def _tile_values(x: Tensor) -> int:
+    if not x.is_cpu:
+        return TILE_VALUES["other"]
+    # With many rows in bfloat16, fewer calls of torch gain more than staying in the cache does.
+    return TILE_VALUES["cpu"] * (4 if len(x) >= 256 and _working_dtype(x) == torch.bfloat16 else 1)
+
+
 def _by_tiles(x: Tensor, matrix: PackedMatrix, is_transposed: bool) -> Tensor:
     packed, height, width = matrix
     group_size = packed.format.group_size
     period = group_size // math.gcd(group_size, width)  # rows, until one starts with a group
-    step = period * max(1, TILE_VALUES["cpu" if x.is_cpu else "other"] // (period * width))
+    step = period * max(1, _tile_values(x) // (period * width))
     work = x.to(_working_dtype(x))
     if is_transposed and step < height:
         out = work.new_zeros((len(x), width), dtype=torch.float32)
