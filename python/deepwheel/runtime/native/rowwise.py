@@ -133,26 +133,19 @@ def map_rows(
     return out
 
 
-_DENSE_TERM = struct.Struct("=Qq4qdq")
-_DENSE_CALL = struct.Struct("=5qd Qq4q 48x Qq 16x")
-
-
 def map_dense_rows(
     x: Tensor, function: Function, gain: Tensor | None = None, eps: float = 0.0
 ) -> Tensor:
     """function(x) * gain, for callers that have checked both. The gain is one contiguous row."""
     x = x.contiguous()
-    out, width, code = torch.empty_like(x), x.shape[-1], packing.CODES[x.dtype]
+    out, width = torch.empty_like(x), x.shape[-1]
     if size := x.numel():
-        terms = _DENSE_TERM.pack(x.data_ptr(), code, 0, 0, width, 1, 1.0, 0)
+        terms = _TERM.pack(_dense_view(x, width), 1.0, 0)
         if gain is not None:
-            terms += _DENSE_TERM.pack(
-                gain.data_ptr(), packing.CODES[gain.dtype], 0, 0, 0, 1, 1.0, 1
-            )
-        arguments = _DENSE_CALL.pack(
-            *(1, 1, size // width, width, function, eps),
-            *(out.data_ptr(), code, 0, 0, width, 1),
-            *(library.address_of(terms), len(terms) // _DENSE_TERM.size),
+            terms += _TERM.pack(_dense_view(gain, 0), 1.0, 1)
+        arguments = _CALL.pack(
+            *(1, 1, size // width, width, function, eps, _dense_view(out, width) + packing.NO_VIEW),
+            *(library.address_of(terms), len(terms) // _TERM.size, *NO_DROPOUT),
         )
         packing.call("dw_map_rows", arguments, x.device)
     return out
