@@ -10,7 +10,7 @@ from statistics import median
 from typing import Any
 
 import torch
-from _deepwheel.native.product import cpu_multiplies
+from _deepwheel.native.matmul import cpu_multiplies
 
 from .models import SHAPES, generate, prompt_of, streamed_weights
 from .race import NEAR_THE_LIMIT, Result, race, results, speedup

@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 from _deepwheel import ops
+from _deepwheel.native.abi import Function
 from _deepwheel.native.backward import backward_rows
-from _deepwheel.native.product import cpu_multiplies
-from _deepwheel.native.rowwise import Dropout, Function, Term, map_rows
+from _deepwheel.native.matmul import cpu_multiplies
+from _deepwheel.native.rowwise import Dropout, Term, map_rows
 from deepspeed.ops.transformer import DeepSpeedTransformerConfig, DeepSpeedTransformerLayer
 from torch import Tensor
 from torch.nn import functional

@@ -246,14 +246,14 @@ typedef struct dw_matrix {
 } dw_matrix;
 
 /* output[rows, outputs] = input[rows, inputs] * weights' * scales + bias. Meant for few rows. */
-typedef struct dw_product {
+typedef struct dw_matmul_job {
   dw_matrix matrix;
   dw_values input;
   dw_values output;
   int64_t rows;
-} dw_product;
+} dw_matmul_job;
 
-DW_API dw_status dw_multiply(const dw_product* product, const dw_executor* executor);
+DW_API dw_status dw_matmul(const dw_matmul_job* job, const dw_executor* executor);
 
 enum { DW_MAX_HEAD_SIZE = 256, DW_MAX_LAYERS = 128 };
 
@@ -280,16 +280,16 @@ typedef struct dw_tokens {
 } dw_tokens;
 
 /* One layer's cache. The new keys and values go after the past ones. */
-typedef struct dw_cache {
+typedef struct dw_kv_cache {
   void* keys; /* [batch, keys, capacity, size] */
   void* values;
   int64_t capacity;
-} dw_cache;
+} dw_kv_cache;
 
 typedef struct dw_attention {
   dw_heads heads;
   dw_tokens tokens;
-  dw_cache cache;
+  dw_kv_cache cache;
   dw_values input;  /* [batch, count, queries + 2 * keys, size] */
   dw_values output; /* [batch, count, queries, size] */
 } dw_attention;
@@ -326,7 +326,7 @@ DW_API void dw_destroy_replay(dw_replay* replay);
 typedef struct dw_decoding {
   dw_tokens tokens;
   const dw_layer* layers;
-  const dw_cache* caches;
+  const dw_kv_cache* caches;
   int64_t layer_count;
   dw_values input;   /* [batch, count, width] */
   dw_values outputs; /* [layer_count, batch, count, width] */
@@ -380,7 +380,7 @@ DW_API dw_status dw_unpack(const dw_unpacking* unpacking, const dw_executor* exe
 
 /* Meant for few rows. The weights are [outputs, inputs], or [inputs, outputs] if transposed, and
  * the last of the two is a multiple of 4. */
-typedef struct dw_packed_product {
+typedef struct dw_packed_matmul_job {
   dw_packed weights;
   dw_values input;
   dw_values output;
@@ -388,9 +388,9 @@ typedef struct dw_packed_product {
   int64_t inputs;
   int64_t outputs;
   int64_t is_transposed;
-} dw_packed_product;
+} dw_packed_matmul_job;
 
-DW_API dw_status dw_multiply_packed(const dw_packed_product* product, const dw_executor* executor);
+DW_API dw_status dw_packed_matmul(const dw_packed_matmul_job* job, const dw_executor* executor);
 
 enum { DW_ASYMMETRIC = 1, DW_UNSIGNED = 2 };
 enum { DW_MAX_ROUNDED_BITS = 22 };

@@ -6,10 +6,13 @@ import hashlib
 import importlib.metadata
 import os
 import re
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import nvrtc, selection
+from filelock import FileLock
+
+from . import includes, nvrtc, selection
 from .paths import BUILD, ROOT
 
 FOLDER = BUILD / "cuda"
@@ -27,29 +30,41 @@ def kernel_names(module: Path) -> list[str]:
     return re.findall(r"^DW_KERNEL\((\w+),", module.read_text(encoding="utf-8"), re.MULTILINE)
 
 
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def _cached(name: str, make: Callable[[], bytes]) -> Path:
+    """The file of that name in FOLDER, which is made if it is missing and never rewritten."""
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    path = FOLDER / name
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            path.with_suffix(".part").write_bytes(make())
+            path.with_suffix(".part").replace(path)
+    return path
+
+
 def compiled(module: Path, image: str) -> bytes:
     source = ROOT / "src"
-    headers = [h for folder in ("core", "math", KERNELS) for h in (source / folder).glob("*.h")]
     files = {
         path.relative_to(source).as_posix(): path.read_text(encoding="utf-8")
-        for path in (module, *sorted(headers))
+        for path in (module, *sorted(includes.closure(module) - {module}))
+        if path.is_relative_to(source)
     }
     inputs = repr((files, FLAGS, importlib.metadata.version(nvrtc.PACKAGE))).encode()
-    cached = FOLDER / f"{module.stem}-{image}-{hashlib.sha256(inputs).hexdigest()[:16]}"
-    if not cached.exists():
-        code = nvrtc.compile_image(next(iter(files)), files, image, FLAGS)
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        cached.with_suffix(".part").write_bytes(code)
-        cached.with_suffix(".part").replace(cached)
-    return cached.read_bytes()
+    return _cached(
+        f"{module.stem}-{image}-{_digest(inputs)}",
+        lambda: nvrtc.compile_image(next(iter(files)), files, image, FLAGS),
+    ).read_bytes()
 
 
 def _array(kind: str, name: str, items: list[str]) -> str:
     return f"constexpr std::array<{kind}, {len(items)}> {name}{{{{{', '.join(items)}}}}};"
 
 
-def write_images(path: Path) -> None:
-    """Writes the file that defines what src/cuda/images.h declares."""
+def images_source() -> Path:
+    """The C++ file that defines what src/cuda/images.h declares."""
     images = selection.images() if modules() else []
     pairs = [(module, image) for image in images for module in modules()]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -76,5 +91,5 @@ def write_images(path: Path) -> None:
         f'const char* image_names() {{ return "{" ".join(images)}"; }}',
         "}\n",
     ]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("\n".join(lines), encoding="ascii")
+    source = "\n".join(lines).encode("ascii")
+    return _cached(f"images-{_digest(source)}.cpp", lambda: source)

@@ -9,7 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import native, wine
+from . import includes, native, wine
 from .paths import ROOT
 from .targets import LINUX, LINUX_ARM, WINDOWS, Target
 
@@ -22,6 +22,12 @@ def passes(program: str, *arguments: str | Path) -> bool:
     if result.returncode:
         print(result.stdout + result.stderr, flush=True)
     return result.returncode == 0
+
+
+def includes_run_one_way() -> bool:
+    faults = includes.against_the_layers()
+    print(*faults, sep="\n", end="\n" if faults else "")
+    return not faults
 
 
 def zig_headers(target: Target) -> list[str]:
@@ -79,6 +85,8 @@ def main() -> int:
         "ruff format": passes("ruff", "format", *([] if fix else ["--diff"])),
         "clang-format": passes("clang-format", *(["-i"] if fix else ["-n", "-Werror"]), *cpp),
         "mypy": passes("mypy"),
+        "imports": passes("lint-imports"),
+        "includes": includes_run_one_way(),
     }
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         results["clang-tidy"] = all(list(pool.map(tidy, tidy_jobs())))

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
 import importlib.util
-import os
-import subprocess
 import sys
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
-
-from . import device_code
-from .paths import BUILD, ROOT
+from . import device_code, ninja_build, selection
+from .ninja_build import Edge
+from .paths import ROOT
 from .targets import Target
 
 WARNINGS = ("-Wall", "-Wextra", "-Wconversion", "-Wshadow")
+EXPORTS = Path("src/api/exports.map")
 
 
 def package_folder(name: str) -> Path:
@@ -69,9 +65,7 @@ def library_units(target: Target) -> list[Unit]:
 
 
 def _device_code() -> Unit:
-    images = BUILD / "cuda/images.cpp"
-    device_code.write_images(images)
-    return Unit(images.relative_to(ROOT), ("-fvisibility=hidden",))
+    return Unit(device_code.images_source().relative_to(ROOT), ("-fvisibility=hidden",))
 
 
 def test_units() -> list[Unit]:
@@ -97,63 +91,41 @@ class Compiler:
     folder: Path
     is_zig: bool
 
-    def run(self, arguments: Sequence[str | Path]) -> None:
-        command = [*self.command, *map(str, arguments)]
-        result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, errors="replace")
-        if result.returncode:
-            raise SystemExit(f"{' '.join(command)}\n{result.stdout}{result.stderr}")
+    def _compilation(self, unit: Unit) -> Edge:
+        output = self.folder / unit.object_name
+        depfile = output.with_suffix(".d")
+        flags = [*common_flags(), *unit.flags]
+        if self.is_zig and "-mavx512f" in flags:
+            flags.append("-mevex512")
+        files: list[str | Path] = ["-MD", "-MF", depfile, "-c", unit.source, "-o", output]
+        command = [*self.command, *flags, *files]
+        return Edge(output=output, command=command, inputs=[unit.source], depfile=depfile)
 
-    def compile(self, units: Iterable[Unit]) -> list[Path]:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        headers = b"".join(
-            (ROOT / path).read_bytes()
-            for folder in ("include", "src", "tests")
-            for path in sources(f"{folder}/**/*.h")
+    def link(self, name: str, units: Sequence[Unit], *arguments: str | Path) -> Path:
+        """Compiles the units and links them. An argument that is a path is also an input."""
+        output, compilations = self.folder / name, [*map(self._compilation, units)]
+        objects = [each.output for each in compilations]
+        link = Edge(
+            output=output,
+            command=[*self.command, *objects, *arguments, "-o", output],
+            inputs=[*objects, EXPORTS, *(each for each in arguments if isinstance(each, Path))],
         )
-
-        def compile_one(unit: Unit) -> Path:
-            output = self.folder / unit.object_name
-            flags = [*common_flags(), *unit.flags]
-            if self.is_zig and "-mavx512f" in flags:
-                flags.append("-mevex512")
-            inputs = repr((self.command, flags)).encode() + (ROOT / unit.source).read_bytes()
-            digest, stamp = hashlib.sha256(inputs + headers).hexdigest(), output.with_suffix(".sha")
-            if not (output.exists() and stamp.exists() and stamp.read_text() == digest):
-                stamp.unlink(missing_ok=True)
-                self.run([*flags, "-c", unit.source, "-o", output])
-                stamp.write_text(digest)
-            return output
-
-        with FileLock(self.folder / "lock"), ThreadPoolExecutor(os.cpu_count()) as pool:
-            return list(pool.map(compile_one, units))
-
-    def link(self, name: str, inputs: Sequence[str | Path]) -> Path:
-        """Leaves a file alone that would come out the same, since a test may be running it."""
-        output, stamp = self.folder / name, self.folder / f"{name}.sha"
-        with FileLock(self.folder / "lock"):
-            files = [ROOT / "src/api/exports.map", *(e for e in inputs if isinstance(e, Path))]
-            contents = [hashlib.sha256(each.read_bytes()).digest() for each in files]
-            digest = hashlib.sha256(repr((self.command, inputs, contents)).encode()).hexdigest()
-            if not (output.exists() and stamp.exists() and stamp.read_text() == digest):
-                stamp.unlink(missing_ok=True)
-                self.run([*inputs, "-o", output])
-                stamp.write_text(digest)
+        ninja_build.build(self.folder, [*compilations, link])
         return output
 
     def library(self) -> Path:
-        flags = ["-shared"]
+        name, flags = self.target.library_name, ["-shared"]
         if not self.target.is_windows:
-            flags += [f"-Wl,-soname,{self.target.library_name}"]
-            flags += ["-ldl", "-Wl,--version-script=src/api/exports.map"]
-        objects = self.compile([*library_units(self.target), _device_code()])
-        return self.link(self.target.library_name, [*flags, *objects])
+            flags += [f"-Wl,-soname,{name}", "-ldl", f"-Wl,--version-script={EXPORTS.as_posix()}"]
+        # A narrowed build shares the objects, but leaves the whole library to those who use it.
+        place = f"narrowed/{name}" if selection.is_narrowed() else name
+        return self.link(place, [*library_units(self.target), _device_code()], *flags)
 
     def emulator(self) -> Path:
         """It has the driver's name, so once it is loaded the library takes it for the driver."""
-        objects = self.compile(emulator_units())
         if self.target.is_windows:
-            return self.link("nvcuda.dll", ["-shared", *objects])
-        return self.link("libcuda.so.1", ["-shared", "-Wl,-soname,libcuda.so.1", *objects])
+            return self.link("nvcuda.dll", emulator_units(), "-shared")
+        return self.link("libcuda.so.1", emulator_units(), "-shared", "-Wl,-soname,libcuda.so.1")
 
     def test_program(self) -> Path:
         """The native tests, linked to the library and the emulator that lie beside them."""
@@ -178,10 +150,9 @@ class Compiler:
         return self._program("file_tests", [*units, _device_code()], "-static-libstdc++")
 
     def _program(self, name: str, units: list[Unit], *libraries: str | Path) -> Path:
-        inputs = [*self.compile(units), *libraries]
         if self.target.is_windows:
-            return self.link(f"{name}.exe", inputs)
-        return self.link(name, [*inputs, "-ldl", "-Wl,-rpath,$ORIGIN"])
+            return self.link(f"{name}.exe", units, *libraries)
+        return self.link(name, units, *libraries, "-ldl", "-Wl,-rpath,$ORIGIN")
 
 
 def zig(target: Target, build: Path) -> Compiler:

@@ -65,6 +65,11 @@ def is_wanted(op: str) -> bool:
     return value != "0"
 
 
+def is_narrowed() -> bool:
+    """Whether the variables ask for anything but the default build."""
+    return images() != list(DEFAULT_IMAGES) or bool(ops_left_out())
+
+
 def ops_left_out() -> list[str]:
     modules = (ROOT / "python/deepwheel/runtime/ops").glob("*.py")
     return sorted(module.stem for module in modules if not is_wanted(module.stem))

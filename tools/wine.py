@@ -91,7 +91,7 @@ def call(
 def install_python(version: str, home: Path) -> Path:
     python = conda.install_python(version, home, for_windows=True)
     compiler = native.zig(WINDOWS, BUILD)
-    dll = compiler.link("bcryptprimitives.dll", ["-shared", *compiler.compile([PROCESS_PRNG])])
+    dll = compiler.link("bcryptprimitives.dll", [PROCESS_PRNG], "-shared")
     shutil.copy(dll, home)
     return python
 

@@ -51,11 +51,11 @@ void decode(const dw_decoding& given, const dw_executor& executor) {
     refuse("workspace is null, or not aligned to 16 bytes");
   }
   std::vector<Layer> layers;
-  std::vector<Cache> caches;
+  std::vector<KvCache> caches;
   layers.reserve(static_cast<size_t>(count));
   for (int64_t i = 0; i < count; ++i) {
     const Layer& layer = layers.emplace_back(checked_layer(given.layers[i]));
-    caches.push_back(checked_cache(given.caches[i], layer.heads, tokens));
+    caches.push_back(checked_kv_cache(given.caches[i], layer.heads, tokens));
     if (layer.width != layers[0].width) refuse("the layers differ in width");
     if (given.workspace_bytes < workspace_bytes(layer, tokens.rows()))
       refuse("workspace is too small");
@@ -81,16 +81,16 @@ void decode(const dw_decoding& given, const dw_executor& executor) {
 }  // namespace
 }  // namespace dw
 
-dw_status dw_multiply(const dw_product* product, const dw_executor* executor) {
-  return dw::counted(product, executor, [&](bool on_cpu) {
-    dw::Product checked{};
-    checked.rows = dw::checked_count("rows", product->rows);
-    checked.inputs = product->matrix.inputs;
-    checked.matrices[0] = dw::required_matrix("matrix", product->matrix, checked.inputs);
-    checked.input = dw::required_values("input", product->input);
-    checked.output = dw::required_values("output", product->output);
+dw_status dw_matmul(const dw_matmul_job* job, const dw_executor* executor) {
+  return dw::counted(job, executor, [&](bool on_cpu) {
+    dw::Matmul checked{};
+    checked.rows = dw::checked_count("rows", job->rows);
+    checked.inputs = job->matrix.inputs;
+    checked.matrices[0] = dw::required_matrix("matrix", job->matrix, checked.inputs);
+    checked.input = dw::required_values("input", job->input);
+    checked.output = dw::required_values("output", job->output);
     dw::checked_size("input or output", checked.rows, std::max(checked.inputs, checked.outputs()));
-    (on_cpu ? dw::cpu::multiply : dw::cuda::multiply)(checked, *executor);
+    (on_cpu ? dw::cpu::matmul : dw::cuda::matmul)(checked, *executor);
   });
 }
 
@@ -100,7 +100,7 @@ dw_status dw_attend(const dw_attention* attention, const dw_executor* executor) 
                                 dw::required_values("input", attention->input),
                                 dw::required_values("output", attention->output)};
     const dw::Tokens tokens = dw::checked_tokens(attention->tokens);
-    const dw::Cache cache = dw::checked_cache(attention->cache, checked.heads, tokens);
+    const dw::KvCache cache = dw::checked_kv_cache(attention->cache, checked.heads, tokens);
     (on_cpu ? dw::cpu::attend : dw::cuda::attend)(checked, tokens, cache, *executor);
   });
 }

@@ -77,7 +77,7 @@ Tokens checked_tokens(const dw_tokens& given) {
   return tokens;
 }
 
-Cache checked_cache(const dw_cache& given, const Heads& heads, const Tokens& tokens) {
+KvCache checked_kv_cache(const dw_kv_cache& given, const Heads& heads, const Tokens& tokens) {
   if (given.keys == nullptr || given.values == nullptr) refuse("the cache has no memory");
   if (tokens.cos && heads.size % 2 != 0) refuse("rotary positions need an even head size");
   checked_count("capacity", given.capacity, tokens.past + tokens.count);

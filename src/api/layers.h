@@ -10,7 +10,7 @@ float checked_eps(double eps);
 Matrix required_matrix(const char* name, const dw_matrix& given, int64_t inputs);
 Heads checked_heads(const dw_heads& given);
 Tokens checked_tokens(const dw_tokens& given);
-Cache checked_cache(const dw_cache& given, const Heads& heads, const Tokens& tokens);
+KvCache checked_kv_cache(const dw_kv_cache& given, const Heads& heads, const Tokens& tokens);
 Layer checked_layer(const dw_layer& given);
 
 }  // namespace dw

@@ -87,8 +87,8 @@ Unpacking checked_unpacking(const dw_unpacking& given) {
   return {input, in_quads("output", given.output), given.indexes, given.rows, given.width};
 }
 
-PackedProduct checked_product(const dw_packed_product& given) {
-  const PackedProduct job{
+PackedMatmul checked_matmul(const dw_packed_matmul_job& given) {
+  const PackedMatmul job{
       checked_packed(given.weights),           given.is_transposed != 0,
       checked_count("rows", given.rows),       checked_count("inputs", given.inputs),
       checked_count("outputs", given.outputs), in_quads("input", given.input),
@@ -142,8 +142,8 @@ dw_status dw_unpack(const dw_unpacking* unpacking, const dw_executor* executor) 
   return dw::run_checked(unpacking, executor, dw::checked_unpacking);
 }
 
-dw_status dw_multiply_packed(const dw_packed_product* product, const dw_executor* executor) {
-  return dw::run_checked(product, executor, dw::checked_product);
+dw_status dw_packed_matmul(const dw_packed_matmul_job* job, const dw_executor* executor) {
+  return dw::run_checked(job, executor, dw::checked_matmul);
 }
 
 dw_status dw_quantize(const dw_quantizing* quantizing, const dw_executor* executor) {

@@ -4,9 +4,9 @@
 #include <cstring>
 
 #include "cpu/kernels/attention.h"
-#include "cpu/kernels/product.h"
+#include "cpu/kernels/matmul.h"
 #include "cpu/kernels/rowwise.h"
-#include "cpu/staging.h"
+#include "cpu/matmul_input.h"
 #include "platform/threads.h"
 
 namespace dw::cpu {
@@ -23,7 +23,8 @@ void copy_past(const View& old, Values to, RowIndex head, int64_t past, int64_t 
   }
 }
 
-void fill_cache(const Attention& attention, const Tokens& tokens, const Cache& cache, RowIndex at) {
+void fill_kv_cache(const Attention& attention, const Tokens& tokens, const KvCache& cache,
+                   RowIndex at) {
   const int32_t size = attention.heads.size;
   if (tokens.old_keys) {
     copy_past(tokens.old_keys, attention.keys(tokens, cache, at), at, tokens.past, size);
@@ -50,27 +51,26 @@ void backward_rows(const Backward& call, const dw_executor& executor) {
   });
 }
 
-void multiply(const Product& product, const dw_executor& executor) {
-  const auto kernel = with_isa(executor, [](auto isa) { return &multiply_columns<isa.value>; });
-  const int64_t grain = divide_up(grain_for(product.inputs), 4) * 4;
-  const ProductInput input{product.input, product.rows, product.inputs, product.norm};
-  for_each_pass(input, executor, [&](const StagedRows& rows) {
-    platform::parallel_ranges(executor, product.outputs(), grain, [&](int64_t first, int64_t last) {
-      kernel(product, rows, first, last);
-    });
+void matmul(const Matmul& job, const dw_executor& executor) {
+  const auto kernel = with_isa(executor, [](auto isa) { return &matmul_columns<isa.value>; });
+  const int64_t grain = divide_up(grain_for(job.inputs), 4) * 4;
+  const MatmulInput input{job.input, job.rows, job.inputs, job.norm};
+  for_each_pass(input, executor, [&](const InputRows& rows) {
+    platform::parallel_ranges(executor, job.outputs(), grain,
+                              [&](int64_t first, int64_t last) { kernel(job, rows, first, last); });
   });
 }
 
 // A task is one head of keys with all its queries, which then find the cache in the processor's.
 // Where that would leave threads idle, the queries are tasks of their own.
-void attend(const Attention& attention, const Tokens& tokens, const Cache& cache,
+void attend(const Attention& attention, const Tokens& tokens, const KvCache& cache,
             const dw_executor& executor) {
   const auto kernel = with_isa(executor, [](auto isa) { return &attend_query<isa.value>; });
   const Heads heads = attention.heads;
   const int64_t key_heads = tokens.batch * heads.keys;
   const int64_t per_key = heads.queries / heads.keys * tokens.count;
   const auto fill = [&](int64_t index) {
-    fill_cache(attention, tokens, cache, {index / heads.keys, index % heads.keys, 0});
+    fill_kv_cache(attention, tokens, cache, {index / heads.keys, index % heads.keys, 0});
   };
   const auto ask = [&](int64_t index) {
     const int64_t head = index / tokens.count;
@@ -88,14 +88,14 @@ void attend(const Attention& attention, const Tokens& tokens, const Cache& cache
   }
 }
 
-void decode(const Decoding& decoding, const Tokens& tokens, const Cache* caches,
+void decode(const Decoding& decoding, const Tokens& tokens, const KvCache* caches,
             const dw_executor& executor) {
   struct BackEnd {
     const Tokens& tokens;
-    const Cache* next_cache;
+    const KvCache* next_cache;
     const dw_executor& executor;
 
-    void multiply(const Product& product) const { cpu::multiply(product, executor); }
+    void matmul(const Matmul& job) const { cpu::matmul(job, executor); }
     void attend(const Attention& attention) {
       cpu::attend(attention, tokens, *next_cache++, executor);
     }

@@ -9,10 +9,10 @@ namespace dw::cpu {
 
 void map_rows(const Rowwise& rowwise, const dw_executor& executor);
 void backward_rows(const Backward& call, const dw_executor& executor);
-void multiply(const Product& product, const dw_executor& executor);
-void attend(const Attention& attention, const Tokens& tokens, const Cache& cache,
+void matmul(const Matmul& job, const dw_executor& executor);
+void attend(const Attention& attention, const Tokens& tokens, const KvCache& cache,
             const dw_executor& executor);
-void decode(const Decoding& decoding, const Tokens& tokens, const Cache* caches,
+void decode(const Decoding& decoding, const Tokens& tokens, const KvCache* caches,
             const dw_executor& executor);
 
 }  // namespace dw::cpu

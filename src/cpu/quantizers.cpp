@@ -3,7 +3,7 @@
 
 #include "core/sizes.h"
 #include "cpu/kernels/quantizers.h"
-#include "cpu/staging.h"
+#include "cpu/matmul_input.h"
 #include "platform/memory.h"
 #include "platform/threads.h"
 
@@ -19,17 +19,16 @@ void share(const Job& job, Kernel kernel, int64_t count, int64_t values_each,
                             [&](int64_t first, int64_t last) { kernel(job, first, last); });
 }
 
-bool has_short_cut(const PackedProduct& job) {
+bool has_short_cut(const PackedMatmul& job) {
   return !job.is_transposed && job.rows <= InterleavedRows::kMost && job.weights.format.is_e4m3() &&
          job.inputs % InterleavedRows::kUnit == 0 &&
          job.weights.group_size % InterleavedRows::kUnit == 0;
 }
 
-void take_short_cut(const PackedProduct& job, const StagedRows& staged,
-                    const dw_executor& executor) {
+void take_short_cut(const PackedMatmul& job, const InputRows& staged, const dw_executor& executor) {
   InterleavedRows rows{staged.data, staged.count, {}};
   with_isa(executor, [](auto isa) { return &interleave<isa.value>; })(job, rows);
-  const auto kernel = with_isa(executor, [](auto isa) { return &multiply_e4m3<isa.value>; });
+  const auto kernel = with_isa(executor, [](auto isa) { return &e4m3_matmul<isa.value>; });
   platform::parallel_ranges(executor, job.outputs, grain_for(job.inputs / 4),
                             [&](int64_t first, int64_t last) { kernel(job, rows, first, last); });
 }
@@ -48,11 +47,11 @@ void run(const Unpacking& job, const dw_executor& executor) {
   share(job, kernel, job.rows * job.width, 1, executor);
 }
 
-void run(const PackedProduct& job, const dw_executor& executor) {
-  const auto kernel = with_isa(executor, [](auto isa) { return &multiply_packed<isa.value>; });
+void run(const PackedMatmul& job, const dw_executor& executor) {
+  const auto kernel = with_isa(executor, [](auto isa) { return &packed_matmul<isa.value>; });
   // Transposed, a thread reads a piece of every row of weights, and short pieces come slowly.
   const int64_t grain = job.is_transposed ? 512 : divide_up(grain_for(job.inputs), 4) * 4;
-  for_each_pass({job.input, job.rows, job.inputs, {}}, executor, [&](const StagedRows& rows) {
+  for_each_pass({job.input, job.rows, job.inputs, {}}, executor, [&](const InputRows& rows) {
     if (has_short_cut(job)) {
       take_short_cut(job, rows, executor);
       return;

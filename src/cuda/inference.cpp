@@ -12,17 +12,17 @@ template <class Target>
 struct BackEnd {
   Target& target;
   const Tokens& tokens;
-  const Cache* caches = nullptr;
+  const KvCache* caches = nullptr;
   const Step* stored = nullptr;
   int64_t layer = 0;
 
-  void multiply(const Product& product) const {
+  void matmul(const Matmul& job) const {
     int64_t tiles = 0;
-    for (const Matrix& matrix : product.matrices) {
-      tiles += divide_up(matrix.outputs, columns_per_block(product));
+    for (const Matrix& matrix : job.matrices) {
+      tiles += divide_up(matrix.outputs, columns_per_block(job));
     }
-    target.launch(product.rows == 1 ? "multiply_row" : "multiply_rows",
-                  as_grid(tiles * divide_up(product.rows, kBatchRows)), product);
+    target.launch(job.rows == 1 ? "matmul_row" : "matmul_rows",
+                  as_grid(tiles * divide_up(job.rows, kBatchRows)), job);
   }
 
   void attend(const Attention& attention) {
@@ -42,18 +42,18 @@ void backward_rows(const Backward& call, const dw_executor& executor) {
   Launcher(executor.gpu, executor.stream).launch("backward_rows", as_grid(call.tasks()), call);
 }
 
-void multiply(const Product& product, const dw_executor& executor) {
+void matmul(const Matmul& job, const dw_executor& executor) {
   const Launcher gpu(executor.gpu, executor.stream);
-  BackEnd<const Launcher>{gpu, {}, nullptr}.multiply(product);
+  BackEnd<const Launcher>{gpu, {}, nullptr}.matmul(job);
 }
 
-void attend(const Attention& attention, const Tokens& tokens, const Cache& cache,
+void attend(const Attention& attention, const Tokens& tokens, const KvCache& cache,
             const dw_executor& executor) {
   const Launcher gpu(executor.gpu, executor.stream);
   BackEnd<const Launcher>{gpu, tokens, &cache}.attend(attention);
 }
 
-void decode(const Decoding& decoding, const Tokens& tokens, const Cache* caches,
+void decode(const Decoding& decoding, const Tokens& tokens, const KvCache* caches,
             const dw_executor& executor) {
   const Launcher gpu(executor.gpu, executor.stream);
   BackEnd<const Launcher> back_end{gpu, tokens, caches};
@@ -61,7 +61,7 @@ void decode(const Decoding& decoding, const Tokens& tokens, const Cache* caches,
 }
 
 bool Replay::run(const std::string& key, const Decoding& decoding, const Tokens& tokens,
-                 const Cache* caches, Step* stored, const dw_executor& executor) {
+                 const KvCache* caches, Step* stored, const dw_executor& executor) {
   const Launcher gpu(executor.gpu, executor.stream);
   if (key != key_) {
     graph_.reset();

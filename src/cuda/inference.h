@@ -14,10 +14,10 @@ namespace dw::cuda {
 
 void map_rows(const Rowwise& rowwise, const dw_executor& executor);
 void backward_rows(const Backward& call, const dw_executor& executor);
-void multiply(const Product& product, const dw_executor& executor);
-void attend(const Attention& attention, const Tokens& tokens, const Cache& cache,
+void matmul(const Matmul& job, const dw_executor& executor);
+void attend(const Attention& attention, const Tokens& tokens, const KvCache& cache,
             const dw_executor& executor);
-void decode(const Decoding& decoding, const Tokens& tokens, const Cache* caches,
+void decode(const Decoding& decoding, const Tokens& tokens, const KvCache* caches,
             const dw_executor& executor);
 
 class Replay {
@@ -25,7 +25,7 @@ class Replay {
   // Runs the step as a graph, or returns false. `key` holds all that the graph would depend on,
   // and `stored` is room on the GPU. Only a key that comes twice running is worth a graph.
   bool run(const std::string& key, const Decoding& decoding, const Tokens& tokens,
-           const Cache* caches, Step* stored, const dw_executor& executor);
+           const KvCache* caches, Step* stored, const dw_executor& executor);
 
  private:
   std::string key_;

@@ -22,13 +22,12 @@ void run(const Unpacking& job, const dw_executor& executor) {
   launch("unpack_values", job.rows * divide_up(job.width, kValuesPerBlock), job, executor);
 }
 
-void run(const PackedProduct& job, const dw_executor& executor) {
+void run(const PackedMatmul& job, const dw_executor& executor) {
   const int64_t blocks =
       divide_up(job.rows, kPackedRows) *
       divide_up(job.outputs, job.is_transposed ? kTransposedOutputs : kGroupsPerBlock);
-  const char* const plain = job.rows == 1 ? "multiply_packed_row" : "multiply_packed_rows";
-  const char* const transposed =
-      job.rows == 1 ? "multiply_transposed_row" : "multiply_transposed_rows";
+  const char* const plain = job.rows == 1 ? "packed_matmul_row" : "packed_matmul_rows";
+  const char* const transposed = job.rows == 1 ? "transposed_matmul_row" : "transposed_matmul_rows";
   launch(job.is_transposed ? transposed : plain, blocks, job, executor);
 }
 

@@ -8,7 +8,7 @@ namespace dw::cuda {
 
 void run(const Packing& job, const dw_executor& executor);
 void run(const Unpacking& job, const dw_executor& executor);
-void run(const PackedProduct& job, const dw_executor& executor);
+void run(const PackedMatmul& job, const dw_executor& executor);
 void run(const Quantizing& job, const dw_executor& executor);
 void run(const Dequantizing& job, const dw_executor& executor);
 

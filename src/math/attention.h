@@ -49,7 +49,7 @@ struct Tokens {
   }
 };
 
-struct Cache {
+struct KvCache {
   char* keys;
   char* values;
   int64_t capacity;
@@ -63,24 +63,25 @@ struct Attention {
   Values output;
 
   [[nodiscard]] DW_INLINE float query(const Tokens& tokens, RowIndex at, int32_t column) const {
-    return rotated(tokens, at, column) * heads.scale;
+    return with_rope(tokens, at, column) * heads.scale;
   }
 
   // Puts one column of a new token's key and value into the cache.
-  DW_INLINE void store(const Tokens& tokens, const Cache& cache, RowIndex at,
+  DW_INLINE void store(const Tokens& tokens, const KvCache& cache, RowIndex at,
                        int32_t column) const {
     const int64_t index = ((tokens.past + at.inner) * heads.size) + column;
     const RowIndex key{at.outer, heads.queries + at.middle, at.inner};
     const RowIndex value{at.outer, key.middle + heads.keys, at.inner};
-    keys(tokens, cache, at).set(index, rotated(tokens, key, column));
+    keys(tokens, cache, at).set(index, with_rope(tokens, key, column));
     values(tokens, cache, at).set(index, input_of(tokens, value).at(column));
   }
 
-  [[nodiscard]] DW_INLINE Values keys(const Tokens& tokens, const Cache& cache, RowIndex at) const {
+  [[nodiscard]] DW_INLINE Values keys(const Tokens& tokens, const KvCache& cache,
+                                      RowIndex at) const {
     return Values{cache.keys, tokens.cache_type}.from(start_in(cache, at));
   }
 
-  [[nodiscard]] DW_INLINE Values values(const Tokens& tokens, const Cache& cache,
+  [[nodiscard]] DW_INLINE Values values(const Tokens& tokens, const KvCache& cache,
                                         RowIndex at) const {
     return Values{cache.values, tokens.cache_type}.from(start_in(cache, at));
   }
@@ -94,7 +95,7 @@ struct Attention {
     return (at.outer * tokens.count) + at.inner;
   }
 
-  [[nodiscard]] DW_INLINE int64_t start_in(const Cache& cache, RowIndex at) const {
+  [[nodiscard]] DW_INLINE int64_t start_in(const KvCache& cache, RowIndex at) const {
     return ((at.outer * heads.keys) + at.middle) * cache.capacity * heads.size;
   }
 
@@ -102,7 +103,7 @@ struct Attention {
     return input.from((row_of(tokens, at) * heads.input_width()) + (at.middle * heads.size));
   }
 
-  [[nodiscard]] DW_INLINE float rotated(const Tokens& tokens, RowIndex at, int32_t column) const {
+  [[nodiscard]] DW_INLINE float with_rope(const Tokens& tokens, RowIndex at, int32_t column) const {
     const Values head = input_of(tokens, at);
     if (!tokens.cos) return head.at(column);
     const int32_t half = heads.size / 2;

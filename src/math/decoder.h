@@ -1,9 +1,9 @@
-// A decoder layer, as four products and an attention.
+// A decoder layer, as four matmuls and an attention.
 #pragma once
 
 #include "core/sizes.h"
 #include "math/attention.h"
-#include "math/product.h"
+#include "math/matmul.h"
 
 namespace dw {
 
@@ -26,7 +26,7 @@ struct Layer {
            room(rows, activated.outputs);
   }
 
-  // The back end has multiply(product) and attend(attention).
+  // The back end has matmul(job) and attend(attention).
   template <class BackEnd>
   DW_INLINE void run(BackEnd& back_end, int64_t rows, Values input, Values output,
                      Values workspace) const {
@@ -35,12 +35,12 @@ struct Layer {
     const Values middle = context.from(room(rows, context_width()));
     const Values inner = middle.from(room(rows, width));
     constexpr Function kNone = Function::kIdentity;
-    back_end.multiply(
+    back_end.matmul(
         {rows, width, input, attention_norm, {qkv[0], qkv[1], qkv[2]}, {}, kNone, {}, heads_in});
     back_end.attend({heads, heads_in, context});
-    back_end.multiply({rows, context_width(), context, {}, {projection}, {}, kNone, input, middle});
-    back_end.multiply({rows, width, middle, mlp_norm, {activated}, linear, activation, {}, inner});
-    back_end.multiply({rows, activated.outputs, inner, {}, {down}, {}, kNone, middle, output});
+    back_end.matmul({rows, context_width(), context, {}, {projection}, {}, kNone, input, middle});
+    back_end.matmul({rows, width, middle, mlp_norm, {activated}, linear, activation, {}, inner});
+    back_end.matmul({rows, activated.outputs, inner, {}, {down}, {}, kNone, middle, output});
   }
 
   [[nodiscard]] DW_INLINE int64_t context_width() const {

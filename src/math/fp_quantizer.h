@@ -66,7 +66,7 @@ struct Unpacking {
 };
 
 // The weights are [outputs, inputs], or [inputs, outputs] if transposed.
-struct PackedProduct {
+struct PackedMatmul {
   Packed weights;
   bool is_transposed;
   int64_t rows;

@@ -10,7 +10,7 @@ import pytest
 from packaging.specifiers import SpecifierSet
 
 from deepwheel.runtime.compat.fixes import FIXES
-from deepwheel.runtime.compat.probes import has_nvidia_driver
+from deepwheel.runtime.compat.startup.probes import has_nvidia_driver
 from tools.paths import ROOT
 
 from ..support import installs

@@ -35,7 +35,7 @@ with symptoms.starting_no_program():
 
 @pytest.mark.parametrize("version", [installs.OLDEST, installs.NEWEST])
 def test_importing_and_stepping_start_nothing_and_print_nothing(version, monkeypatch):
-    from deepwheel.runtime.compat.probes import has_nvidia_driver
+    from deepwheel.runtime.compat.startup.probes import has_nvidia_driver
 
     if not has_nvidia_driver():
         monkeypatch.delenv("DS_ACCELERATOR")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from _deepwheel.native import tensor_files
+from _deepwheel.native.files import tensor_files
 
 from ..support.machine import linux_only
 from ..support.processes import in_fresh_process

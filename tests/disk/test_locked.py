@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from _deepwheel.native import locked
+from _deepwheel.native.files import locked
 from _deepwheel.ops import async_io, pin_memory, utils
 
 from ..support import emulator

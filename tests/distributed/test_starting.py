@@ -28,7 +28,7 @@ ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
 
 def backend_after(arguments, is_windows=False, mpi_size=None):
     import deepspeed
-    from _deepwheel.compat import ranks
+    from _deepwheel.compat.startup import ranks
 
     ranks.IS_WINDOWS |= is_windows
     world = SimpleNamespace(COMM_WORLD=SimpleNamespace(Get_size=lambda: mpi_size))

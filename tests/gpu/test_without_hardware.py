@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from _deepwheel.native import executor, optimizer
+from _deepwheel.native import executor
+from _deepwheel.native.optimizers import step
 
 from ..optimizers.kinds import FUSED_ADAM, FUSED_LAMB, Pair, parameter
 from ..support import emulator
@@ -18,7 +19,7 @@ pytestmark = emulator.needs_no_gpu
 
 
 def step_as_if_on_a_gpu():
-    optimizer.executor = lambda device: executor.on_gpu(0, 0)
+    step.executor = lambda device: executor.on_gpu(0, 0)
     FUSED_ADAM.make([parameter(4)]).step()
 
 
@@ -43,7 +44,7 @@ def test_the_tensors_gpu_and_its_current_stream_are_used(monkeypatch):
     stand_in = emulator.load()
     streams = {3: SimpleNamespace(cuda_stream=1 << 40)}
     monkeypatch.setattr(torch.cuda, "current_stream", streams.get)
-    monkeypatch.setattr(optimizer, "executor", lambda _: executor.executor(torch.device("cuda", 3)))
+    monkeypatch.setattr(step, "executor", lambda _: executor.executor(torch.device("cuda", 3)))
     pair = Pair(FUSED_ADAM, [parameter(4)])
     pair.step()
     pair.check()
@@ -56,9 +57,9 @@ def test_a_step_over_two_gpus_moves_both_or_neither(monkeypatch, second_gpu, wor
     pair = Pair(FUSED_LAMB, [parameter(7), parameter(8), parameter(7)])
     # Two names for host memory stand for the two GPUs.
     gpus = {torch.device("cpu", 0): 1, torch.device("cpu", 1): second_gpu}
-    monkeypatch.setattr(optimizer.rows, "pack_if_ready", lambda batch: None)
-    monkeypatch.setattr(optimizer, "_device_of", lambda t: torch.device("cpu", t.numel() - 7))
-    monkeypatch.setattr(optimizer, "executor", lambda device: executor.on_gpu(gpus[device], 0))
+    monkeypatch.setattr(step.parameter_table, "pack_if_ready", lambda batch: None)
+    monkeypatch.setattr(step, "_device_of", lambda t: torch.device("cpu", t.numel() - 7))
+    monkeypatch.setattr(step, "executor", lambda device: executor.on_gpu(gpus[device], 0))
     if works:
         pair.step_reference()
         pair.ours.step()

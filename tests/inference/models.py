@@ -8,7 +8,7 @@ import deepspeed
 import pytest
 import torch
 import transformers
-from _deepwheel.native import packing
+from _deepwheel.native import arguments
 from packaging.version import Version
 
 VOCABULARY = 97
@@ -107,8 +107,8 @@ def assert_close(actual, expected, tolerance=2e-4):
 @contextmanager
 def native_calls():
     """The names of the library's functions, as they are called."""
-    names, call = [], packing.call
+    names, call = [], arguments.call
     with mock.patch.object(
-        packing, "call", lambda name, *rest: names.append(name) or call(name, *rest)
+        arguments, "call", lambda name, *rest: names.append(name) or call(name, *rest)
     ):
         yield names

@@ -177,5 +177,5 @@ def test_a_step_takes_one_call_for_each_layer_or_fewer(family, place):
         with models.native_calls() as calls:
             _, cache = step(ours, tokens(1, 1), cache)
     assert calls.count("dw_decode") in ((1, 3) if isinstance(cache, tuple) else (1,))
-    assert [name for name in calls if name != "dw_decode"][-1:] == ["dw_multiply"]
+    assert [name for name in calls if name != "dw_decode"][-1:] == ["dw_matmul"]
     assert len(calls) - calls.count("dw_decode") <= 2  # the last norm and the head

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from _deepwheel.native.abi import Function
 from _deepwheel.native.backward import backward_rows
-from _deepwheel.native.rowwise import Dropout, Function, Term, map_rows
+from _deepwheel.native.rowwise import Dropout, Term, map_rows
 from torch.nn import functional
 
 from .bert import assert_near

@@ -6,9 +6,9 @@ import random
 
 import pytest
 import torch
-from _deepwheel.native import product
+from _deepwheel.bert_layer.layer import Pass
+from _deepwheel.native import matmul
 from _deepwheel.native.rowwise import Dropout, Term, map_rows
-from _deepwheel.training.layer import Pass
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -66,7 +66,7 @@ def test_no_product_is_in_a_type_that_the_processor_lacks(dtype, monkeypatch):
                 seen.append(arguments[0].dtype)
             return function(*arguments, **(options or {}))
 
-    monkeypatch.setattr(product, "cpu_multiplies", lambda dtype: dtype == torch.float32)
+    monkeypatch.setattr(matmul, "cpu_multiplies", lambda dtype: dtype == torch.float32)
     layer = make_layer(fp16=dtype == torch.float16).to(dtype)
     x = torch.randn(2, 5, 24).to(dtype)
     compare(layer, x, None, monkeypatch)

@@ -51,7 +51,7 @@ Doubles normed(Store& store, const dw_norm& norm, const Doubles& row) {
                  std::plus());
 }
 
-Doubles turned(Store& store, const dw_tokens& tokens, int64_t row, const Doubles& head) {
+Doubles with_rope(Store& store, const dw_tokens& tokens, int64_t row, const Doubles& head) {
   if (tokens.cos.values.data == nullptr) return head;
   const int64_t size = std::ssize(head);
   const Doubles cos = slice(store.read(tokens.cos.values), row, size);
@@ -105,7 +105,7 @@ bool Store::stayed_in_bounds() const {
   return std::ranges::all_of(floats_, &Array::neighbours_untouched);
 }
 
-Doubles expected_product(Store& store, const dw_matrix& matrix, const Doubles& input) {
+Doubles expected_matmul(Store& store, const dw_matrix& matrix, const Doubles& input) {
   const Doubles weights = store.read(matrix.weights);
   Doubles sums;
   for (int64_t row = 0; matrix.outputs != 0 && row < std::ssize(input) / matrix.inputs; ++row) {
@@ -236,7 +236,7 @@ Doubles Decoder::expected_layer(size_t index, const dw_tokens& tokens, const Dou
         slice(store.read(tokens.mask.values), sequence, tokens.past + tokens.count);
     Doubles qkv;
     for (const dw_matrix& matrix : layer.qkv) {
-      append(qkv, expected_product(store, matrix, normed(store, layer.attention_norm, x)));
+      append(qkv, expected_matmul(store, matrix, normed(store, layer.attention_norm, x)));
     }
     const auto head = [&](int64_t which) { return slice(qkv, which, heads.size); };
 
@@ -247,10 +247,10 @@ Doubles Decoder::expected_layer(size_t index, const dw_tokens& tokens, const Dou
         return slice(half, (((sequence * heads.keys) + key) * caches[index].capacity) + place,
                      heads.size);
       };
-      expect_close(cached(keys, position), turned(store, tokens, row, head(heads.queries + key)),
+      expect_close(cached(keys, position), with_rope(store, tokens, row, head(heads.queries + key)),
                    tolerance);
       expect_close(cached(values, position), head(heads.queries + heads.keys + key), tolerance);
-      const Doubles asked = turned(store, tokens, row, head(query));
+      const Doubles asked = with_rope(store, tokens, row, head(query));
       Doubles scores;
       for (int64_t place = 0; place <= position; ++place) {
         scores.push_back((heads.scale * dot(asked, cached(keys, place))) + at(mask, place));
@@ -265,12 +265,12 @@ Doubles Decoder::expected_layer(size_t index, const dw_tokens& tokens, const Dou
     }
 
     const Doubles middle =
-        combine(expected_product(store, layer.projection, context), x, std::plus());
+        combine(expected_matmul(store, layer.projection, context), x, std::plus());
     const Doubles y = normed(store, layer.mlp_norm, middle);
     const Doubles inner =
-        combine(expected_function(layer.activation, 0, expected_product(store, layer.activated, y)),
-                expected_product(store, layer.linear, y), std::multiplies());
-    append(output, combine(expected_product(store, layer.down, inner), middle, std::plus()));
+        combine(expected_function(layer.activation, 0, expected_matmul(store, layer.activated, y)),
+                expected_matmul(store, layer.linear, y), std::multiplies());
+    append(output, combine(expected_matmul(store, layer.down, inner), middle, std::plus()));
   }
   return output;
 }

@@ -32,7 +32,7 @@ class Store {
   std::deque<std::vector<int8_t>> codes_;
 };
 
-Doubles expected_product(Store& store, const dw_matrix& matrix, const Doubles& input);
+Doubles expected_matmul(Store& store, const dw_matrix& matrix, const Doubles& input);
 Doubles expected_function(int64_t function, double eps, Doubles row);
 void expect_close(const Doubles& actual, const Doubles& expected, double tolerance);
 
@@ -59,7 +59,7 @@ class Decoder {
 
   Store store{7};
   std::vector<dw_layer> layers;
-  std::vector<dw_cache> caches;
+  std::vector<dw_kv_cache> caches;
 
  private:
   Doubles expected_layer(size_t index, const dw_tokens& tokens, const Doubles& input);

@@ -88,7 +88,7 @@ const Case kGradients("the gradient of rows, with its sums", [](const auto& exec
   expect(store.stayed_in_bounds(), "no stray writes");
 });
 
-const Case kProducts("products of ragged sizes", [](const auto& executor) {
+const Case kMatmuls("matmuls of ragged sizes", [](const auto& executor) {
   struct Shape {
     int64_t rows, inputs, outputs;
   };
@@ -103,12 +103,12 @@ const Case kProducts("products of ragged sizes", [](const auto& executor) {
                               {11, 70, 67}}) {
       Store store(2);
       const uint8_t type = kFloats.at(static_cast<size_t>((weights + shape.rows) % 3));
-      const dw_product call{store.matrix(weights, shape.outputs, shape.inputs, shape.rows != 2),
-                            store.random(type, shape.rows * shape.inputs, 1),
-                            store.random(type, shape.rows * shape.outputs, 0), shape.rows};
-      expect(dw_multiply(&call, &executor) == DW_OK && store.stayed_in_bounds(), "success");
+      const dw_matmul_job call{store.matrix(weights, shape.outputs, shape.inputs, shape.rows != 2),
+                               store.random(type, shape.rows * shape.inputs, 1),
+                               store.random(type, shape.rows * shape.outputs, 0), shape.rows};
+      expect(dw_matmul(&call, &executor) == DW_OK && store.stayed_in_bounds(), "success");
       expect_close(store.read(call.output),
-                   expected_product(store, call.matrix, store.read(call.input)),
+                   expected_matmul(store, call.matrix, store.read(call.input)),
                    1e-5 + spacing(1, type));
     }
   }
@@ -130,7 +130,7 @@ const Case kLayers("GPT-2 and Llama layers, a step at a time", [](const auto& ex
 const Case kRefusals("a bad step is refused before any write", [](const auto& executor) {
   struct Fault {
     const char* message;
-    void (*make)(dw_decoding& step, dw_layer& last, dw_cache& cache);
+    void (*make)(dw_decoding& step, dw_layer& last, dw_kv_cache& cache);
   };
   for (const Fault& fault : {
            Fault{"capacity is 1", [](auto&, auto&, auto& cache) { cache.capacity = 1; }},

@@ -116,13 +116,13 @@ const Case kIndexes("an index out of range reads nothing", [](const auto& execut
   }
 });
 
-void check_product(const PackedArray& weights, dw_packed_product call,
-                   const dw_executor& executor) {
+void check_matmul(const PackedArray& weights, dw_packed_matmul_job call,
+                  const dw_executor& executor) {
   Array input = random_array(call.rows, call.rows * call.inputs);
   Array output = random_array(DW_FLOAT32, call.rows * call.outputs);
   call.input = values_of(input);
   call.output = values_of(output);
-  expect(dw_multiply_packed(&call, &executor) == DW_OK, "success");
+  expect(dw_packed_matmul(&call, &executor) == DW_OK, "success");
   for (int64_t i = 0; i < call.rows * call.outputs; ++i) {
     const int64_t column = i % call.outputs;
     double sum = 0;
@@ -131,11 +131,11 @@ void check_product(const PackedArray& weights, dw_packed_product call,
           call.is_transposed != 0 ? (k * call.outputs) + column : (column * call.inputs) + k;
       sum += input.at(as_size((i / call.outputs * call.inputs) + k)) * weights.at(at);
     }
-    expect(std::abs(output.at(as_size(i)) - sum) < 1e-4, "the product");
+    expect(std::abs(output.at(as_size(i)) - sum) < 1e-4, "the matmul");
   }
 }
 
-const Case kProducts("products with packed weights", [](const auto& executor) {
+const Case kMatmuls("matmuls with packed weights", [](const auto& executor) {
   struct Shape {
     int64_t rows, height, width, group_size;
   };
@@ -149,8 +149,8 @@ const Case kProducts("products with packed weights", [](const auto& executor) {
                                 shape.height * shape.width / shape.group_size, shape.group_size);
       fill(weights, DW_FLOAT32, -1, executor);
       const auto [rows, height, width, group_size] = shape;
-      check_product(weights, {weights.packed, {}, {}, rows, width, height, 0}, executor);
-      check_product(weights, {weights.packed, {}, {}, rows, height, width, 1}, executor);
+      check_matmul(weights, {weights.packed, {}, {}, rows, width, height, 0}, executor);
+      check_matmul(weights, {weights.packed, {}, {}, rows, height, width, 1}, executor);
     }
   }
 });
@@ -186,7 +186,7 @@ const Case kIntegers("integer codes, and the sum of their parts", [](const auto&
 const Case kRefusals("bad packed weights are refused", [](const auto& executor) {
   struct Fault {
     const char* message;
-    void (*make)(dw_packed_product& call);
+    void (*make)(dw_packed_matmul_job& call);
   };
   for (const Fault& fault : {
            Fault{"none of", [](auto& call) { call.weights.mantissa_bits = 4; }},
@@ -202,9 +202,9 @@ const Case kRefusals("bad packed weights are refused", [](const auto& executor) 
     const PackedArray weights({4, 3}, true, 2, 8);
     Array values(DW_FLOAT32, 8);
     // NOLINTNEXTLINE(misc-const-correctness): a fault changes it
-    dw_packed_product call{weights.packed, values_of(values), values_of(values), 1, 8, 2, 0};
+    dw_packed_matmul_job call{weights.packed, values_of(values), values_of(values), 1, 8, 2, 0};
     fault.make(call);
-    expect(dw_multiply_packed(&call, &executor) == DW_BAD_ARGUMENT, fault.message);
+    expect(dw_packed_matmul(&call, &executor) == DW_BAD_ARGUMENT, fault.message);
     expect(std::string(dw_last_error()).find(fault.message) != std::string::npos, dw_last_error());
   }
 });

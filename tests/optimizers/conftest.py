@@ -1,6 +1,7 @@
 import pytest
 import torch
-from _deepwheel.native import executor, library, optimizer, rows
+from _deepwheel.native import executor, library
+from _deepwheel.native.optimizers import parameter_table, step
 
 from ..support import emulator
 from .kinds import CPU_KINDS, FUSED_KINDS
@@ -14,7 +15,7 @@ def _seed():
 @pytest.fixture(autouse=True, params=["newest torch", "no DLPack interface"])
 def _reader(request, monkeypatch):
     if request.param == "no DLPack interface":
-        monkeypatch.setattr(rows, "_reader", lambda: rows._read_in_python)
+        monkeypatch.setattr(parameter_table, "_reader", lambda: parameter_table._read_in_python)
 
 
 def _case(kind, place, *marks):
@@ -34,7 +35,7 @@ def kind(request, monkeypatch):
             yield kind
     elif place == "emulator":
         stand_in = emulator.load()
-        monkeypatch.setattr(optimizer, "executor", lambda device: executor.on_gpu(0, 0))
+        monkeypatch.setattr(step, "executor", lambda device: executor.on_gpu(0, 0))
         calls, launches = library.info().optimizer_calls, stand_in.emulator_launches()
         yield kind
         assert library.info().optimizer_calls == calls or stand_in.emulator_launches() > launches

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from _deepwheel.native.batch import Rule
+from _deepwheel.native.abi import Rule
 
 from .kinds import CPU_ADAM, FUSED_ADAM, FUSED_LAMB, native_calls, parameter
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from _deepwheel.native import optimizer as native
+from _deepwheel.native.optimizers import step as native
 
 from .kinds import CPU_ADAGRAD, DTYPES, FUSED_LAMB, Pair, assert_close, native_calls, parameter
 

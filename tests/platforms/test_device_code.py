@@ -11,7 +11,6 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 from tools import device_code, selection
-from tools.paths import BUILD
 
 from ..support import emulator
 from ..support.processes import in_fresh_process, run
@@ -98,4 +97,7 @@ def test_a_narrowed_build(tmp_path):
     )
     ops, images = json.loads(run(sys.executable, "-c", program, PYTHONPATH=tmp_path).stdout)
     assert ("fused_adam" in ops, "fused_lamb" in ops, images) == (True, False, ["sm_80"])
-    assert "fused_lamb" not in (BUILD / "cuda/images.cpp").read_text()
+    [library] = tmp_path.glob("deepwheel/runtime/native/*deepwheel.*")
+    lamb, adam = (device_code.KERNELS / f"fused_{name}.cu" for name in ("lamb", "adam"))
+    assert device_code.compiled(adam, "sm_80") in library.read_bytes()
+    assert device_code.compiled(lamb, "sm_80") not in library.read_bytes()

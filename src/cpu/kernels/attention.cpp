@@ -53,7 +53,7 @@ DW_FLATTEN void add_values(Head& context, const Scores& weights, const Rows valu
 }  // namespace
 
 template <>
-void attend_query<kThisIsa>(const Attention& attention, const Tokens& tokens, const Cache& cache,
+void attend_query<kThisIsa>(const Attention& attention, const Tokens& tokens, const KvCache& cache,
                             RowIndex at) {
   const int32_t size = attention.heads.size;
   const RowIndex key{at.outer, attention.heads.key_of(static_cast<int32_t>(at.middle)), 0};

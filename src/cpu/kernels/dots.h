@@ -1,4 +1,4 @@
-// Products of rows in memory with a few vectors of floats.
+// Dot products of rows in memory with a few vectors of floats.
 #pragma once
 
 #include <atomic>

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "cpu/kernels/product.h"
+#include "cpu/kernels/matmul.h"
 #include "math/fp_quantizer.h"
 #include "math/quantizer.h"
 
@@ -16,11 +16,11 @@ void pack_groups(const Packing& job, int64_t first, int64_t last);
 template <Isa kIsa>
 void unpack_values(const Unpacking& job, int64_t first, int64_t last);
 
-// The items are the product's outputs. `first` is a multiple of four.
+// The items are the matmul's outputs. `first` is a multiple of four.
 template <Isa kIsa>
-void multiply_packed(const PackedProduct& job, const StagedRows& rows, int64_t first, int64_t last);
+void packed_matmul(const PackedMatmul& job, const InputRows& rows, int64_t first, int64_t last);
 
-// A faster product, for E4M3 weights and very few rows. It reads the rows in a form of its own.
+// A faster matmul, for E4M3 weights and very few rows. It reads the rows in a form of its own.
 struct InterleavedRows {
   static constexpr int64_t kMost = 6;
   static constexpr int64_t kUnit = 64;  // must divide the rows' width and the groups
@@ -31,11 +31,10 @@ struct InterleavedRows {
 };
 
 template <Isa kIsa>
-void interleave(const PackedProduct& job, InterleavedRows& rows);  // in place
+void interleave(const PackedMatmul& job, InterleavedRows& rows);  // in place
 
 template <Isa kIsa>
-void multiply_e4m3(const PackedProduct& job, const InterleavedRows& rows, int64_t first,
-                   int64_t last);
+void e4m3_matmul(const PackedMatmul& job, const InterleavedRows& rows, int64_t first, int64_t last);
 
 template <Isa kIsa>
 void quantize_groups(const Quantizing& job, int64_t first, int64_t last);

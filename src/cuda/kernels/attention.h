@@ -12,7 +12,7 @@ static_assert(kMaxHeadSize <= kThreads);
 template <class Width>
 class HeadBlock {
  public:
-  DW_INLINE HeadBlock(const Attention& attention, const Tokens& tokens, const Cache& cache)
+  DW_INLINE HeadBlock(const Attention& attention, const Tokens& tokens, const KvCache& cache)
       : attention_(attention),
         tokens_(tokens),
         size_(attention.heads.size),
@@ -24,7 +24,7 @@ class HeadBlock {
         keys_(attention.keys(tokens, cache, key_at(0))),
         values_(attention.values(tokens, cache, key_at(0))) {}
 
-  DW_INLINE void fill(const Cache& cache) const {
+  DW_INLINE void fill(const KvCache& cache) const {
     if (tokens_.old_keys && group_ < groups_) {
       copy_past(tokens_.old_keys, keys_);
       copy_past(tokens_.old_values, values_);
@@ -142,7 +142,7 @@ class HeadBlock {
 };
 
 template <class Width>
-DW_INLINE void attend(const Attention& attention, const Tokens& tokens, const Cache& cache) {
+DW_INLINE void attend(const Attention& attention, const Tokens& tokens, const KvCache& cache) {
   const HeadBlock<Width> block(attention, tokens, cache);
   block.fill(cache);
   for (int64_t token = 0; token < tokens.count; ++token) block.attend(token);
@@ -150,7 +150,7 @@ DW_INLINE void attend(const Attention& attention, const Tokens& tokens, const Ca
 
 DW_INLINE void attend(const AttentionLaunch& launch) {
   __shared__ Tokens tokens;
-  __shared__ Cache cache;
+  __shared__ KvCache cache;
   if (this_thread() == 0 && launch.stored == nullptr) {
     tokens = launch.tokens;
     cache = launch.cache;

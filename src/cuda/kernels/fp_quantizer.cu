@@ -1,4 +1,4 @@
-#include "cuda/kernels/packed_product.h"
+#include "cuda/kernels/packed_matmul.h"
 
 namespace dw::cuda {
 namespace {
@@ -85,12 +85,12 @@ DW_KERNEL(unpack_values, Unpacking) {
                  [&](const Packed& packed, Dtype type) { unpack_piece(arguments, packed, type); });
 }
 
-DW_KERNEL(multiply_packed_row, PackedProduct) { multiply_packed<1>(arguments); }
+DW_KERNEL(packed_matmul_row, PackedMatmul) { packed_matmul<1>(arguments); }
 
-DW_KERNEL(multiply_packed_rows, PackedProduct) { multiply_packed<kPackedRows>(arguments); }
+DW_KERNEL(packed_matmul_rows, PackedMatmul) { packed_matmul<kPackedRows>(arguments); }
 
-DW_KERNEL(multiply_transposed_row, PackedProduct) { multiply_transposed<1>(arguments); }
+DW_KERNEL(transposed_matmul_row, PackedMatmul) { transposed_matmul<1>(arguments); }
 
-DW_KERNEL(multiply_transposed_rows, PackedProduct) { multiply_transposed<kPackedRows>(arguments); }
+DW_KERNEL(transposed_matmul_rows, PackedMatmul) { transposed_matmul<kPackedRows>(arguments); }
 
 }  // namespace dw::cuda

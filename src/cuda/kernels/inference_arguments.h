@@ -3,22 +3,22 @@
 
 #include "core/sizes.h"
 #include "math/attention.h"
-#include "math/product.h"
+#include "math/matmul.h"
 
 namespace dw::cuda {
 
-// A block of a product reads so many rows of weights, for one row of input or for kBatchRows.
+// A block of a matmul reads so many rows of weights, for one row of input or for kBatchRows.
 constexpr int kWeightRows = 8;
 constexpr int kBatchRows = 4;
 
-DW_INLINE int columns_per_block(const Product& product) {
-  return product.linear.outputs == 0 ? kWeightRows : kWeightRows / 2;
+DW_INLINE int columns_per_block(const Matmul& job) {
+  return job.linear.outputs == 0 ? kWeightRows : kWeightRows / 2;
 }
 
 // All that changes from one step to the next. A graph's kernels read it from the GPU's memory.
 struct Step {
   Tokens tokens;
-  Cache caches[kMaxLayers];  // NOLINT(*-avoid-c-arrays)
+  KvCache caches[kMaxLayers];  // NOLINT(*-avoid-c-arrays)
 };
 
 struct StepToStore {
@@ -31,7 +31,7 @@ struct AttentionLaunch {
   const Step* stored;  // If not null, this and the layer stand for the tokens and the cache.
   int64_t layer;
   Tokens tokens;
-  Cache cache;
+  KvCache cache;
 };
 
 }  // namespace dw::cuda

@@ -1,11 +1,11 @@
 #include "cuda/kernels/attention.h"
-#include "cuda/kernels/product.h"
+#include "cuda/kernels/matmul.h"
 
 namespace dw::cuda {
 
-DW_KERNEL(multiply_row, Product) { multiply<1>(arguments); }
+DW_KERNEL(matmul_row, Matmul) { matmul<1>(arguments); }
 
-DW_KERNEL(multiply_rows, Product) { multiply<kBatchRows>(arguments); }
+DW_KERNEL(matmul_rows, Matmul) { matmul<kBatchRows>(arguments); }
 
 DW_KERNEL(attend_heads, AttentionLaunch) { attend(arguments); }
 

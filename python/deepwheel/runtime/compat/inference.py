@@ -47,7 +47,7 @@ def _needs_deepspeeds_layers(config: Any) -> str:
 def _start(
     initialize: Function, engine: Any, model: torch.nn.Module, given: Any, mark: Any
 ) -> None:
-    from ..injection.models import fusable_layers, inject, sparing_half_weights
+    from ..inference.models import fusable_layers, inject, sparing_half_weights
 
     ops.load(_OP)
     is_fusable, is_int8 = bool(fusable_layers(model)), given.dtype == torch.int8

@@ -18,7 +18,7 @@ def _random(*shapes: tuple[int, ...]) -> list[Tensor]:
     return [torch.randn(shape, generator=generator) / 8 for shape in shapes]
 
 
-def _product(op: Any, device: str) -> Outcome:
+def _matmul(op: Any, device: str) -> Outcome:
     x, weight = (each / 2 for each in _random((1, 2, 515), (999, 515)))
     result = op.vector_matmul_fp32(x.to(device), weight.to(device), False, None, False, True)
     return "vector_matmul_fp32", result, x.double() @ weight.double().t()
@@ -80,5 +80,5 @@ TRIALS: dict[str, Callable[[Any, str], Outcome]] = {
     "spatial_inference": _image,
     "stochastic_transformer": _layer,
     "transformer": _layer,
-    "transformer_inference": _product,
+    "transformer_inference": _matmul,
 }

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from packaging.utils import canonicalize_name
 
-from ..compat.probes import has_nvidia_driver
+from ..compat.startup.probes import has_nvidia_driver
 from ..nvidia import libraries, torch_builds
 from .torch_install import TorchInstall, find_torch, installed, native_files, nvidia_requirements
 

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from .. import __version__
 from ..compat import hook
-from ..compat.probes import has_nvidia_driver
+from ..compat.startup.probes import has_nvidia_driver
 from ..native import gpus, library
 
 _REINSTALL = "Run `deepwheel install`, or reinstall the DeepSpeed wheel with --force-reinstall."

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import struct
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import packing
-from .kv_cache import Pair, Room, room_after
-
-MAX_HEAD_SIZE = 256
-
-_COUNTS = struct.Struct("=5q")
+from . import abi, arguments
+from .kv_cache import KVBuffer, KVCache, claim_buffer
 
 
 class Heads(NamedTuple):
@@ -23,7 +18,9 @@ class Heads(NamedTuple):
     scale: float
 
     def packed(self) -> bytes:
-        return struct.pack("=3qd", *self)
+        return abi.HEADS.pack(
+            queries=self.queries, keys=self.keys, size=self.size, scale=self.scale
+        )
 
 
 class Tokens(NamedTuple):
@@ -44,28 +41,47 @@ class Tokens(NamedTuple):
     def cache_shape(self, heads: Heads) -> tuple[int, ...]:
         return self.batch, heads.keys, self.total, heads.size
 
-    def packed(self, cache_type: torch.dtype, to_move: Pair | None) -> bytes:
-        counts = _COUNTS.pack(*self[:4], packing.CODES[cache_type])
-        return counts + b"".join(map(packing.view, (*self[4:], *(to_move or (None, None)))))
+    def packed(self, cache_type: torch.dtype, to_move: KVCache | None) -> bytes:
+        old_keys, old_values = to_move or (None, None)
+        return abi.TOKENS.pack(
+            batch=self.batch,
+            count=self.length,
+            past=self.past,
+            is_causal=self.is_causal,
+            cache_type=arguments.CODES[cache_type],
+            mask=arguments.view(self.mask),
+            cos=arguments.view(self.cos),
+            sin=arguments.view(self.sin),
+            old_keys=arguments.view(old_keys),
+            old_values=arguments.view(old_values),
+        )
 
 
-def find_room(
-    pair: Pair | None, tokens: Tokens, heads: Heads, dtype: torch.dtype, device: torch.device
-) -> tuple[Room, Pair | None]:
+def find_buffer(
+    pair: KVCache | None, tokens: Tokens, heads: Heads, dtype: torch.dtype, device: torch.device
+) -> tuple[KVBuffer, KVCache | None]:
     """Where the new tokens go, and what has to move there first. `dtype` is for a new cache."""
     if pair is None:
-        return Room(tokens.cache_shape(heads), dtype, device), None
-    if room := room_after(pair, tokens.total):
-        return room, None
-    keys, values = map(packing.dense_rows, pair)
-    return Room(tokens.cache_shape(heads), keys.dtype, device), (keys, values)
+        return KVBuffer(tokens.cache_shape(heads), dtype, device), None
+    if kv_buffer := claim_buffer(pair, tokens.total):
+        return kv_buffer, None
+    keys, values = map(arguments.dense_rows, pair)
+    return KVBuffer(tokens.cache_shape(heads), keys.dtype, device), (keys, values)
 
 
-def attend(qkv: Tensor, heads: Heads, tokens: Tokens, pair: Pair | None) -> tuple[Tensor, Pair]:
+def attend(
+    qkv: Tensor, heads: Heads, tokens: Tokens, pair: KVCache | None
+) -> tuple[Tensor, KVCache]:
     """From [batch, count, (queries + 2 * keys) * size], the context and the longer cache."""
     qkv = qkv.contiguous()
     out = qkv.new_empty((tokens.batch, tokens.length, heads.queries * heads.size))
-    room, to_move = find_room(pair, tokens, heads, qkv.dtype, qkv.device)
-    arguments = heads.packed() + tokens.packed(room.dtype, to_move) + room.packed
-    packing.call("dw_attend", arguments + packing.values(qkv) + packing.values(out), qkv.device)
-    return out, room.pair(tokens.cache_shape(heads))
+    kv_buffer, to_move = find_buffer(pair, tokens, heads, qkv.dtype, qkv.device)
+    job = abi.ATTENTION.pack(
+        heads=heads.packed(),
+        tokens=tokens.packed(kv_buffer.dtype, to_move),
+        cache=kv_buffer.packed,
+        input=arguments.values(qkv),
+        output=arguments.values(out),
+    )
+    arguments.call("dw_attend", job, qkv.device)
+    return out, kv_buffer.pair(tokens.cache_shape(heads))

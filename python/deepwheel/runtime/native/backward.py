@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import struct
-
 import torch
 from torch import Tensor
 
-from . import packing
-from .rowwise import NO_DROPOUT, Dropout, Function
+from . import abi, arguments
+from .abi import Function
+from .rowwise import NO_DROPOUT, Dropout
 
-_BACKWARD = struct.Struct("=4qd dq q7Q")
 _MOST_ROWS_PER_TASK = 32
 _BLOCKS_TO_FILL_A_GPU = 1024
 
@@ -39,10 +37,21 @@ def backward_rows(
     sums = gradient.new_empty((-(-rows // per_task), kinds, width), dtype=torch.float32)
     out = gradient if in_place else torch.empty_like(gradient)
     if rows:
-        arrays = (gradient, x, bias, gain, carried, out, sums if kinds else None)
-        arguments = _BACKWARD.pack(
-            *(rows, width, per_task, function, eps, *dropout, packing.CODES[gradient.dtype]),
-            *(0 if each is None else each.data_ptr() for each in arrays),
+        job = abi.BACKWARD.pack(
+            rows=rows,
+            width=width,
+            rows_per_task=per_task,
+            function=function,
+            eps=eps,
+            dropout=dropout.packed(),
+            type=arguments.CODES[gradient.dtype],
+            gradient=gradient.data_ptr(),
+            input=arguments.address(x),
+            bias=arguments.address(bias),
+            gain=arguments.address(gain),
+            carried=arguments.address(carried),
+            output=out.data_ptr(),
+            sums=sums.data_ptr() if kinds else 0,
         )
-        packing.call("dw_backward_rows", arguments, gradient.device)
+        arguments.call("dw_backward_rows", job, gradient.device)
     return (out, *sums.sum(0).to(gradient.dtype)) if kinds else (out,)

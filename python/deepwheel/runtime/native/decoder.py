@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-import struct
 import threading
 import weakref
 from collections.abc import Sequence
@@ -14,17 +13,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import executor, library, packing
+from . import abi, arguments, executor, library
+from .abi import Function
 from .attention import Heads
-from .kv_cache import Room
-from .product import Matrix
-from .rowwise import Function
-
-MAX_LAYERS = 128
-
-_NO_MATRIX = bytes(64)
-_LAYERS = struct.Struct("=QQq")
-_WORKSPACE = struct.Struct("=QqQ")
+from .kv_cache import KVBuffer
+from .matmul import Matrix
 
 
 class Norm(NamedTuple):
@@ -34,8 +27,12 @@ class Norm(NamedTuple):
     shift: Tensor | None = None
 
     def packed(self) -> bytes:
-        arrays = packing.values(self.gain) + packing.values(self.shift)
-        return struct.pack("=qd", self.function, self.eps) + arrays
+        return abi.NORM.pack(
+            function=self.function,
+            eps=self.eps,
+            gain=arguments.values(self.gain),
+            shift=arguments.values(self.shift),
+        )
 
 
 class Layer(NamedTuple):
@@ -57,16 +54,17 @@ class Layer(NamedTuple):
 
     def packed(self) -> bytes:
         """Valid for as long as the tensors stay where they are."""
-        qkv = [each.packed() for each in self.qkv] + [_NO_MATRIX] * (3 - len(self.qkv))
-        attention = (
-            self.attention_norm.packed(),
-            *qkv,
-            self.heads.packed(),
-            self.projection.packed(),
+        return abi.LAYER.pack(
+            attention_norm=self.attention_norm.packed(),
+            qkv=b"".join(each.packed() for each in self.qkv),
+            heads=self.heads.packed(),
+            projection=self.projection.packed(),
+            mlp_norm=self.mlp_norm.packed(),
+            activated=self.activated.packed(),
+            linear=self.linear.packed() if self.linear else b"",
+            activation=self.activation,
+            down=self.down.packed(),
         )
-        linear = self.linear.packed() if self.linear else _NO_MATRIX
-        mlp = (self.mlp_norm.packed(), self.activated.packed(), linear)
-        return b"".join((*attention, *mlp, struct.pack("=q", self.activation), self.down.packed()))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -83,7 +81,7 @@ class Step(NamedTuple):
     hidden: Tensor  # [batch, count, width]
     tokens: bytes
     layers: Sequence[bytes]
-    rooms: Sequence[Room]
+    kv_buffers: Sequence[KVBuffer]
 
     def new_outputs(self) -> Tensor:
         # Unlike an inference tensor, a normal one counts the changes that are made to it.
@@ -96,15 +94,22 @@ class Step(NamedTuple):
         return max(workspace_bytes(layer, rows) for layer in self.layers)
 
     def run(self, hidden: Tensor, outputs: Tensor, workspace: Tensor, replay: int = 0) -> None:
-        layers, caches = b"".join(self.layers), b"".join([room.packed for room in self.rooms])
-        arguments = (
-            self.tokens,
-            _LAYERS.pack(library.address_of(layers), library.address_of(caches), len(self.layers)),
-            packing.values(hidden),
-            packing.values(outputs),
-            _WORKSPACE.pack(workspace.data_ptr(), workspace.numel(), replay),
+        layers, caches = (
+            b"".join(self.layers),
+            b"".join([kv_buffer.packed for kv_buffer in self.kv_buffers]),
         )
-        packing.call("dw_decode", b"".join(arguments), hidden.device)
+        job = abi.DECODING.pack(
+            tokens=self.tokens,
+            layers=library.address_of(layers),
+            caches=library.address_of(caches),
+            layer_count=len(self.layers),
+            input=arguments.values(hidden),
+            outputs=arguments.values(outputs),
+            workspace=workspace.data_ptr(),
+            workspace_bytes=workspace.numel(),
+            replay=replay,
+        )
+        arguments.call("dw_decode", job, hidden.device)
 
 
 def _destroy_replay(handle: int, process: int) -> None:

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import struct
-
 import torch
 
-from . import library, threads
+from . import abi, library, threads
+from .abi import CPU
 from .tensors import DeviceError
-
-CPU = -1
-
-_EXECUTOR = struct.Struct("=iiiiQQ")
 
 
 def is_supported(device: torch.device) -> bool:
@@ -33,16 +28,24 @@ def gpu_of(device: torch.device, name: str = "a tensor") -> int:
 
 
 def on_gpu(gpu: int, stream: int) -> bytes:
-    return _EXECUTOR.pack(0, 0, 0, gpu, 0, stream)
+    return abi.EXECUTOR.pack(
+        isa=0, threads=0, thread_source=0, gpu=gpu, openmp_entry=0, stream=stream
+    )
 
 
 def is_on_gpu(where: bytes) -> bool:
-    return bool(_EXECUTOR.unpack(where)[3] != CPU)
+    return bool(abi.EXECUTOR.unpack(where)["gpu"] != CPU)
 
 
 def executor(device: torch.device) -> bytes:
     if (gpu := gpu_of(device)) != CPU:
         return on_gpu(gpu, torch.cuda.current_stream(gpu).cuda_stream)
     source = threads.thread_source()
-    isa = library.INSTRUCTION_SETS[library.instruction_set()]
-    return _EXECUTOR.pack(isa, torch.get_num_threads(), source.code, CPU, source.entry, 0)
+    return abi.EXECUTOR.pack(
+        isa=library.INSTRUCTION_SETS[library.instruction_set()],
+        threads=torch.get_num_threads(),
+        thread_source=source.code,
+        gpu=CPU,
+        openmp_entry=source.entry,
+        stream=0,
+    )

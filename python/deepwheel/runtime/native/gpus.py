@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import struct
 from typing import Any
 
+from . import abi
 from .library import check, library
-
-_GPU = struct.Struct("=i256s16s")
 
 
 def cuda_images() -> list[str]:
@@ -18,11 +16,13 @@ def cuda_images() -> list[str]:
 
 
 def _gpu(ordinal: int) -> dict[str, Any]:
-    buffer = ctypes.create_string_buffer(_GPU.size)
+    buffer = ctypes.create_string_buffer(abi.GPU.size)
     check(library().dw_describe_gpu(ordinal, buffer))
-    capability, *texts = _GPU.unpack(buffer.raw)
-    name, image = (text.partition(b"\0")[0].decode(errors="replace") for text in texts)
-    return {"name": name, "capability": f"{capability / 10:.1f}", "image": image or None}
+    gpu = abi.GPU.unpack(buffer.raw)
+    name, image = (
+        gpu[key].partition(b"\0")[0].decode(errors="replace") for key in ("name", "image")
+    )
+    return {"name": name, "capability": f"{gpu['capability'] / 10:.1f}", "image": image or None}
 
 
 def survey() -> tuple[str, list[dict[str, Any]]]:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import struct
 from typing import NamedTuple
 
 from torch import Tensor
 
-from . import packing
-
-ASYMMETRIC, UNSIGNED = 1, 2
+from . import abi, arguments
 
 
 class Groups(NamedTuple):
@@ -20,18 +17,22 @@ class Groups(NamedTuple):
     bits: int
     flags: int
 
-    def arguments(self) -> bytes:
-        addresses = (
-            0 if each is None else each.data_ptr() for each in (self.codes, self.parameters)
+    def packed(self) -> bytes:
+        return abi.INTEGERS.pack(
+            codes=arguments.address(self.codes),
+            parameters=arguments.address(self.parameters),
+            groups=self.groups,
+            group_size=self.size,
+            bits=self.bits,
+            flags=self.flags,
         )
-        return struct.pack("=QQ4q", *addresses, *self[2:])
 
 
 def quantize(values: Tensor, out: Groups, seed: int) -> None:
-    arguments = packing.values(values) + out.arguments() + struct.pack("=q", seed)
-    packing.call("dw_quantize", arguments, values.device)
+    job = abi.QUANTIZING.pack(values=arguments.values(values), output=out.packed(), seed=seed)
+    arguments.call("dw_quantize", job, values.device)
 
 
 def dequantize(groups: Groups, parts: int, out: Tensor) -> None:
-    arguments = groups.arguments() + struct.pack("=q", parts) + packing.values(out)
-    packing.call("dw_dequantize", arguments, out.device)
+    job = abi.DEQUANTIZING.pack(input=groups.packed(), parts=parts, output=arguments.values(out))
+    arguments.call("dw_dequantize", job, out.device)

@@ -7,46 +7,44 @@ reordered, cropped, copied or used before, is first copied to a new buffer.
 
 from __future__ import annotations
 
-import struct
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from . import abi
 from .attached import Attached
 
-Pair = tuple[Tensor, Tensor]
-
-_CACHE = struct.Struct("=QQq")
+KVCache = tuple[Tensor, Tensor]
 
 
-class Room:
+class KVBuffer:
     """The right to write past a pair's end."""
 
-    __slots__ = ("_buffer", "_front", "_start", "_strides", "capacity", "dtype", "packed")
+    __slots__ = ("_front", "_memory", "_start", "_strides", "capacity", "dtype", "packed")
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
         """For a pair of this shape, and an eighth more, so that moves stay rare."""
         batch, heads, length, size = shape
         self.capacity, self.dtype = length + max(length // 8, 32), dtype
-        self._buffer = torch.empty(
+        self._memory = torch.empty(
             (2, batch, heads, self.capacity, size), dtype=dtype, device=device
         )
-        self._start, *self._strides = self._buffer.stride()
-        self._front = self._buffer.data_ptr()
-        values = self._front + self._start * self._buffer.element_size()
-        self.packed = _CACHE.pack(self._front, values, self.capacity)
+        self._start, *self._strides = self._memory.stride()
+        self._front = self._memory.data_ptr()
+        values = self._front + self._start * self._memory.element_size()
+        self.packed = abi.KV_CACHE.pack(keys=self._front, values=values, capacity=self.capacity)
 
-    def pair(self, shape: tuple[int, ...]) -> Pair:
+    def pair(self, shape: tuple[int, ...]) -> KVCache:
         """Once the buffer holds that much. The right passes to the pair."""
-        keys = self._buffer.as_strided(shape, self._strides, 0)
-        values = self._buffer.as_strided(shape, self._strides, self._start)
+        keys = self._memory.as_strided(shape, self._strides, 0)
+        values = self._memory.as_strided(shape, self._strides, self._start)
         _latest.put(keys, _Latest(self, values, (shape, shape, self._front, values.data_ptr())))
         return keys, values
 
 
 class _Latest(NamedTuple):
-    room: Room
+    kv_buffer: KVBuffer
     values: Tensor
     looks: tuple[object, ...]
 
@@ -54,11 +52,11 @@ class _Latest(NamedTuple):
 _latest: Attached[_Latest] = Attached()
 
 
-def room_after(pair: Pair, length: int) -> Room | None:
+def claim_buffer(pair: KVCache, length: int) -> KVBuffer | None:
     """Takes the right to grow this pair in place to that length, if it has one."""
     keys, values = pair
     latest = _latest.take(keys)
-    if latest is None or latest.values is not values or latest.room.capacity < length:
+    if latest is None or latest.values is not values or latest.kv_buffer.capacity < length:
         return None
     looks = keys.shape, values.shape, keys.data_ptr(), values.data_ptr()
-    return latest.room if looks == latest.looks else None
+    return latest.kv_buffer if looks == latest.looks else None

@@ -5,19 +5,20 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-import struct
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-ABI_VERSION = 6
+from . import abi
+
 PATH = Path(__file__).with_name("deepwheel.dll" if sys.platform == "win32" else "libdeepwheel.so")
 
-# Numbered as in deepwheel.h, as are the struct layouts in this package.
-INSTRUCTION_SETS = {"sse2": 1, "avx2": 2, "avx512": 3, "neon": 4}
-_EXCEPTIONS: dict[int, type[Exception]] = {1: ValueError, 2: MemoryError}
-_INFO = struct.Struct("=iiqqqqq")
+INSTRUCTION_SETS = {isa.name.removeprefix("ISA_").lower(): isa for isa in abi.Isa}
+_EXCEPTIONS: dict[int, type[Exception]] = {
+    abi.Status.BAD_ARGUMENT: ValueError,
+    abi.Status.OUT_OF_MEMORY: MemoryError,
+}
 
 
 @functools.cache
@@ -32,7 +33,7 @@ def library() -> ctypes.CDLL:
         )
         advice = reinstall + blocked if sys.platform == "win32" else reinstall
         raise RuntimeError(f"deepwheel cannot load {PATH}: {error}. {advice}") from error
-    if loaded.dw_abi_version() != ABI_VERSION:
+    if loaded.dw_abi_version() != abi.ABI_VERSION:
         raise RuntimeError(f"{PATH} belongs to another version of deepwheel. {reinstall}")
     loaded.dw_last_error.restype = ctypes.c_char_p
     loaded.dw_cuda_images.restype = ctypes.c_char_p
@@ -71,11 +72,14 @@ class Info:
 
 
 def info() -> Info:
-    buffer = ctypes.create_string_buffer(_INFO.size)
+    buffer = ctypes.create_string_buffer(abi.INFO.size)
     library().dw_describe(buffer)
-    default, usable, *counts = _INFO.unpack(buffer.raw)
+    counts = abi.INFO.unpack(buffer.raw)
+    default, usable = counts.pop("default_isa"), counts.pop("usable_isas")
     names = {code: name for name, code in INSTRUCTION_SETS.items() if usable >> code & 1}
-    return Info(names[default], tuple(names.values()), *counts)
+    return Info(
+        default_instruction_set=names[default], instruction_sets=tuple(names.values()), **counts
+    )
 
 
 @functools.cache

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import struct
 from typing import NamedTuple
 
 from torch import Tensor
 
-from . import packing
+from . import abi, arguments
 
 SCALE_BYTES = 4
 QUAD = 4  # codes that fill a whole number of bytes
 MAX_GROUP_SIZE = 1 << 30
-
-_PACKED = struct.Struct("=QQ7q")
 
 
 class Format(NamedTuple):
@@ -55,36 +52,62 @@ class Packed(NamedTuple):
         apart = None if self.scales_apart is None else self.scales_apart[first:last]
         return Packed(self.data[first:last], self.format, apart)
 
-    def arguments(self) -> bytes:
-        data, (*settings, group_size), apart = self
+    def described(self) -> bytes:
+        data, format, apart = self
         (groups, stride), codes = data.shape, data.data_ptr()
         if apart is None:
             scales, scale_stride = codes + stride - SCALE_BYTES, stride
         else:
             scales, scale_stride = apart.data_ptr(), SCALE_BYTES
-        return _PACKED.pack(codes, scales, stride, scale_stride, groups, group_size, *settings)
+        return abi.PACKED.pack(
+            codes=codes,
+            scales=scales,
+            code_stride=stride,
+            scale_stride=scale_stride,
+            groups=groups,
+            group_size=format.group_size,
+            exponent_bits=format.exponent_bits,
+            mantissa_bits=format.mantissa_bits,
+            has_zero=format.has_zero,
+        )
 
 
 def pack(values: Tensor, out: Packed, seed: int) -> None:
-    arguments = packing.values(values) + out.arguments() + struct.pack("=q", seed)
-    packing.call("dw_pack", arguments, values.device)
+    job = abi.PACKING.pack(input=arguments.values(values), output=out.described(), seed=seed)
+    arguments.call("dw_pack", job, values.device)
+
+
+def _unpack(packed: Packed, out: Tensor, indexes: Tensor | None, rows: int, width: int) -> None:
+    job = abi.UNPACKING.pack(
+        input=packed.described(),
+        output=arguments.values(out),
+        indexes=arguments.address(indexes),
+        rows=rows,
+        width=width,
+    )
+    arguments.call("dw_unpack", job, out.device)
 
 
 def unpack(packed: Packed, out: Tensor) -> None:
-    rest = struct.pack("=Qqq", 0, 1, packed.size)
-    packing.call("dw_unpack", packed.arguments() + packing.values(out) + rest, out.device)
+    _unpack(packed, out, indexes=None, rows=1, width=packed.size)
 
 
 def unpack_rows(packed: Packed, indexes: Tensor, out: Tensor) -> None:
     """`indexes` is int64, and `out` has a row of whole quads for each."""
-    rest = struct.pack("=Qqq", indexes.data_ptr(), *out.shape)
-    packing.call("dw_unpack", packed.arguments() + packing.values(out) + rest, out.device)
+    _unpack(packed, out, indexes, rows=out.shape[0], width=out.shape[1])
 
 
-def multiply(x: Tensor, weights: Packed, outputs: int, is_transposed: bool) -> Tensor:
+def matmul(x: Tensor, weights: Packed, outputs: int, is_transposed: bool) -> Tensor:
     *outer, inputs = x.shape
     out = x.new_empty(*outer, outputs)
-    sizes = struct.pack("=4q", x.numel() // inputs, inputs, outputs, is_transposed)
-    arguments = weights.arguments() + packing.values(x) + packing.values(out) + sizes
-    packing.call("dw_multiply_packed", arguments, x.device)
+    job = abi.PACKED_MATMUL_JOB.pack(
+        weights=weights.described(),
+        input=arguments.values(x),
+        output=arguments.values(out),
+        rows=x.numel() // inputs,
+        inputs=inputs,
+        outputs=outputs,
+        is_transposed=is_transposed,
+    )
+    arguments.call("dw_packed_matmul", job, x.device)
     return out

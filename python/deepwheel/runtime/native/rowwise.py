@@ -2,27 +2,15 @@
 
 from __future__ import annotations
 
-import enum
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import library, packing
+from . import abi, arguments, library
+from .abi import Function, Role
 from .tensors import broadcast, check_beside, check_dense, check_writable
-
-
-class Function(enum.IntEnum):
-    IDENTITY = 0
-    GELU_TANH = 1
-    GELU = 2
-    RELU = 3
-    SILU = 4
-    LAYER_NORM = 5
-    RMS_NORM = 6
-    SOFTMAX = 7
 
 
 class Term(NamedTuple):
@@ -35,11 +23,12 @@ class Dropout(NamedTuple):
     ratio: float = 0.0
     seed: int = 0
 
+    def packed(self) -> bytes:
+        return abi.DROPOUT.pack(ratio=self.ratio, seed=self.seed)
+
 
 NO_DROPOUT = Dropout()
-
-_TERM = struct.Struct(f"={packing.VIEW.size}s dq")
-_CALL = struct.Struct(f"=5qd {2 * packing.VIEW.size}s Qq dq")
+_ROLES = Role.INPUT, Role.GAIN, Role.SHIFT, Role.SHIFT_GAIN
 
 
 def _in_four_dimensions(tensor: Tensor) -> Tensor:
@@ -60,8 +49,9 @@ def _readable(term: Term, out: Tensor) -> Tensor:
 
 def _dense_view(tensor: Tensor | None, row_stride: int) -> bytes:
     if tensor is None:
-        return packing.NO_VIEW
-    return packing.VIEW.pack(tensor.data_ptr(), packing.CODES[tensor.dtype], 0, 0, row_stride, 1)
+        return b""
+    strides = abi.four_integers(0, 0, row_stride, 1)
+    return abi.VIEW.pack(values=arguments.values(tensor), strides=strides)
 
 
 def _dense_views(terms: Sequence[Term], out: Tensor) -> list[bytes] | None:
@@ -111,23 +101,30 @@ def map_rows(
     target, width = out, out.shape[-1]
     if width and out.is_contiguous() and (views := _dense_views(terms, out)):
         shape = 1, 1, out.numel() // width, width
-        outputs = _dense_view(out, width) + _dense_view(input_sum, width)
+        output, sum_output = _dense_view(out, width), _dense_view(input_sum, width)
     else:
         if not (out.is_contiguous() or (out.dim() <= 4 and out.stride(-1) == 1)):
             target = torch.empty(out.shape, dtype=out.dtype, device=out.device)
         readable = [_readable(each, target) for each in terms]  # keeps any copies alive
-        views, rows = [*map(packing.view, readable)], _in_four_dimensions(target)
+        views, rows = [*map(arguments.view, readable)], _in_four_dimensions(target)
         shape = (1, 1, 1, *rows.shape)[-4:]
         sums = None if input_sum is None else _in_four_dimensions(input_sum)
-        outputs = packing.view(rows) + packing.view(sums)
+        output, sum_output = arguments.view(rows), arguments.view(sums)
     if not out.numel():
         return out
-    roles = (role for role, each in enumerate((inputs, gain, shift, shift_gain)) for _ in each)
-    packed = b"".join(map(_TERM.pack, views, (each.factor for each in terms), roles))
-    arguments = _CALL.pack(
-        *shape, function, eps, outputs, library.address_of(packed), len(terms), *dropout
+    roles = (role for role, each in zip(_ROLES, (inputs, gain, shift, shift_gain)) for _ in each)
+    packed = abi.TERM.pack_array(view=views, factor=(each.factor for each in terms), role=roles)
+    job = abi.ROWWISE.pack(
+        shape=abi.four_integers(*shape),
+        function=function,
+        eps=eps,
+        output=output,
+        input_sum=sum_output,
+        terms=library.address_of(packed),
+        term_count=len(terms),
+        dropout=dropout.packed(),
     )
-    packing.call("dw_map_rows", arguments, out.device)
+    arguments.call("dw_map_rows", job, out.device)
     if target is not out:
         out.detach().copy_(target)
     return out
@@ -140,12 +137,18 @@ def map_dense_rows(
     x = x.contiguous()
     out, width = torch.empty_like(x), x.shape[-1]
     if size := x.numel():
-        terms = _TERM.pack(_dense_view(x, width), 1.0, 0)
+        terms = abi.TERM.pack(view=_dense_view(x, width), factor=1.0, role=Role.INPUT)
         if gain is not None:
-            terms += _TERM.pack(_dense_view(gain, 0), 1.0, 1)
-        arguments = _CALL.pack(
-            *(1, 1, size // width, width, function, eps, _dense_view(out, width) + packing.NO_VIEW),
-            *(library.address_of(terms), len(terms) // _TERM.size, *NO_DROPOUT),
+            terms += abi.TERM.pack(view=_dense_view(gain, 0), factor=1.0, role=Role.GAIN)
+        job = abi.ROWWISE.pack(
+            shape=abi.four_integers(1, 1, size // width, width),
+            function=function,
+            eps=eps,
+            output=_dense_view(out, width),
+            input_sum=b"",
+            terms=library.address_of(terms),
+            term_count=len(terms) // abi.TERM.size,
+            dropout=b"",
         )
-        packing.call("dw_map_rows", arguments, x.device)
+        arguments.call("dw_map_rows", job, x.device)
     return out

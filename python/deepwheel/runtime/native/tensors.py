@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+from .abi import Dtype
+
+DTYPE_CODES = {
+    torch.float32: Dtype.FLOAT32,
+    torch.float16: Dtype.FLOAT16,
+    torch.bfloat16: Dtype.BFLOAT16,
+}
 
 
 class DeviceError(ValueError, AssertionError):

@@ -11,16 +11,17 @@ from typing import NamedTuple
 import torch
 
 from .. import FIRST_PROCESS
+from .abi import Threads
 from .library import address_of_function
 
 
 class ThreadSource(NamedTuple):
-    code: int
+    code: Threads
     entry: int
     description: str
 
 
-OWN_POOL = ThreadSource(0, 0, "deepwheel's own pool")
+OWN_POOL = ThreadSource(Threads.OWN_POOL, 0, "deepwheel's own pool")
 
 
 @functools.cache
@@ -35,12 +36,14 @@ def _torch_openmp() -> ThreadSource:
             entry = address_of_function(
                 ctypes.CDLL("libiomp5md.dll", handle=handle)["__kmpc_fork_call"]
             )
-            return ThreadSource(2, entry, "torch's OpenMP runtime")
+            return ThreadSource(Threads.OPENMP_INTEL, entry, "torch's OpenMP runtime")
         else:  # noqa: RET505, so that mypy sees each platform's branch alone
             # A symbol looked up through torch's own module is the copy that torch uses.
             module = ctypes.CDLL(torch._C.__file__, mode=os.RTLD_NOLOAD)
             return ThreadSource(
-                1, address_of_function(module.GOMP_parallel), "torch's OpenMP runtime"
+                Threads.OPENMP_GNU,
+                address_of_function(module.GOMP_parallel),
+                "torch's OpenMP runtime",
             )
     except (OSError, AttributeError):
         return OWN_POOL

@@ -8,9 +8,9 @@ import weakref
 
 from torch import Tensor
 
-from ..native import locked, tensor_files
+from ..native.files import locked, tensor_files
+from ..native.files.transfers import File, TransferError
 from ..native.tensors import bytes_of
-from ..native.transfers import File, TransferError
 
 
 def _is_async(given: bool | None, keywords: dict[str, bool]) -> bool:

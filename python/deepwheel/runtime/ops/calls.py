@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..native import optimizer
-from ..native.batch import Batch, Options, Rule
+from ..native.abi import Rule
+from ..native.optimizers.batch import Batch, Options
+from ..native.optimizers.step import run
 
 
 def update_one(
@@ -20,7 +21,7 @@ def update_one(
     """`tensors` is the parameter, its gradient and its moments."""
     batch = Batch(rule, cpu_only=rule is not Rule.LAMB, label=lambda row: "the update")
     batch.add(options, [[tensor] for tensor in tensors], [int(step)], [copy])
-    return optimizer.run(batch)
+    return run(batch)
 
 
 def update_lists(
@@ -32,4 +33,4 @@ def update_lists(
     grads, params, *moments = tensor_lists
     batch = Batch(rule)
     batch.add(options, [params, grads, *moments], [int(step)] * len(params))
-    optimizer.run(batch)
+    run(batch)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..gaps import advice
-from ..native.batch import BIAS_CORRECTION, DECOUPLED_DECAY, Options, Rule
+from ..native.abi import BIAS_CORRECTION, DECOUPLED_DECAY, Rule
+from ..native.optimizers.batch import Options
 from .calls import update_one
 
 # Every other setting comes again with each update.

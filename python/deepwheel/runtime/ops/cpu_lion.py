@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ..native.batch import Options, Rule
+from ..native.abi import Rule
+from ..native.optimizers.batch import Options
 from .calls import update_one
 
 

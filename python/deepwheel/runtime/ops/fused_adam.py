@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..native.batch import Rule
+from ..native.abi import Rule
 from .calls import update_lists
 from .cpu_adam import options
 

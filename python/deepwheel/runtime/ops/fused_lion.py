@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..native.batch import Options, Rule
+from ..native.abi import Rule
+from ..native.optimizers.batch import Options
 from .calls import update_lists
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..native.product import by_torch
-from ..native.rowwise import Function, Term, map_rows
+from ..native.abi import Function
+from ..native.matmul import by_torch
+from ..native.rowwise import Term, map_rows
 from ..native.tensors import check_beside, check_dense, check_shape, check_writable
 from .inference import fp6
 from .inference.pointwise import alike, norm, per_column, required

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ..native import locked
+from ..native.files import locked
 
 
 class pin_handle:

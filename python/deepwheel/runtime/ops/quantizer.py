@@ -9,8 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..native import integers, packing
-from ..native.integers import ASYMMETRIC, UNSIGNED, Groups
+from ..native import arguments, integers
+from ..native.abi import ASYMMETRIC, UNSIGNED
+from ..native.integers import Groups
 from ..native.tensors import check_beside, check_dense, check_typed
 
 _MAX_ROUNDED_BITS = 22
@@ -49,7 +50,7 @@ def quantize(values: Tensor, groups: int, bits: int, kind: int) -> list[Tensor]:
     codes = values.new_empty(shape, dtype=torch.int8)
     parameters = values.new_empty((groups, 1 + kind), dtype=torch.float32)
     out = Groups(codes, parameters, groups, size, bits, kind)
-    integers.quantize(values.contiguous(), out, packing.seed(False))
+    integers.quantize(values.contiguous(), out, arguments.seed(False))
     return [codes, parameters]
 
 
@@ -114,11 +115,11 @@ def _round(kind: int, is_stochastic: bool, values: Tensor, groups: int, bits: in
     size = _share("the size", values.numel(), "groups", groups)
     if not 1 <= operator.index(bits) <= _MAX_ROUNDED_BITS:
         raise ValueError(f"bits is {bits}, but must be between 1 and {_MAX_ROUNDED_BITS}.")
-    with packing.writing(values, 1) as dense:
+    with arguments.writing(values, 1) as dense:
         if dense.data_ptr() != values.data_ptr():
             dense.copy_(values.data)
         grid = Groups(None, None, groups, size, bits, kind)
-        integers.quantize(dense, grid, packing.seed(is_stochastic))
+        integers.quantize(dense, grid, arguments.seed(is_stochastic))
     return values
 
 

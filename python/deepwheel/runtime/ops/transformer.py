@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..training import layer, seeds
-from ..training.settings import Settings, Weights
+from ..bert_layer import layer, seeds
+from ..bert_layer.settings import Settings, Weights
 
 _WEIGHTS = len(Weights._fields)
 _layers: dict[int, Settings] = {}

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from .inference import context, pointwise, positions, products, reshaping
+from .inference import context, matmuls, pointwise, reshaping, rope
 
 gated_activation = pointwise.gated_activation
 layer_norm = pointwise.layer_norm
@@ -16,21 +16,21 @@ rms_norm = pointwise.rms_norm
 pre_rms_norm = pointwise.pre_rms_norm
 _vector_add = pointwise.vector_add
 moe_res_matmul = pointwise.moe_res_matmul
-apply_rotary_pos_emb = positions.apply_rotary_pos_emb
+apply_rotary_pos_emb = rope.apply_rotary_pos_emb
 reset_cache = release_workspace = context.forget
 retake_workspace = context.retake_workspace
 softmax_context_int8 = context.attend_without_cache
 
 # DeepSpeed's Python asks for these two, and for layer_norm by type, though its own op lacks them.
-vector_matmul_int8 = products.vector_matmul
-fused_gemm_gelu_int8 = products.fused_gemm_gelu
+vector_matmul_int8 = matmuls.vector_matmul
+fused_gemm_gelu_int8 = matmuls.fused_gemm_gelu
 
 _TYPED = (
     *(pointwise.bias_add, pointwise.bias_gelu, pointwise.bias_relu, pointwise.bias_residual),
     *(pointwise.residual_add_bias, pointwise.layer_norm),
-    *(products.qkv_gemm, products.rms_qkv_gemm, products.mlp_gemm, products.rms_mlp_gemm),
-    *(products.vector_matmul, products.linear_layer, products.fused_gemm_gelu),
-    *(products.einsum_sec_sm_ecm, reshaping.add_padding, reshaping.pad_transform),
+    *(matmuls.qkv_gemm, matmuls.rms_qkv_gemm, matmuls.mlp_gemm, matmuls.rms_mlp_gemm),
+    *(matmuls.vector_matmul, matmuls.linear_layer, matmuls.fused_gemm_gelu),
+    *(matmuls.einsum_sec_sm_ecm, reshaping.add_padding, reshaping.pad_transform),
     *(context.softmax, context.softmax_context, context.allocate_workspace),
     context.repeat_kv_cache,
 )
@@ -38,6 +38,6 @@ _TYPED = (
 for _suffix in ("fp32", "fp16", "bf16"):
     globals().update({f"{function.__name__}_{_suffix}": function for function in _TYPED})
 
-dequantize_fp32 = partial(products.dequantize, dtype=torch.float32)
-dequantize_fp16 = partial(products.dequantize, dtype=torch.float16)
-dequantize_bf16 = partial(products.dequantize, dtype=torch.bfloat16)
+dequantize_fp32 = partial(matmuls.dequantize, dtype=torch.float32)
+dequantize_fp16 = partial(matmuls.dequantize, dtype=torch.float16)
+dequantize_bf16 = partial(matmuls.dequantize, dtype=torch.bfloat16)

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..native import optimizer as native
-from ..native.batch import BIAS_CORRECTION, Batch, Options, Rule
+from ..native.abi import BIAS_CORRECTION, Rule
+from ..native.optimizers import step as native
+from ..native.optimizers.batch import Batch, Options
 from ..native.tensors import check_dense
 
 State = dict[str, Any]

@@ -8,7 +8,7 @@ import operator
 import torch
 from torch import Tensor
 
-from ..native import executor, minifloats, packing
+from ..native import arguments, executor, minifloats
 from ..native.minifloats import MAX_GROUP_SIZE, QUAD, SCALE_BYTES, Format, Packed
 from ..native.tensors import DeviceError, check_beside, check_dense, check_index_range, check_typed
 from . import portable
@@ -61,7 +61,7 @@ def as_packed(name: str, data: Tensor, format: Format, size: int | None = None) 
     width = format.code_bytes + SCALE_BYTES
     groups = data.numel() // width if size is None else shape_for(size, format)[0]
     if data.shape == (groups, width):
-        return Packed(packing.aligned(data, SCALE_BYTES), format)
+        return Packed(arguments.aligned(data, SCALE_BYTES), format)
     if data.numel() != groups * width or (data.dim() == 2 and data.shape[1] % width):
         wanted = "each group takes" if size is None else f"{size} values take {groups} rows of"
         raise ValueError(
@@ -69,7 +69,7 @@ def as_packed(name: str, data: Tensor, format: Format, size: int | None = None) 
             f"{format.group_size}, {wanted} {width} bytes. It is damaged, or was quantized with "
             "other settings or from another shape."
         )
-    return Packed(packing.aligned(data, SCALE_BYTES).view(groups, width), format)
+    return Packed(arguments.aligned(data, SCALE_BYTES).view(groups, width), format)
 
 
 def joined(codes: Tensor, scales: Tensor, format: Format) -> Packed:
@@ -88,7 +88,7 @@ def joined(codes: Tensor, scales: Tensor, format: Format) -> Packed:
             f"{tuple(scales.shape)} do not make groups of {format.group_size} with one float32 "
             "each. Pass the two as quantize(return_meta_tensor=True) gave them."
         )
-    codes, scales = (packing.aligned(each, SCALE_BYTES).view(-1) for each in (codes, scales))
+    codes, scales = (arguments.aligned(each, SCALE_BYTES).view(-1) for each in (codes, scales))
     scales = scales.view(torch.uint8).view(groups, SCALE_BYTES)
     return Packed(codes.view(groups, format.code_bytes), format, scales)
 
@@ -105,14 +105,14 @@ def quantize(
         check_beside("the output", out, values, torch.uint8)
     if values.numel():
         back_end = minifloats if executor.is_supported(values.device) else portable
-        with packing.writing(out, SCALE_BYTES, values) as dense:
+        with arguments.writing(out, SCALE_BYTES, values) as dense:
             packed = Packed(dense.view(shape), format)
-            back_end.pack(in_quads(values.detach()), packed, packing.seed(is_stochastic))
+            back_end.pack(in_quads(values.detach()), packed, arguments.seed(is_stochastic))
     return out
 
 
 def in_quads(values: Tensor) -> Tensor:
-    return packing.aligned(values, QUAD * values.element_size())
+    return arguments.aligned(values, QUAD * values.element_size())
 
 
 def check_size(packed: Packed, size: int) -> None:
@@ -128,7 +128,7 @@ def dequantize(packed: Packed, out: Tensor) -> Tensor:
     check_size(packed, out.numel())
     if packed.size:
         back_end = minifloats if executor.is_supported(out.device) else portable
-        with packing.writing(out, QUAD * out.element_size(), packed.data) as dense:
+        with arguments.writing(out, QUAD * out.element_size(), packed.data) as dense:
             back_end.unpack(packed, dense)
     return out
 
@@ -158,7 +158,7 @@ def dequantize_rows(packed: Packed, indexes: Tensor, out: Tensor) -> Tensor:
     # In a graph, the kernel gives NaN for a row that is not there.
     check_index_range("indexes", indexes, packed.size // width)
     indexes = indexes.to(out.device, torch.int64).contiguous()
-    with packing.writing(out, QUAD * out.element_size(), packed.data) as dense:
+    with arguments.writing(out, QUAD * out.element_size(), packed.data) as dense:
         if width % QUAD == 0 and executor.is_supported(out.device):
             minifloats.unpack_rows(packed, indexes, dense.view(-1, width))
         else:

@@ -12,7 +12,7 @@ from ... import ops
 from ...native.minifloats import Format, Packed
 from ...native.tensors import check_dense, check_typed
 from ...quantized import codec
-from ...quantized.product import PackedMatrix, product
+from ...quantized.matmul import PackedMatrix, matmul
 from ..patching import Function, replace, wrap
 from . import OP, where_ours
 
@@ -138,7 +138,7 @@ def _matmul_fp8(
     )
     format = codec.format_for(8, mantissa_bits, quantization_group_size, has_zero)
     matrix = PackedMatrix(codec.joined(weight, scale, format), *weight.shape)
-    return product(inp, lambda: matrix, is_transposed=True)
+    return matmul(inp, lambda: matrix, is_transposed=True)
 
 
 @where_ours

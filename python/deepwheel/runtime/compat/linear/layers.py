@@ -13,19 +13,19 @@ from deepspeed import comm
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
-from ...quantized.product import product
+from ...quantized.matmul import matmul
 from ..patching import Function, replace, wrap
 from . import where_ours
 from .weights import Layout, is_packed, whole_weight
 
 
-def _base_product(layer: Any, x: Tensor) -> Tensor:
+def _base_matmul(layer: Any, x: Tensor) -> Tensor:
     weight, bias = layer.weight, layer.bias
     bias = None if bias is False else bias
     if not is_packed(weight) and weight.dim() == 2 and not getattr(weight, "ds_offload", False):
         return nn.functional.linear(x, weight, bias)
     device = x.device  # Backward has no need of x itself.
-    y = product(x, lambda: whole_weight(layer, device))
+    y = matmul(x, lambda: whole_weight(layer, device))
     return y if bias is None else y + bias.to(y.dtype)
 
 
@@ -47,7 +47,7 @@ def multiply_packed(module: ModuleType) -> None:
         layer.quantization_config, layer.dtype = layer.weight.quantization_config, dtype
 
     def forward(layer: Any, input: Tensor) -> Tensor:
-        return _base_product(layer, input)
+        return _base_matmul(layer, input)
 
     replace(kind, __init__=initialize, forward=forward)
     kind.quantization_config, kind.dtype = None, torch.bfloat16  # for what stock has pickled
@@ -128,11 +128,11 @@ def gather_packed(module: ModuleType) -> None:
 
     def forward(layer: Any, input_tensor: Tensor) -> Tensor:
         if layer.disabled:
-            return _base_product(layer, input_tensor)
+            return _base_matmul(layer, input_tensor)
         if not layer._initialized:
             raise AssertionError("Call deepspeed.linear.init_lora(model) before running the model.")
         correction = layer.lora_weight_2(layer.lora_weight_1(input_tensor))
-        base = _base_product(layer, input_tensor)
+        base = _base_matmul(layer, input_tensor)
         return torch.add(base, correction, alpha=layer.lora_scaling_factor)
 
     def full_weight(layer: Any) -> Tensor:

@@ -14,7 +14,7 @@ from torch.nn import Parameter
 
 from ...native.minifloats import Format
 from ...quantized import codec
-from ...quantized.product import PackedMatrix
+from ...quantized.matmul import PackedMatrix
 from .fp_quantize import format_of
 
 # The engine reads these. The first keeps it from broadcasting one rank's shard to all.

@@ -8,22 +8,23 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...native import attention, product
+from ...native import abi, attention, matmul
+from ...native.abi import Function
 from ...native.attention import Heads, Tokens
 from ...native.executor import gpu_of
-from ...native.kv_cache import Pair
-from ...native.product import by_torch
-from ...native.rowwise import Function, Term, map_rows
+from ...native.kv_cache import KVCache
+from ...native.matmul import by_torch
+from ...native.rowwise import Term, map_rows
 from ...native.tensors import broadcast, check_beside, check_dense, check_shape
 from .pointwise import is_absent
-from .positions import rotate
 from .reshaping import split_heads
+from .rope import apply_rope
 
 
 class _Caches(threading.local):
     def __init__(self) -> None:
-        self.last: dict[int, Pair] = {}
-        self.given: dict[int, Pair | None] = {}
+        self.last: dict[int, KVCache] = {}
+        self.given: dict[int, KVCache | None] = {}
 
 
 _caches = _Caches()
@@ -128,7 +129,7 @@ def softmax(
     return map_rows([Term("attn_scores", scores, scale), *biases], Function.SOFTMAX, out=scores)
 
 
-def _past(layer: int, length: int, mask: Tensor) -> Pair | None:
+def _past(layer: int, length: int, mask: Tensor) -> KVCache | None:
     """Unless the caller says, the mask tells a new prompt; with no mask, several tokens do."""
     covered = None if is_absent(mask) else mask.shape[-1]
     if layer in _caches.given:
@@ -139,8 +140,8 @@ def _past(layer: int, length: int, mask: Tensor) -> Pair | None:
 
 
 def _attend_in_torch(
-    split: Sequence[Tensor], heads: Heads, tokens: Tokens, pair: Pair | None
-) -> tuple[Tensor, Pair]:
+    split: Sequence[Tensor], heads: Heads, tokens: Tokens, pair: KVCache | None
+) -> tuple[Tensor, KVCache]:
     queries, keys, values = split
     if pair:
         keys, values = torch.cat((pair[0], keys), 2), torch.cat((pair[1], values), 2)
@@ -200,12 +201,10 @@ def softmax_context(
     if is_rotary:
         counted = past + torch.arange(length, device=qkv.device)[None]
         positions = counted if position_ids is None else position_ids
-        rotate(by_heads[:, :-key_heads], positions, rotary_dim, rotate_half, rope_theta)
+        apply_rope(by_heads[:, :-key_heads], positions, rotary_dim, rotate_half, rope_theta)
 
     shape = batch, query_heads, length, past + length
-    is_ours = (
-        0 < batch * length <= product.FEW_ROWS[qkv.device.type] and size <= attention.MAX_HEAD_SIZE
-    )
+    is_ours = 0 < batch * length <= matmul.FEW_ROWS[qkv.device.type] and size <= abi.MAX_HEAD_SIZE
     slopes = _alibi(alibi, qkv, shape, 0, 1)
     # torch takes a mask or a triangle, and starts the triangle at the first key.
     has_own_triangle = is_ours or (is_absent(mask) and slopes is None and not is_local and not past)

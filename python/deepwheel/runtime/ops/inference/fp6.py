@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...native.tensors import check_beside, check_dense, check_shape, check_typed, check_writable
 from ...quantized import codec
-from ...quantized.product import PackedMatrix, product
+from ...quantized.matmul import PackedMatrix, matmul
 
 # By code, without the sign: three exponent bits and two of mantissa.
 _MAGNITUDES = [m / 16 if e == 0 else (4 + m) * 2.0 ** (e - 5) for e in range(8) for m in range(4)]
@@ -67,5 +67,5 @@ def linear(
                 f"{inputs}. Pack them with this preprocess_weight: stock's layout is another."
             )
         matrix = PackedMatrix(codec.joined(rows, its_scales, format), len(rows), inputs)
-        results.append(product(x, lambda matrix=matrix: matrix))  # type: ignore[misc]
+        results.append(matmul(x, lambda matrix=matrix: matrix))  # type: ignore[misc]
     output.copy_(torch.cat(results, -1))

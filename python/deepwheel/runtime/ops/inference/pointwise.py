@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...native.rowwise import Function, Term, map_rows
+from ...native.abi import Function
+from ...native.rowwise import Term, map_rows
 from ...native.tensors import check_beside, check_dense, check_shape
 
 # By DeepSpeed's ActivationFuncType: the function, and whether it gates the other half.

@@ -1,0 +1,1 @@
+"""Fixes to disk offload and its checkpoints."""

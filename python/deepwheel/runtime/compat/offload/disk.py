@@ -1,0 +1,162 @@
+"""Fixes for ZeRO-Infinity and the fast file writer."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import ChainMap
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...native.files import locked
+from ..patching import Function, replace, swapped, wrap
+
+_HANDLE_SETTINGS = ("block_size", "queue_depth", "intra_op_parallelism")
+
+
+class _LockingAccelerator:
+    """The accelerator, but with our locked memory in the place of torch's."""
+
+    def __init__(self, accelerator: object) -> None:
+        self._accelerator = accelerator
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accelerator, name)
+
+    def pin_memory(self, tensor: Tensor, **options: object) -> Tensor:
+        return locked.zeros(tensor.numel(), tensor.dtype).view(tensor.shape).copy_(tensor)
+
+    def is_pinned(self, tensor: Tensor) -> bool:
+        return locked.is_pinned(tensor)
+
+
+def lock_buffers(module: ModuleType) -> None:
+    """It insists on memory that torch has pinned, which torch cannot do without a GPU."""
+
+    @wrap(module, "get_accelerator")
+    def _(original: Function) -> _LockingAccelerator:
+        return _LockingAccelerator(original())
+
+
+def lock_writer_buffer(module: Any) -> None:
+    """The fast checkpoint writer asks torch to pin its buffer, which fails without a GPU."""
+
+    def set_up(factory: Any, aio_config: dict[str, Any]) -> None:
+        settings = {name: aio_config[name] for name in _HANDLE_SETTINGS}
+        factory._dnvme_handle = module.AsyncIOBuilder().load().aio_handle(**settings)
+        factory._io_buffer = locked.zeros(factory._io_buffer_size, torch.uint8)
+
+    replace(module.CheckpointWriterFactory, _setup_for_aio=set_up)
+
+
+def register_once(module: ModuleType) -> None:
+    """pin_memory has registered its tensors with CUDA already, and a second time is an error."""
+
+    @wrap(module.CUDA_Accelerator, "register_host_memory")
+    def _(original: Function, accelerator: object, address: int, num_bytes: int) -> Any:
+        return not locked.holds(address, num_bytes) and original(accelerator, address, num_bytes)
+
+
+def keep_parameter_dtype(module: ModuleType) -> None:
+    """A parameter that is on disk claims to be float16, and is gathered as that."""
+
+    @wrap(module.AsyncPartitionedParameterSwapper, "__init__")
+    def _(original: Function, swapper: Any, *args: Any, **kwargs: Any) -> None:
+        original(swapper, *args, **kwargs)
+        swapper.invalid_buffer = torch.ones((), dtype=swapper.dtype, device="cpu")
+
+
+def keep_every_gradient(module: ModuleType) -> None:
+    """Of each bucket's gradients only the last reaches the disk, and training goes on."""
+
+    @wrap(module.DeepSpeedZeroOptimizer_Stage3, "partition_grads")
+    def _(original: Function, zero: Any, params: list[Tensor], grads: list[Tensor]) -> Any:
+        if not zero.swap_optimizer:
+            return original(zero, params, grads)
+        return [each for pair in zip(params, grads) for each in original(zero, pair[:1], pair[1:])]
+
+
+def name_masters_in_time(module: ModuleType) -> None:
+    """With both on disk, a sub-group's float32 copy is written before it has its file's name."""
+    kind = module.DeepSpeedZeroOptimizer_Stage3
+    names_by_ends = "ds_id_begin" in kind._create_fp32_partitions.__code__.co_varnames
+
+    @wrap(kind, "_swap_in_sub_group_to_flat_buffer")
+    def _(original: Function, zero: Any, buffer: Tensor, index: int) -> None:
+        ids = zero.fp16_partitioned_groups_flat_id[index]
+        for master in zero.fp32_partitioned_groups_flat[index : index + 1]:
+            master.ds_id = "_".join(map(str, (ids[0], ids[-1]) if names_by_ends else ids))
+        original(zero, buffer, index)
+
+
+def _open_for_writer(path: str, flags: int) -> int:
+    fresh = os.O_TRUNC if flags & os.O_CREAT else 0
+    return os.open(path, flags | fresh | getattr(os, "O_BINARY", 0), 0o666)
+
+
+def write_anywhere(module: Any) -> None:
+    """The writer needs O_DIRECT, and keeps an old file's length, so that its own end is misplaced.
+
+    async_io reopens the descriptor, directly where it can.
+    """
+    replace(module, os=SimpleNamespace(**{**vars(os), "O_DIRECT": 0, "open": _open_for_writer}))
+
+
+def close_when_done(module: ModuleType) -> None:
+    """The writer never closes its file, which Windows then cannot delete or rename."""
+
+    @wrap(module.FastFileWriter, "_fini")
+    def _(original: Function, writer: Any) -> None:
+        if not writer._io_buffer_is_empty():
+            writer._force_drain()  # This may reopen the file.
+            writer._io_buffer.reset()
+        descriptor = writer._aio_fd
+        original(writer)
+        if descriptor != module.INVALID_FD:
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def load_as_the_default_does(module: Any) -> None:
+    """Since torch 2.6 these engines cannot load what they save, which holds DeepSpeed's classes."""
+
+    def load(engine: object, path: str, map_location: Any = None) -> Any:
+        return torch.load(path, map_location=map_location, weights_only=False)
+
+    # The decoupled engine's module imports the fast one.
+    replace(getattr(module, "DecoupledCheckpointEngine", module.FastCheckpointEngine), load=load)
+
+
+def count_machines(module: Any) -> None:
+    """The writer reads two variables that only DeepSpeed's own launcher sets."""
+
+    @wrap(module, "create_universal_parallel_info")
+    def _(original: Function, *args: Any, **kwargs: Any) -> Any:
+        torchruns = {
+            "CROSS_SIZE": os.environ.get("GROUP_WORLD_SIZE", "1"),
+            "CROSS_RANK": os.environ.get("GROUP_RANK", "0"),
+        }
+        with swapped(module, "os", SimpleNamespace(environ=ChainMap(os.environ, torchruns))):
+            return original(*args, **kwargs)
+
+
+def need_asserts(module: ModuleType) -> None:
+    """DeepSpeed starts and awaits its transfers inside assert statements."""
+
+    def checked(original: Function, *args: Any, **kwargs: Any) -> Any:
+        if sys.flags.optimize:
+            raise RuntimeError(
+                "DeepSpeed would skip its disk I/O under `python -O`. Leave out -O, and unset "
+                "PYTHONOPTIMIZE."
+            )
+        return original(*args, **kwargs)
+
+    if writers_buffer := getattr(module, "Base_IO_Buffer", None):
+        wrap(writers_buffer, "__init__")(checked)
+    else:
+        wrap(module, "swap_out_tensors")(checked)

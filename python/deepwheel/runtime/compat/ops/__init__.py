@@ -1,0 +1,1 @@
+"""Fixes that give DeepSpeed our ops, and list them in its reports."""

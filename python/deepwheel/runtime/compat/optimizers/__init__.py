@@ -1,0 +1,1 @@
+"""Fixes to DeepSpeed's optimizer classes."""

@@ -1,0 +1,1 @@
+"""Fixes that let DeepSpeed import and start on any machine, with any library versions."""

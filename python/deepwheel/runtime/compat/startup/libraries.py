@@ -1,0 +1,89 @@
+"""Lets a DeepSpeed release run on a torch or numpy that lacks what it uses."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import logging
+import socket
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ..patching import replace, require_mention
+
+Undo = Callable[[], None]
+
+
+def _lend(borrower: ModuleType, owner: ModuleType, **values: object) -> Undo:
+    """Only while the borrower is imported, since other libraries test for these names."""
+    for name in values:
+        require_mention(borrower, name)
+    lent = {name: value for name, value in values.items() if not hasattr(owner, name)}
+    vars(owner).update(lent)
+
+    def take_back() -> None:
+        for name in lent:
+            delattr(owner, name)
+
+    return take_back
+
+
+def lend_jit_script(module: ModuleType) -> Undo:
+    """torch 2.16 has no torch.jit.script. DeepSpeed decorates plain functions with it."""
+    return _lend(module, torch.jit, script=lambda function: function)
+
+
+def lend_elastic_names(module: ModuleType) -> Undo:
+    """torch 2.4 dropped a logger and a helper that the elastic agent imports."""
+    from torch.distributed.elastic.agent.server import api
+
+    listen = functools.partial(socket.create_server, ("localhost", 0))
+    return _lend(module, api, log=logging.getLogger(api.__name__), _get_socket_with_port=listen)
+
+
+def lend_bufsize(module: ModuleType) -> Undo:
+    """numpy 2 dropped BUFSIZE, which the autotuner imports."""
+    import numpy
+
+    return _lend(module, numpy, BUFSIZE=8192)
+
+
+def lend_dynamo_decorator(module: Any) -> None:
+    """ZenFlow turns itself off on a torch that lacks this decorator, and then uses it."""
+    require_mention(module, "_disable_dynamo_if_unsupported")
+    module._disable_dynamo_if_unsupported = lambda **options: lambda function: function
+
+
+def give_zeros_helpers(module: ModuleType) -> None:
+    """ZeRO calls two helpers that torch gained in 2.3, so these stay."""
+
+    def node_of(tensor: torch.Tensor) -> object:
+        view: Any = tensor.view_as(tensor)
+        return view.grad_fn.next_functions[0][0]
+
+    require_mention(module, "_get_grad_fn_or_grad_acc")
+    vars(torch.autograd.graph).setdefault("_get_grad_fn_or_grad_acc", node_of)
+    if not hasattr(torch.compiler, "is_compiling"):
+        vars(torch.compiler)["is_compiling"] = importlib.import_module("torch._dynamo").is_compiling
+
+
+class _TorchThatUnpickles:
+    def load(self, *args: Any, **kwargs: Any) -> Any:
+        return torch.load(*args, **{"weights_only": False, **kwargs})
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+
+def load_own_classes(module: ModuleType) -> None:
+    """Since 2.6 torch.load refuses DeepSpeed's classes, unless told as later releases tell it."""
+    replace(module, torch=_TorchThatUnpickles())
+    # DeepSpeed copies this script into each checkpoint. It imports torch, and then DeepSpeed.
+    script = vars(sys.modules["__main__"])
+    if Path(script.get("__file__") or "").name == "zero_to_fp32.py" and "torch" in script:
+        script["torch"] = module.torch

@@ -1,0 +1,56 @@
+"""Keeps DeepSpeed's probes of the machine from starting programs or raising false alarms."""
+
+from __future__ import annotations
+
+import logging
+import os
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+
+from ..patching import replace, substitute_import
+
+
+def skip_cpuinfo(module: ModuleType) -> None:
+    """py-cpuinfo starts three programs, only to warn of a fault on AMD that our ops lack."""
+    substitute_import(module, "cpuinfo", SimpleNamespace(get_cpu_info=dict))
+
+
+def _df(command: Sequence[str], **options: object) -> str:
+    """The two columns of `df -T PATH` that DeepSpeed reads."""
+    import psutil
+
+    path = Path(command[-1]).resolve()
+    mounts = [
+        each for each in psutil.disk_partitions(all=True) if path.is_relative_to(each.mountpoint)
+    ]
+    nearest = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
+    return f"Filesystem Type\n- {nearest.fstype if nearest else 'unknown'}\n"
+
+
+def skip_df(module: ModuleType) -> None:
+    """The triton cache runs df at import, to learn whether it lies on NFS."""
+    stand_in = SimpleNamespace(**{**vars(subprocess), "check_output": _df})
+    substitute_import(module, "subprocess", stand_in)
+
+
+def replace_triton_cache(module: ModuleType) -> None:
+    """At exit the triton cache is renamed over the last one, which fails on Windows."""
+    replace(module, os=SimpleNamespace(**{**vars(os), "rename": os.replace}))
+
+
+def has_nvidia_driver() -> bool:
+    windows = Path(os.environ.get("SYSTEMROOT", "C:/Windows"), "System32", "nvcuda.dll")
+    places = (windows, Path("/proc/driver/nvidia"), Path("/usr/lib/wsl/lib/libcuda.so.1"))
+    return any(os.path.exists(place) for place in places)  # noqa: PTH110, which never raises
+
+
+def accept_no_gpu(module: ModuleType) -> None:
+    """DeepSpeed warns that it found no GPU. That is news only where there is an NVIDIA driver."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("Setting accelerator to CPU") or has_nvidia_driver()
+
+    if module.accel_logger is not None:
+        module.accel_logger.addFilter(is_news)

@@ -1,0 +1,27 @@
+"""Reads the files that people write for DeepSpeed as Notepad saves them."""
+
+from __future__ import annotations
+
+import io
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..patching import own_builtins
+
+
+def _open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    if mode != "r" or args or kwargs:
+        return open(file, mode, *args, **kwargs)  # noqa: PTH123
+    try:
+        return io.StringIO(Path(file).read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is not in UTF-8 ({error}). Save it as UTF-8.") from error
+
+
+def read_utf8(module: ModuleType) -> None:
+    """DeepSpeed reads configs in the system's code page, and trips on a byte order mark."""
+    # The package is still being imported, and has yet to define init_inference().
+    for each in (module, sys.modules["deepspeed"]):
+        own_builtins(each)["open"] = _open

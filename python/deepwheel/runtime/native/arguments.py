@@ -1,0 +1,71 @@
+"""Tensors as the bytes of dw_values and dw_view, and the call that takes them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from . import abi, executor, library
+from .tensors import DTYPE_CODES, check_writable
+
+CODES = {**DTYPE_CODES, torch.int8: abi.Dtype.INT8, torch.bool: abi.Dtype.BOOL}
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def values(tensor: Tensor | None) -> bytes:
+    """Packs a contiguous tensor as a dw_values. The caller keeps the tensor alive."""
+    if tensor is None:
+        return b""
+    return abi.VALUES.pack(data=tensor.data_ptr(), type=CODES[tensor.dtype])
+
+
+def view(tensor: Tensor | None) -> bytes:
+    """Packs up to four dimensions as a dw_view. Those of size 1 broadcast, but for the last."""
+    if tensor is None:
+        return b""
+    *strides, last = (stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride()))
+    strides = [0] * (3 - len(strides)) + strides
+    last = last if tensor.shape[-1] > 1 else 1
+    return abi.VIEW.pack(values=values(tensor), strides=abi.four_integers(*strides, last))
+
+
+def dense_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def _is_aligned(tensor: Tensor, unit: int) -> bool:
+    return tensor.is_contiguous() and tensor.data_ptr() % unit == 0
+
+
+def aligned(tensor: Tensor, unit: int) -> Tensor:
+    """Contiguous, at a multiple of so many bytes. A copy only if it must be."""
+    is_fit = _is_aligned(tensor, unit)
+    return tensor if is_fit else tensor.clone(memory_format=torch.contiguous_format)
+
+
+@contextmanager
+def writing(out: Tensor, unit: int, source: Tensor | None = None) -> Iterator[Tensor]:
+    """Gives aligned memory, apart from the source's, whose values end up in `out`."""
+    check_writable("the output", out)
+    memory = out.untyped_storage().data_ptr()
+    shared = source is not None and source.untyped_storage().data_ptr() == memory
+    if _is_aligned(out, unit) and not shared:
+        yield out.data
+    else:
+        yield (dense := out.new_empty(out.shape))
+        out.data.copy_(dense)
+
+
+def seed(is_stochastic: bool) -> int:
+    """From torch's CPU generator, which no GPU has to be waited for to read."""
+    return int(torch.randint(2**32, (), device="cpu")) if is_stochastic else -1
+
+
+def call(function: str, job: bytes, device: torch.device) -> None:
+    library.check(getattr(library.library(), function)(job, executor.executor(device)))

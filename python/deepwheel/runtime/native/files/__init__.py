@@ -1,0 +1,1 @@
+"""The binding of the file engine and of locked memory."""

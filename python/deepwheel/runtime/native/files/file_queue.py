@@ -1,0 +1,115 @@
+"""The library's file engine, made safe against a fork, Ctrl-C and being dropped. Needs no torch."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Optional
+
+from .. import abi
+from ..library import check, library
+from .transfers import Transfer, TransferError
+
+_PATIENCE_MS = 100  # Python handles signals only between native calls.
+
+Afterwards = Optional[Callable[[], object]]
+
+
+class FileQueue:
+    def __init__(self, block_size: int, queue_depth: int, threads: int) -> None:
+        sizes = {"block_size": block_size, "queue_depth": queue_depth, "threads": threads}
+        in_range = {name: max(-(2**62), min(size, 2**62)) for name, size in sizes.items()}
+        self._settings = abi.FILE_SETTINGS.pack(**in_range)
+        self.lock = threading.RLock()
+        self._engine = ctypes.c_void_p()
+        self._pending: deque[tuple[Transfer, Afterwards]] = deque()
+        self._failures: list[TransferError] = []
+        with _forking:
+            self._create_engine()
+            _queues.add(self)
+
+    def _create_engine(self) -> None:
+        check(library().dw_create_file_engine(self._settings, ctypes.byref(self._engine)))
+
+    def start(self, transfer: Transfer, afterwards: Afterwards = None) -> None:
+        """settle() calls `afterwards` if the transfer has succeeded."""
+        with self.lock:
+            self._pending.append((transfer, afterwards))
+            if not self._engine:
+                self._create_engine()
+            check(library().dw_start_transfer(self._engine, ctypes.byref(transfer.request)))
+
+    def _await(self) -> None:
+        while not library().dw_await_transfers(self._engine, _PATIENCE_MS):
+            pass
+
+    def settle(self) -> None:
+        """Waits for every transfer, and keeps the failures for finish()."""
+        with self.lock:
+            self._await()
+            while self._pending:
+                transfer, afterwards = self._pending[0]
+                try:
+                    if failure := transfer.close():
+                        self._failures.append(failure)
+                    elif afterwards and transfer.has_moved:
+                        afterwards()
+                except Exception:
+                    self._pending.popleft()  # After Ctrl-C it stays, and is tried again.
+                    raise
+                self._pending.popleft()
+
+    def finish(self) -> None:
+        """Raises the first failure since the last call."""
+        with self.lock:
+            self.settle()
+            failures, self._failures = self._failures, []
+        if len(failures) > 1:
+            failures[0].strerror = f"{failures[0]} {len(failures) - 1} more failed after it."
+        if failures:
+            raise failures[0]
+
+    def close(self) -> None:
+        """Frees the threads. A later transfer would start new ones."""
+        with self.lock:
+            try:
+                self.finish()
+            except TransferError as error:
+                warnings.warn(f"Nothing waited for this: {error}", RuntimeWarning, stacklevel=1)
+            engine, self._engine = self._engine, ctypes.c_void_p()
+            library().dw_destroy_file_engine(engine)
+
+
+_queues: weakref.WeakSet[FileQueue] = weakref.WeakSet()
+_forking = threading.RLock()
+_held: list[FileQueue] = []
+
+
+def _before_fork() -> None:
+    """On older kernels, a direct read that spans a fork can land in the wrong process's pages."""
+    _forking.acquire()
+    for queue in list(_queues):
+        queue.lock.acquire()
+        _held.append(queue)
+        queue._await()
+
+
+def _after_fork() -> None:
+    while _held:
+        _held.pop().lock.release()
+    _forking.release()
+
+
+def _in_child() -> None:
+    for queue in _queues:
+        queue._engine = ctypes.c_void_p()  # Its threads are the parent's.
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

@@ -1,0 +1,161 @@
+"""Turns a batch's tensors into an array of dw_parameter.
+
+With thousands of small tensors, asking each for its address, size, type, layout and device takes
+longer than the step. So where torch offers DLPack's C interface, the library does the asking.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
+from operator import attrgetter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import abi, library
+from ..abi import CPU
+from ..executor import gpu_of
+from ..tensors import DTYPE_CODES, DeviceError, is_freed, owns_its_values
+from .batch import Batch
+
+# The field of dw_parameter that points at each of a batch's operands.
+_FIELDS = {"param": "param", "grad": "grad", "exp_avg": "mean", "exp_avg_sq": "square"}
+_LARGEST_OFFSET = 1 << 42  # in bytes: 2^40 values of float32
+
+
+class _Column(NamedTuple):
+    addresses: list[int]
+    sizes: list[int]
+    dtypes: list[int]
+
+
+def _describe(tensors: Sequence[Tensor]) -> _Column:
+    return _Column(
+        list(map(Tensor.data_ptr, tensors)),
+        list(map(Tensor.numel, tensors)),
+        list(map(DTYPE_CODES.__getitem__, map(attrgetter("dtype"), tensors))),
+    )
+
+
+def _pack_columns(batch: Batch, columns: dict[str, _Column]) -> bytes:
+    def addresses(name: str) -> Iterable[int]:
+        return columns[name].addresses if name in columns else repeat(0)
+
+    return abi.PARAMETER.pack_array(
+        **{field: addresses(name) for name, field in _FIELDS.items()},
+        copy=addresses("copy"),
+        size=columns["param"].sizes,
+        step=batch.steps,
+        group=batch.groups,
+        param_type=columns["param"].dtypes,
+        grad_type=columns["grad"].dtypes,
+        state_type=columns[batch.rule.moments[0]].dtypes,
+        copy_type=columns["copy"].dtypes if "copy" in columns else repeat(0),
+    )
+
+
+def pack(batch: Batch, operands: dict[str, list[Tensor]], copies: Sequence[Tensor | None]) -> bytes:
+    """For tensors that have been checked. They take the place of the batch's own."""
+    columns = {name: _describe(tensors) for name, tensors in operands.items()}
+    columns["copy"] = _Column(
+        [0 if copy is None else copy.data_ptr() for copy in copies],
+        [],
+        [0 if copy is None else DTYPE_CODES[copy.dtype] for copy in copies],
+    )
+    return _pack_columns(batch, columns)
+
+
+def pick(packed: bytes, chosen: Iterable[int]) -> bytes:
+    size = abi.PARAMETER.size
+    return b"".join(packed[row * size : (row + 1) * size] for row in chosen)
+
+
+def without_values(batch: Batch, chosen: Iterable[int]) -> bytes:
+    zeros = dict.fromkeys(abi.PARAMETER.codes, 0)
+    return b"".join(
+        abi.PARAMETER.pack(**{**zeros, "step": batch.steps[row], "group": batch.groups[row]})
+        for row in chosen
+    )
+
+
+def _read_in_python(batch: Batch, device: torch.device) -> bytes | None:
+    columns: dict[str, _Column] = {}
+    for name, tensors in batch.operands.items():
+        if list(map(attrgetter("device"), tensors)).count(device) < len(tensors):
+            return None
+        if not all(map(Tensor.is_contiguous, tensors)):
+            return None
+        columns[name] = column = _describe(tensors)
+        if column.sizes != columns["param"].sizes:
+            return None
+    moments = [columns[name].dtypes for name in batch.rule.moments]
+    return _pack_columns(batch, columns) if moments[0] == moments[-1] else None
+
+
+def _read_in_library(api: int, batch: Batch, device: torch.device) -> bytes | None:
+    steps, groups = array("q", batch.steps), array("q", batch.groups)
+    ids = {name: id(tensors) for name, tensors in batch.operands.items()}
+    lists = abi.TENSOR_LISTS.pack(
+        get_item=library.address_of_function(ctypes.pythonapi.PyList_GetItem),
+        dlpack_exchange_api=api,
+        params=ids["param"],
+        grads=ids["grad"],
+        means=ids.get("exp_avg", 0),
+        squares=ids.get("exp_avg_sq", 0),
+        steps=steps.buffer_info()[0],
+        groups=groups.buffer_info()[0],
+        count=len(batch),
+        gpu=gpu_of(device),
+    )
+    rows = bytearray(abi.PARAMETER.size * len(batch) + 1)  # An empty buffer has no address.
+    is_ready = _dw_read_parameters()(lists, ctypes.addressof(ctypes.c_char.from_buffer(rows)))
+    return bytes(rows) if is_ready else None
+
+
+@functools.cache
+def _dw_read_parameters() -> Callable[[bytes, int], int]:
+    holding_the_gil = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_void_p)
+    return holding_the_gil(("dw_read_parameters", library.library()))
+
+
+@functools.cache
+def _reader() -> Callable[[Batch, torch.device], bytes | None]:
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    open_capsule = signature(("PyCapsule_GetPointer", ctypes.pythonapi))
+    try:
+        api = open_capsule(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+    except (AttributeError, ValueError):  # an older torch
+        return _read_in_python
+    major_version = ctypes.c_uint32.from_address(api).value
+    return functools.partial(_read_in_library, api) if major_version == 1 else _read_in_python
+
+
+def _has_freed_storage(batch: Batch, packed: bytes) -> bool:
+    """The address of such a tensor is its offset from null, so only low ones need asking."""
+    words = memoryview(packed)[: abi.PARAMETER.size * len(batch)].cast("Q")
+    for name, tensors in batch.operands.items():
+        first = abi.PARAMETER.offset_of(_FIELDS[name]) // words.itemsize
+        addresses = words[first :: abi.PARAMETER.size // words.itemsize]
+        if min(addresses, default=0) < _LARGEST_OFFSET and any(map(is_freed, tensors)):
+            return True
+    return False
+
+
+def pack_if_ready(batch: Batch) -> tuple[bytes, torch.device] | None:
+    """None if a tensor needs a copy, is wrong or is on another device. Staging handles those."""
+    kinds = set().union(*(map(type, tensors) for tensors in batch.operands.values()))
+    if set(map(type, batch.copies)) - {type(None)} or not all(map(owns_its_values, kinds)):
+        return None
+    device = batch.operands["param"][0].device if batch else torch.device("cpu")
+    try:
+        if gpu_of(device) != CPU and batch.cpu_only:
+            return None
+        packed = _reader()(batch, device)
+    except (BufferError, DeviceError, KeyError, RuntimeError):  # another device, dtype or layout
+        return None
+    return None if packed is None or _has_freed_storage(batch, packed) else (packed, device)

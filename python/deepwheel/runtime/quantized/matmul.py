@@ -1,0 +1,127 @@
+"""Products with frozen weights. Backward fetches them again, so that it keeps no copy."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple, Union
+
+import torch
+from torch import Tensor
+
+from ..native import executor, minifloats
+from ..native.minifloats import QUAD, Packed
+from ..native.tensors import check_dense
+from . import codec
+
+TILE_VALUES = {"cpu": 1 << 21, "other": 1 << 25}
+
+
+class PackedMatrix(NamedTuple):
+    packed: Packed
+    height: int
+    width: int
+
+    def dequantized(self, dtype: torch.dtype) -> Tensor:
+        values = codec.dequantized(self.packed, dtype)
+        return values[: self.height * self.width].view(self.height, self.width)
+
+
+Fetch = Callable[[], Union[PackedMatrix, Tensor]]
+
+
+@functools.cache
+def _cpu_has_bfloat16() -> bool:
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+
+
+def _working_dtype(x: Tensor) -> torch.dtype:
+    """Most processors multiply float32 faster than the half types."""
+    is_native = not x.is_cpu or (x.dtype == torch.bfloat16 and _cpu_has_bfloat16())
+    return x.dtype if is_native else torch.float32
+
+
+def _few_rows(x: Tensor, is_transposed: bool) -> int:
+    """Up to so many, reading the packed bytes beats dequantizing them for torch."""
+    return 32 if x.is_cpu and not is_transposed and _working_dtype(x) == torch.float32 else 16
+
+
+def _tile_values(x: Tensor) -> int:
+    if not x.is_cpu:
+        return TILE_VALUES["other"]
+    # With many rows in bfloat16, fewer calls of torch gain more than staying in the cache does.
+    return TILE_VALUES["cpu"] * (4 if len(x) >= 256 and _working_dtype(x) == torch.bfloat16 else 1)
+
+
+def _by_tiles(x: Tensor, matrix: PackedMatrix, is_transposed: bool) -> Tensor:
+    packed, height, width = matrix
+    group_size = packed.format.group_size
+    period = group_size // math.gcd(group_size, width)  # rows, until one starts with a group
+    step = period * max(1, _tile_values(x) // (period * width))
+    work = x.to(_working_dtype(x))
+    if is_transposed and step < height:
+        out = work.new_zeros((len(x), width), dtype=torch.float32)
+    else:
+        out = x.new_zeros((len(x), width)) if is_transposed else x.new_empty((len(x), height))
+    memory = work.new_empty(min(step * width, packed.size))
+    for first in range(0, height, step):
+        rows = min(step, height - first)
+        groups = packed.groups(first * width // group_size, (first + step) * width // group_size)
+        codec.dequantize(groups, memory[: groups.size])
+        tile = memory[: rows * width].view(rows, width)
+        if not is_transposed:
+            out[:, first : first + rows] = work @ tile.t()
+        elif out.dtype == work.dtype:
+            out.addmm_(work[:, first : first + rows], tile)
+        else:
+            out += work[:, first : first + rows] @ tile
+    return out.to(x.dtype)
+
+
+def _is_autocasting(x: Tensor) -> bool:
+    return torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
+
+
+def _matmul(x: Tensor, matrix: PackedMatrix | Tensor, is_transposed: bool) -> Tensor:
+    if isinstance(matrix, Tensor):
+        return x @ (matrix if is_transposed else matrix.t()).to(x.dtype)
+    packed, height, width = matrix
+    inputs, outputs = (height, width) if is_transposed else (width, height)
+    check_dense("the input", x)
+    device, shape = x.device, x.shape
+    if device != packed.data.device or not shape or shape[-1] != inputs:
+        raise ValueError(
+            f"The input has shape {tuple(shape)} and is on {device}, but the weight takes "
+            f"rows of {inputs} values and is on {packed.data.device}. Make the two agree."
+        )
+    if not (size := x.numel()) or not outputs:
+        return x.new_zeros((*shape[:-1], outputs))
+    is_few = size <= _few_rows(x, is_transposed) * inputs
+    if is_few and width % QUAD == 0 and executor.is_supported(device):
+        return minifloats.matmul(codec.in_quads(x), packed, outputs, is_transposed)
+    with torch.autocast(device.type, enabled=False) if _is_autocasting(x) else nullcontext():
+        out = _by_tiles(x.reshape(-1, inputs), matrix, is_transposed)
+    return out.view(*shape[:-1], outputs)
+
+
+class _Matmul(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, fetch: Fetch, is_transposed: bool) -> Tensor:
+        context.fetch, context.is_transposed = fetch, is_transposed
+        return _matmul(x, fetch(), is_transposed).detach()  # A view could not be changed in place.
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return matmul(gradient, context.fetch, not context.is_transposed), None, None
+
+
+def matmul(x: Tensor, fetch: Fetch, is_transposed: bool = False) -> Tensor:
+    """As F.linear(x, fetch()), or x @ fetch() if transposed."""
+    if _is_autocasting(x):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    if x.requires_grad and torch.is_grad_enabled():
+        result: Tensor = _Matmul.apply(x, fetch, is_transposed)
+        return result
+    return _matmul(x, fetch(), is_transposed)
