@@ -1,4 +1,4 @@
-"""Opens a wheel that anyone may have made. It is read as a stream, since some are gigabytes."""
+"""Opens and validates third-party wheels. They are streamed, since some are gigabytes."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ _DAMAGE = (*archives.DAMAGE, InstallerError, KeyError, ValueError)
 
 @dataclass(frozen=True)
 class AnyWheel:
+    """An open wheel whose file name, entry names and metadata have been checked."""
+
     path: Path
     archive: zipfile.ZipFile
     project: NormalizedName
@@ -43,7 +45,7 @@ class AnyWheel:
         return HeaderParser().parsestr(self.metadata.decode())
 
     def check_record(self) -> None:
-        """Reads every file. A new RECORD must not vouch for what the old one did not."""
+        """Verifies every file against RECORD, so that a new RECORD cannot hide damage."""
         source = WheelFile(self.archive)
         try:
             source.validate_record()
@@ -55,7 +57,7 @@ class AnyWheel:
             raise archives.damaged(str(self.path), first) from error
 
     def check_contents(self) -> None:
-        """Reads every file, and compares it with the archive's own checksum."""
+        """Verifies every file against the zip archive's own checksum."""
         try:
             if name := self.archive.testzip():
                 raise ValueError(f"{name!r} has the wrong checksum")

@@ -1,4 +1,4 @@
-"""Reads archives into memory, within limits. Nothing is ever unpacked to disk."""
+"""Reads archives into memory, within size limits. Nothing is ever unpacked to disk."""
 
 from __future__ import annotations
 
@@ -45,6 +45,7 @@ def read_file(path: Path) -> bytes:
 
 
 def check_name(name: str, what: str) -> None:
+    """Rejects an entry name that could lead outside the archive (path traversal)."""
     if "\\" in name or ":" in name or {"", ".", ".."} & set(name.split("/")):
         raise ReleaseError(
             f"{what} has an entry that leads out of the archive: {name!r}. Do not use this file."
@@ -102,6 +103,6 @@ def read_zip(data: bytes, what: str) -> Files:
 
 
 def inside(files: Files, folder: str) -> Files:
-    """The files under `folder`, named from there."""
+    """Returns the files under `folder`, with names relative to it."""
     prefix = f"{folder}/"
     return {name[len(prefix) :]: data for name, data in files.items() if name.startswith(prefix)}

@@ -1,4 +1,4 @@
-"""What a shared library or program loads, and where it looks."""
+"""Reads the dependencies and search path of ELF and PE binaries, and sets an ELF's RPATH."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Binary:
     is_x86: bool
     needed: tuple[str, ...]
     search_path: tuple[str, ...] = ()
-    is_runpath: bool = False  # which LD_LIBRARY_PATH overrides
+    is_runpath: bool = False  # RUNPATH, unlike RPATH, is overridden by LD_LIBRARY_PATH.
 
 
 def may_be_binary(start: bytes) -> bool:
@@ -61,7 +61,7 @@ def _read_pe(path: Path) -> Binary:
 
 
 def read(path: Path) -> Binary | None:
-    """None if it only begins like one."""
+    """Parses an ELF or PE file. Returns None if it has the magic bytes but cannot be parsed."""
     with path.open("rb") as file:
         is_elf = file.read(MAGIC_BYTES) == _ELF
     try:
@@ -71,7 +71,11 @@ def read(path: Path) -> Binary | None:
 
 
 def set_search_path(path: Path, folders: Sequence[str], what: str) -> None:
-    """As RPATH, so that a toolkit on LD_LIBRARY_PATH cannot take the place of pip's libraries."""
+    """Sets an ELF file's library search path with patchelf.
+
+    It writes RPATH, not RUNPATH, so that a toolkit on LD_LIBRARY_PATH cannot override pip's
+    libraries.
+    """
     program = shutil.which("patchelf", path=sysconfig.get_path("scripts")) or shutil.which(
         "patchelf"
     )

@@ -1,4 +1,4 @@
-"""`deepwheel build`."""
+"""`deepwheel build`: makes a DeepSpeed wheel from an sdist and our runtime."""
 
 from __future__ import annotations
 

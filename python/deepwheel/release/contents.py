@@ -1,4 +1,4 @@
-"""Decides what a DeepSpeed wheel holds. Touches no disk."""
+"""Decides which files go into a DeepSpeed wheel. It does no disk I/O."""
 
 from __future__ import annotations
 
@@ -50,10 +50,11 @@ def _under(folder: str, files: Files) -> Files:
 
 
 def plan(sdist: Sdist, runtime: Runtime) -> Wheel:
+    """Returns the wheel's contents in memory: DeepSpeed's package, our runtime and the metadata."""
     version, tag = f"{sdist.release.version}+dw.{runtime.version}", f"py3-none-{runtime.platform}"
     stem, scripts = f"deepspeed-{version}", inside(sdist.files, "bin")
     licences = {
-        "LICENSE": runtime.files["licenses/LICENSE"],  # Old sdists lack theirs, which is the same.
+        "LICENSE": runtime.files["licenses/LICENSE"],  # Old sdists omit this same licence text.
         **{name: data for name, data in sdist.files.items() if _LICENCE.fullmatch(name)},
         **_under("deepwheel", inside(runtime.files, "licenses")),
     }

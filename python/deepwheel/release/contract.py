@@ -1,4 +1,4 @@
-"""Reads a release's source, without running it, for what our ops and fixes must fit."""
+"""Checks that our ops and fixes fit a DeepSpeed release, by reading its source, not running it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .archives import Files, inside
 # ZenFlow's worker process is not supplied.
 _KNOWN_GAPS = ("zenflow_",)
 
-# A name that pybind11 exports. Before a # it is a stem, to which a macro adds each type's name.
+# A name that pybind11 exports. If a # follows, it is a stem, to which a macro appends each dtype.
 _EXPORT = re.compile(rb'(?:\.def\w*\(|\.value\(|class_<[^;"]*?>\(\s*m,)\s*"(\w+)"(\s*#)?')
 _SOURCE_PATH = re.compile(rb"['\"]((?:csrc|inference)/[\w/]+\.(?:cpp|cu))['\"]")
 _TYPES = ("fp32", "fp16", "bf16")
@@ -30,7 +30,7 @@ def _parsed(source: bytes) -> ast.AST:
 
 
 def _names(tree: ast.AST) -> set[str]:
-    """All that the code defines, imports or uses."""
+    """Returns every name that the code defines, imports or uses."""
     values = (
         getattr(node, field, None)
         for node in ast.walk(tree)
@@ -48,13 +48,18 @@ def _members(tree: ast.AST) -> Iterator[str]:
 
 
 def _compiled_by(builder: bytes, builders: Files) -> list[bytes]:
-    """A builder that lists no source inherits those of one that it imports."""
+    """Returns the source paths that an op builder compiles.
+
+    A builder that lists none inherits those of the builders that it imports.
+    """
     imported = re.findall(rb"^from \.(\w+) import", builder, re.MULTILINE)
     bases = b"\n".join(builders.get(f"{name.decode()}.py", b"") for name in imported)
     return _SOURCE_PATH.findall(builder) or _SOURCE_PATH.findall(bases)
 
 
 class Source:
+    """A DeepSpeed sdist, searched for the functions that its ops export and its code calls."""
+
     def __init__(self, files: Files) -> None:
         self.files, self.package = files, inside(files, "deepspeed")
 
@@ -64,7 +69,7 @@ class Source:
         return {word.decode() for word in set(re.findall(rb"\w+", code))}
 
     def exports(self, op: str) -> set[tuple[str, bool]]:
-        """From the files that the op's builders compile: each name, and whether it is a stem."""
+        """Returns each name that the op's C++ and CUDA sources export, and whether it is a stem."""
         declaration = re.compile(rb"\bNAME\s*=\s*['\"]%b['\"]" % op.encode())
         builders = inside(self.package, "ops/op_builder")
         paths = {
@@ -78,7 +83,7 @@ class Source:
         return {(name.decode(), bool(stem)) for s in sources for name, stem in _EXPORT.findall(s)}
 
     def calls(self, op: str) -> set[str]:
-        """The exports that DeepSpeed's Python names."""
+        """Returns the op's exports that DeepSpeed's Python code mentions."""
         names = {
             each
             for name, is_stem in self.exports(op)
@@ -88,7 +93,7 @@ class Source:
 
 
 def functions_of(module: bytes) -> set[str]:
-    """What one of our op modules offers, with its classes' methods."""
+    """Returns the names that one of our op modules defines, including its classes' methods."""
     names = set()
     for node in ast.walk(_parsed(module)):
         if isinstance(node, _DEFINITIONS):
@@ -114,7 +119,7 @@ def _missing_targets(fix: Fix, source: Source) -> list[str]:
 
 
 def breaches(version: str, sdist: Files, runtime: Files) -> list[str]:
-    """One line for each op and fix that does not fit the release."""
+    """Returns one message for each op and fix that does not fit the release."""
     source, found = Source(sdist), []
     ours = {
         name.removesuffix(".py"): data

@@ -50,7 +50,7 @@ def _client(config: pip_config.PipConfig) -> PyPIClient:
 
 @contextmanager
 def _finder_warnings() -> Iterator[list[logging.LogRecord]]:
-    """unearth logs why it skipped an index. That belongs in our one message."""
+    """Collects unearth's warnings about skipped indexes, for use in our own error message."""
     logger, handler = logging.getLogger("unearth"), logging.handlers.BufferingHandler(1000)
     handler.setLevel(logging.WARNING)
     logger.addHandler(handler)
@@ -63,7 +63,7 @@ def _finder_warnings() -> Iterator[list[logging.LogRecord]]:
 def _fetch(client: PyPIClient, link: Link) -> bytes:
     if link.is_file:
         return archives.read_file(link.file_path)
-    # Some servers would otherwise have the client unzip a .tar.gz on the way.
+    # Otherwise some servers make the client decompress a .tar.gz during the download.
     with client.get_stream(link.normalized, headers={"Accept-Encoding": "identity"}) as response:
         if response.status_code != 200:
             raise OSError(f"the server answered {response.status_code} {response.reason_phrase}")
@@ -114,4 +114,5 @@ def download(release: Release) -> bytes:
 
 
 def published_sha256(release: Release) -> str:
+    """Returns the SHA-256 that pip's index gives for the release's sdist."""
     return _from_first_source(release, _sha256)

@@ -1,5 +1,5 @@
-"""The failure that users are expected to meet."""
+"""The exception that the release commands raise for expected failures."""
 
 
 class ReleaseError(Exception):
-    """Its message gives the cause and the remedy, and is all that the command prints."""
+    """An expected failure. The command prints only its message: the cause and the remedy."""

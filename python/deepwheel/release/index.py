@@ -24,12 +24,14 @@ from .page import GENERATOR
 
 @dataclass(frozen=True)
 class Entry:
+    """A wheel or sdist that the index lists."""
+
     path: Path
     project: str
     version: Version
     requires_python: str
     platforms: frozenset[str] = frozenset()
-    metadata: bytes | None = None  # of a wheel
+    metadata: bytes | None = None  # a wheel's METADATA; None for an sdist
 
 
 def sha256_of(path: Path) -> str:
@@ -69,7 +71,7 @@ def _entries(folder: Path) -> Iterator[Entry]:
 
 
 def _folder_url(typed: str, option: str) -> str:
-    """With nothing left in it that a shell would read, since it goes into commands."""
+    """Validates a folder's URL and percent-encodes it, since it goes into shell commands."""
     with suppress(ValueError):
         parts = urlsplit(typed.strip())
         is_address = parts.scheme == "file" or (
@@ -98,7 +100,7 @@ def _link(entry: Entry, folder: Path, base_url: str) -> str:
     attributes = {"href": f"{base_url}{place}#sha256={sha256_of(entry.path)}"}
     if entry.requires_python:
         attributes["data-requires-python"] = entry.requires_python.strip()
-    if entry.metadata is not None:  # PEP 714 renamed it, and older installers know the first name.
+    if entry.metadata is not None:  # PEP 714 renamed the attribute. Old installers use the old one.
         digest = f"sha256={hashlib.sha256(entry.metadata).hexdigest()}"
         attributes.update({"data-dist-info-metadata": digest, "data-core-metadata": digest})
     written = " ".join(f'{name}="{escape(value)}"' for name, value in attributes.items())
@@ -128,7 +130,7 @@ def _is_ours(path: Path) -> bool:
 
 
 def write_index(folder: Path, *, base_url: str | None = None, page_url: str | None = None) -> Path:
-    """Lists the wheels and sdists in `folder` and in its own folders. Returns the index's path."""
+    """Indexes the wheels and sdists in `folder` and its subfolders. Returns the index's path."""
     files_at = _folder_url(base_url, "--base-url") if base_url else "../../"
     page_at = _folder_url(page_url.removesuffix("index.html"), "--page-url") if page_url else ""
     if not (entries := list(_entries(folder))):

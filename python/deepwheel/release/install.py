@@ -1,4 +1,4 @@
-"""`deepwheel install`."""
+"""`deepwheel install`: builds a DeepSpeed wheel and installs it with pip or uv."""
 
 from __future__ import annotations
 
@@ -19,12 +19,15 @@ def _made_by_uv() -> bool:
 
 
 def install_commands(wheel: Path) -> list[list[str]]:
-    """Replaces any DeepSpeed, even one of the same version, but never a suitable torch."""
+    """Returns the pip or uv commands that install the wheel.
+
+    They replace any DeepSpeed, even one of the same version, but never a suitable torch.
+    """
     if _made_by_uv() and (uv := shutil.which("uv")):
         target = ["--python", sys.executable, "--reinstall-package", "deepspeed"]
         return [[uv, "pip", "install", *target, str(wheel)]]
     pip = [sys.executable, "-m", "pip", "install", str(wheel)]
-    # Requirements first: if they cannot be had, the DeepSpeed that is there stays.
+    # Requirements go first, so that the existing DeepSpeed stays if they cannot be installed.
     return [pip, [*pip, "--force-reinstall", "--no-deps", "--quiet"]]
 
 

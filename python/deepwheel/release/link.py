@@ -26,7 +26,7 @@ _NAMED_AS_CODE = re.compile(r"\.(pyd|dll|exe|so(\.[\d.]+)?)$", re.IGNORECASE)
 
 @contextmanager
 def _on_disk(wheel: AnyWheel, member: str) -> Iterator[Path]:
-    """One file at a time, and never under the name that the wheel gives it."""
+    """Extracts one member to a temporary file. Its untrusted name is never used as a path."""
     with tempfile.TemporaryDirectory(prefix="deepwheel-") as folder:
         path = Path(folder, "binary")
         try:
@@ -54,7 +54,10 @@ def _binaries(wheel: AnyWheel) -> Iterator[tuple[str, Binary]]:
 
 
 def _with_requirements(metadata: bytes, requirements: list[str]) -> bytes:
-    """After the Version line, where they cannot land in a description or a folded field."""
+    """Adds Requires-Dist lines to METADATA.
+
+    They follow the Version line, where they cannot land in the description or a folded field.
+    """
     end = next(re.finditer(rb"(?im)^version:[^\r\n]*", metadata)).end()
     newline = "\r\n" if metadata.startswith(b"\r\n", end) else "\n"
     added = "".join(f"{newline}Requires-Dist: {each}" for each in requirements).encode()
@@ -103,7 +106,7 @@ def _rewrite(wheel: AnyWheel, plan: Plan, destination: BinaryIO) -> None:
 
 
 def link(path: Path, *, cuda: int | str, folder: Path) -> tuple[Path, Plan]:
-    """Writes the copy into `folder`. Returns its path, and what was changed."""
+    """Writes a linked copy of the wheel into `folder`. Returns its path, and what was changed."""
     major, result = link_plan.cuda_major(cuda), folder / path.name
     with open_wheel(path) as wheel:
         if result.exists() and result.samefile(path):

@@ -1,4 +1,4 @@
-"""Decides what `deepwheel link` changes in a wheel. Touches no disk."""
+"""Decides what `deepwheel link` changes in a wheel. It does no disk I/O."""
 
 from __future__ import annotations
 
@@ -18,13 +18,15 @@ from .errors import ReleaseError
 
 @dataclass
 class Plan:
+    """The changes to make to a wheel, and notes for the user."""
+
     requirements: list[str] = field(default_factory=list)  # to add
-    search_paths: dict[str, list[str]] = field(default_factory=dict)  # of the files to change
+    search_paths: dict[str, list[str]] = field(default_factory=dict)  # each changed file's RPATH
     notes: list[str] = field(default_factory=list)
 
 
 def cuda_major(typed: str | int) -> int:
-    """Takes it as people write it: 12, 12.8, cu12, cu128 or CUDA 12."""
+    """Parses a CUDA major version from text such as 12, 12.8, cu12, cu128 or CUDA 12."""
     match = re.fullmatch(r"(?:cu|cuda)?[ -]?(\d\d)(?:\d|(?:\.[\dx]+)*)", str(typed).strip().lower())
     if not match or int(match[1]) not in CUDA_MAJORS:
         choices = ", ".join(map(str, CUDA_MAJORS))
@@ -53,7 +55,7 @@ def _is_packaged(library: Library, binary: Binary) -> bool:
 
 
 def _depth(member: str) -> int:
-    """How many folders below site-packages it is installed."""
+    """Returns how many folders below site-packages a wheel member is installed."""
     top, _, rest = member.partition("/")
     if not top.endswith(".data"):
         return member.count("/")
@@ -114,6 +116,7 @@ def _windows_note(folders: Iterable[str]) -> str:
 def plan(
     binaries: Mapping[str, Binary], members: Iterable[str], requires: Iterable[str], cuda: int
 ) -> Plan:
+    """Returns the requirements and RPATHs that let these binaries find NVIDIA's libraries."""
     result, declared = Plan(), _parsed(requires)
     bundled = {posixpath.basename(member).lower() for member in members}
     requirements, unpackaged = set(), set()

@@ -1,4 +1,4 @@
-"""The text files in a DeepSpeed wheel's .dist-info folder."""
+"""Generates the text files in a DeepSpeed wheel's .dist-info folder."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ _LAUNCHER, _REPORT = "deepspeed.launcher.runner:main", "deepspeed.env_report:cli
 # Scripts with code of their own, which the runtime carries and runs.
 CARRIED_SCRIPTS = ("ds_elastic", "ds_nvme_tune")
 
-# By the script in the sdist's bin folder. Not ds_bench: it imports what the sdist leaves out.
+# The entry point for each script in the sdist's bin folder. ds_bench is left out, since it imports
+# code that the sdist lacks.
 _COMMANDS = {
     **dict.fromkeys(("deepspeed", "deepspeed.pt", "ds"), _LAUNCHER),
     **dict.fromkeys(("ds_report", "dsr"), _REPORT),
@@ -30,8 +31,8 @@ _COMMANDS = {
 }
 
 
-# By the name that DeepSpeed requires.
-_IN_ITS_PLACE: dict[str, tuple[str, ...]] = {
+# Replacements for some of DeepSpeed's requirements.
+_REPLACEMENTS: dict[str, tuple[str, ...]] = {
     "ninja": (),  # It served only to compile ops.
     "pynvml": ("nvidia-ml-py",),  # The same module. The old name now makes torch warn.
     "torch": (f"torch>={OLDEST_TORCH}",),
@@ -39,7 +40,7 @@ _IN_ITS_PLACE: dict[str, tuple[str, ...]] = {
 
 
 class _EggInfo(Distribution):
-    """Old sdists have their requirements in setuptools' own format."""
+    """Reads an sdist's requirements. Old sdists have them only in setuptools' egg-info format."""
 
     def __init__(self, sdist: Sdist) -> None:
         self._files = {**inside(sdist.files, "deepspeed.egg-info"), **sdist.files}
@@ -55,10 +56,10 @@ def _requirements(sdist: Sdist) -> Iterator[str]:
     if b"\nimport distutils" in sdist.files["deepspeed/ops/op_builder/builder.py"]:
         yield "setuptools"  # Python 3.12 dropped distutils.
     if "deepspeed/pydantic_v1.py" in sdist.files:
-        yield 'pydantic>=2.13; python_version >= "3.14"'  # Before it, pydantic.v1 fails there.
+        yield 'pydantic>=2.13; python_version >= "3.14"'  # Older pydantic.v1 fails on 3.14.
     for line in _EggInfo(sdist).requires or ():
         requirement = Requirement(line)
-        yield from [line] if requirement.marker else _IN_ITS_PLACE.get(requirement.name, [line])
+        yield from [line] if requirement.marker else _REPLACEMENTS.get(requirement.name, [line])
 
 
 def _nvshmem_extras() -> Iterator[tuple[str, str]]:

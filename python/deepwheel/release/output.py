@@ -1,4 +1,4 @@
-"""Writes a file whole or not at all."""
+"""Writes files atomically: whole or not at all."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from .errors import ReleaseError
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
+    """Yields a temporary file, which is synced and renamed to `path` if the block succeeds."""
     partial = path.with_name(f".deepwheel.{os.getpid()}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

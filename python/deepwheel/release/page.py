@@ -1,4 +1,4 @@
-"""The install page. Every command is in its tables, and the script only picks among them."""
+"""Renders the install page. Its tables hold every command, and its script only picks among them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .matrix import PLATFORMS, PYTHONS, Platform
 GENERATOR = '<meta name="generator" content="deepwheel">'
 INSTALLERS = ("pip", "uv")
 NO_CARD = "No NVIDIA card"
-# With the lowest compute capability among them.
+# Each group of cards, and the lowest compute capability in it.
 CARDS = {
     "GTX 10, P100": 60,
     "V100": 70,
@@ -31,7 +31,7 @@ Offers = dict[Version, list[Platform]]
 
 
 def offers(wheels: Iterable[tuple[Version, str]]) -> Offers:
-    """From versions and platform tags: the latest build of each release on each platform."""
+    """Picks the latest build of each release on each platform, from (version, tag) pairs."""
     latest = {(version.public, tag): version for version, tag in sorted(wheels)}
     found = {
         version: [
@@ -43,7 +43,7 @@ def offers(wheels: Iterable[tuple[Version, str]]) -> Offers:
 
 
 def _row(keys: Iterable[str], title: str, remark: str, commands: Iterable[str]) -> str:
-    """`commands` is HTML."""
+    """Renders one table row. `title` and `commands` are already HTML."""
     lines = "".join(
         f'<pre data-installer="{installer}">{command}</pre>'
         for installer, command in zip(INSTALLERS, commands)
@@ -95,7 +95,7 @@ def _options(titles: dict[str, str]) -> str:
 
 
 def render(offered: Offers, page_url: str) -> str:
-    """`page_url` ends in a slash, or is empty if nobody knows yet where the page will be."""
+    """Returns the page's HTML. `page_url` ends in a slash, or is empty if it is not known yet."""
     platforms = [each for each in PLATFORMS if any(each in some for some in offered.values())]
     template = Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     where = "Run these in the folder that holds this page, or put its address in place of ./"

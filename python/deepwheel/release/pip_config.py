@@ -1,4 +1,4 @@
-"""Asks pip where it would download from."""
+"""Reads pip's configuration: its indexes, certificates, proxy and timeout."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from .errors import ReleaseError
 
-# As `pip install` ranks them, weakest first.
+# In the order of precedence that `pip install` uses, lowest first.
 _SECTIONS = ("global", "install", ":env:")
 _ALIASES = {"default-timeout": "timeout", "pypi-url": "index-url"}
 

@@ -1,4 +1,4 @@
-"""The runtime package that goes into a DeepSpeed wheel."""
+"""Reads the runtime package that goes into a DeepSpeed wheel."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _installed_files(folder: Path) -> archives.Files:
 
 
 def get_runtime(wheel: Path | None) -> Runtime:
-    """From a deepwheel wheel, or else the one that is running."""
+    """Reads the runtime from a deepwheel wheel or, if none is given, from this installation."""
     if wheel:
         what = str(wheel)
         files = archives.inside(

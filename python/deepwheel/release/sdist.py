@@ -1,4 +1,4 @@
-"""A DeepSpeed source release, checked against its pinned checksum or else the index's."""
+"""Gets a DeepSpeed sdist, and verifies it against its pinned checksum or else the index's."""
 
 from __future__ import annotations
 
@@ -15,11 +15,14 @@ from .matrix import RELEASES, Release, find_release
 @dataclass(frozen=True)
 class Sdist:
     release: Release
-    files: archives.Files  # named from the archive's top folder
+    files: archives.Files  # with names relative to the archive's top folder
 
 
 def get_sdist(version: str | None, path: Path | None) -> Sdist:
-    """A file given without a version may be any supported release."""
+    """Reads or downloads an sdist, and verifies its checksum.
+
+    A file given without a version may be any supported release.
+    """
     release = find_release(version)
     expected = release.sha256 or published_sha256(release)
     data = archives.read_file(path) if path else download(release)

@@ -1,4 +1,4 @@
-"""Writes a wheel: the same bytes for the same contents, and whole or not at all."""
+"""Writes a wheel, atomically and reproducibly: the same contents give the same bytes."""
 
 from __future__ import annotations
 
@@ -32,12 +32,14 @@ def record_row(name: str, sha256: bytes, size: int) -> tuple[str, str, str]:
 
 
 def record(rows: Iterable[tuple[str, str, str]], own_name: str) -> bytes:
+    """Returns the contents of a RECORD file, which ends with a row for itself."""
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows((*rows, (own_name, "", "")))
     return text.getvalue().encode()
 
 
 def archive(wheel: Wheel) -> bytes:
+    """Returns the wheel as the bytes of a zip file, with RECORD added."""
     info = f"{wheel.stem}.dist-info/"
     files = dict(sorted(wheel.files.items(), key=lambda item: (item[0].startswith(info), item[0])))
     rows = [
