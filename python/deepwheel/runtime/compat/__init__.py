@@ -1,1 +1,1 @@
-"""The import hook and its fixes: the only code that touches DeepSpeed's modules."""
+"""The import hook and its fixes: the only code that patches DeepSpeed's modules."""

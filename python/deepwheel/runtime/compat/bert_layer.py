@@ -1,4 +1,4 @@
-"""DeepSpeedTransformerLayer."""
+"""The fix that runs DeepSpeedTransformerLayer on our BERT layer."""
 
 from __future__ import annotations
 
@@ -11,8 +11,12 @@ from .patching import Function, wrap
 
 
 def take_any_length(module: ModuleType) -> None:
-    """Stock pads to 16 tokens with random values, which takes a mask of one shape, and hides its
-    activations from autograd, so that they serve one backward pass and cannot be checkpointed."""
+    """Makes DeepSpeedTransformerLayer take any sequence length, and work fully with autograd.
+
+    Stock pads to a multiple of 16 tokens with random values, which works for only one mask shape.
+    It also hides its activations from autograd, so they serve one backward pass and cannot be
+    checkpointed.
+    """
     signature = inspect.signature(module.DeepSpeedTransformerLayer.forward)
 
     @wrap(module.DeepSpeedTransformerLayer, "forward")
@@ -22,7 +26,7 @@ def take_any_length(module: ModuleType) -> None:
 
         given, config = signature.bind(self, *args, **kwargs).arguments, self.config
         op = "stochastic_transformer" if config.stochastic_mode else "transformer"
-        # `grads` is a probe that DeepSpeed's own function fills for its tests.
+        # `grads` collects gradients for DeepSpeed's tests. Only its own function fills it.
         if given.get("grads") is not None or op not in ops.SUPPLIED:
             return original(self, *args, **kwargs)
         settings = Settings(

@@ -1,4 +1,4 @@
-"""Imported by the first line of deepspeed/__init__.py in our DeepSpeed wheels."""
+"""Installs the hook. The first line of deepspeed/__init__.py in our wheels imports this module."""
 
 from . import hook, versions
 

@@ -26,7 +26,10 @@ _CHECKOUT_FOLDERS = {"op_builder": "deepspeed.ops", "accelerator": "deepspeed"}
 
 
 def installed() -> Hook | None:
-    """By attribute, not by class: a process can hold two copies of this package."""
+    """Returns the installed hook, if any.
+
+    It is found by attribute, not by class, since a process can hold two copies of this package.
+    """
     hooks: list[Any] = [each for each in sys.meta_path if hasattr(each, "is_deepwheel_hook")]
     return hooks[0] if hooks else None
 
@@ -61,7 +64,7 @@ def activate() -> None:
 
 
 def may_compile() -> bool:
-    """True over a stock DeepSpeed, which has the sources of the ops that we lack."""
+    """Whether ops that we lack may be compiled. Only a stock DeepSpeed has their sources."""
     hook = installed()
     return hook is not None and hook.may_compile
 
@@ -78,7 +81,11 @@ def _wanted_fixes() -> list[Fix]:
 
 @functools.cache
 def _release() -> str:
-    """Read from the file, since DeepSpeed sets __version__ only after most of its imports."""
+    """Returns DeepSpeed's version.
+
+    It is read from the version file, since DeepSpeed sets __version__ only after most of its
+    imports.
+    """
     folder = Path(sys.modules["deepspeed"].__path__[0])
     generated = folder / "git_version_info_installed.py"
     text = generated.read_text(encoding="utf-8") if generated.exists() else ""
@@ -105,6 +112,8 @@ def _apply(fix: Fix, module: ModuleType) -> Any:
 
 
 class _FixingLoader:
+    """Wraps a module's loader, to apply fixes before and after the module runs."""
+
     def __init__(self, loader: Any, fixes: Sequence[Fix]) -> None:
         self._loader, self._fixes = loader, fixes
 
@@ -123,7 +132,10 @@ class _FixingLoader:
 
 
 def _name_in_package(name: str, path: Sequence[str] | None) -> str:
-    """In a source checkout, DeepSpeed prefers two folders that lie beside its package."""
+    """Returns the name that the table of fixes uses for a module.
+
+    In a source checkout, DeepSpeed imports `op_builder` and `accelerator` from beside its package.
+    """
     home = _CHECKOUT_FOLDERS.get(name.partition(".")[0])
     if home and path and "deepspeed" in sys.modules:
         checkout = Path(sys.modules["deepspeed"].__path__[0]).parent
@@ -133,6 +145,8 @@ def _name_in_package(name: str, path: Sequence[str] | None) -> str:
 
 
 class Hook:
+    """A sys.meta_path finder that wraps the loader of each module that has fixes."""
+
     is_deepwheel_hook = True
 
     def __init__(self, may_compile: bool) -> None:

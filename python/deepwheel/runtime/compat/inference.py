@@ -1,4 +1,4 @@
-"""Makes init_inference() inject our layers, and keeps DeepSpeed's own from going wrong silently."""
+"""Makes init_inference() inject our layers, and prevents silent errors in DeepSpeed's own."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _OP = "transformer_inference"
 
 
 def allow_cpu_fp16(module: ModuleType) -> None:
-    """DeepSpeed refuses float16 on a processor that has no arithmetic for it. Ours needs none."""
+    """Allows float16 on any CPU.
+
+    DeepSpeed refuses it on a processor without float16 arithmetic, which our kernels do not need.
+    """
 
     @wrap(module.CPU_Accelerator, "is_fp16_supported")
     def _(original: Function, accelerator: object) -> bool:
@@ -30,7 +33,7 @@ def allow_cpu_fp16(module: ModuleType) -> None:
 
 
 def _needs_deepspeeds_layers(config: Any) -> str:
-    """The setting that only DeepSpeed's own layers can serve, if there is one."""
+    """Returns the name of a setting that only DeepSpeed's own layers support, if any."""
     parallel = config.tensor_parallel
     settings = {
         "tensor parallelism": parallel.tp_size > 1
@@ -56,7 +59,8 @@ def _start(
     if is_int8 and not is_fusable:
         raise ValueError(f"{limit} to quantize. Choose a dtype other than int8.")
 
-    # DeepSpeed's graph would replay a whole forward, with a stale cache. Our layers have their own.
+    # DeepSpeed's CUDA graph would replay a whole forward with a stale KV cache. Our layers capture
+    # their own graphs.
     config = copy.copy(given)
     config.replace_with_kernel_inject = config.enable_cuda_graph = False
     if is_int8:  # before the move to the GPU, where the larger weights may not fit
@@ -76,7 +80,10 @@ def _start(
 
 
 def inject_our_layers(module: ModuleType) -> None:
-    """DeepSpeed's layers ignore the cache that they are given, and break on transformers 5."""
+    """Makes kernel injection use our layers, unless a setting needs DeepSpeed's.
+
+    DeepSpeed's layers ignore the KV cache that they are given, and break on transformers 5.
+    """
     mark = module.DeepSpeedTransformerInference
 
     @wrap(module.InferenceEngine, "__init__")
@@ -97,13 +104,16 @@ def inject_our_layers(module: ModuleType) -> None:
 
     @wrap(module.InferenceEngine, "destroy")
     def _(original: Function, engine: Any) -> None:
-        # Only DeepSpeed's own layers make one. Old releases keep it out of sight.
+        # Only DeepSpeed's own layers make a workspace. Old releases do not expose it.
         if getattr(mark, "workspace", mark.layer_id or None) is not None:
             original(engine)
 
 
 def follow_the_cache(module: ModuleType) -> None:
-    """DeepSpeed's own layers use their last keys and values, whichever the caller passes."""
+    """Makes DeepSpeed's own layers use the caller's KV cache, and refuse a transformers Cache.
+
+    Without it, they use their last keys and values, whichever cache the caller passes.
+    """
     compute = inspect.signature(module.DeepSpeedSelfAttention.compute_attention)
     if "layer_past" not in compute.parameters:
         raise LookupError("compute_attention has no layer_past")

@@ -1,4 +1,4 @@
-"""Ways to change a DeepSpeed module. Each fails if what it would change is gone."""
+"""Helpers that monkey-patch a DeepSpeed module. Each raises if its target no longer exists."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ def wrap(owner: object, name: str) -> Callable[[Function], None]:
 
 
 def replace(owner: object, **values: object) -> None:
+    """Sets attributes of `owner`. Raises AttributeError if one does not exist already."""
     for name, value in values.items():
         getattr(owner, name)
         setattr(owner, name, value)
@@ -35,6 +36,7 @@ def replace(owner: object, **values: object) -> None:
 
 @contextmanager
 def swapped(owner: object, name: str, value: object) -> Iterator[None]:
+    """Sets `owner.name` to `value` for the duration of the block."""
     original = vars(owner)[name]
     setattr(owner, name, value)
     try:
@@ -44,7 +46,7 @@ def swapped(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 def optimizer_class(module: ModuleType) -> Any:
-    """The one optimizer that the module defines."""
+    """Returns the optimizer class that the module defines."""
     for value in vars(module).values():
         is_own_class = isinstance(value, type) and value.__module__ == module.__name__
         if is_own_class and hasattr(value, "add_param_group"):
@@ -53,20 +55,26 @@ def optimizer_class(module: ModuleType) -> Any:
 
 
 def require_mention(module: Any, name: str) -> None:
-    """For a module that has not run yet, and so has no attributes to look at."""
+    """Raises LookupError unless the module's bytecode contains `name`.
+
+    It is for a module that has not run yet, and so has no attributes to check.
+    """
     if name.encode() not in marshal.dumps(module.__loader__.get_code(module.__name__)):
         raise LookupError(f"it does not use {name}")
 
 
 def own_builtins(module: Any) -> dict[str, Any]:
-    """For the functions that the module has yet to define, and no others."""
+    """Gives the module a private copy of the builtins, and returns it.
+
+    Changes to the copy affect only the functions that this module has yet to define.
+    """
     if vars(module).get("__builtins__", vars(builtins)) is vars(builtins):
         module.__builtins__ = dict(vars(builtins))
     return module.__builtins__  # type: ignore[no-any-return]
 
 
 def substitute_import(module: Any, name: str, substitute: object) -> None:
-    """Makes `import name` give `substitute`, in this module alone, which has not run yet."""
+    """Makes `import name` give `substitute` in this module only. It must not have run yet."""
     require_mention(module, name)
 
     def import_(wanted: str, *args: Any, **kwargs: Any) -> object:

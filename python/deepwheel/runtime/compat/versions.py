@@ -1,4 +1,4 @@
-"""Refuses, at import, what pip could not: a torch that was changed after the install."""
+"""Checks torch's version at import, since torch may have been changed after pip checked it."""
 
 from __future__ import annotations
 

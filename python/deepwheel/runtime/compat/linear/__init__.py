@@ -12,7 +12,10 @@ OP = "fp_quantizer"
 
 
 def where_ours(fix: Callable[[ModuleType], None]) -> Callable[[ModuleType], None]:
-    """Gaudi has an op of its own, with another format, and a build may have left ours out."""
+    """Decorates a fix so that it applies only where our fp_quantizer op is in use.
+
+    Gaudi has its own op, with another format, and a build may have left ours out.
+    """
 
     @functools.wraps(fix)
     def apply(module: ModuleType) -> None:

@@ -1,4 +1,4 @@
-"""deepspeed.linear.Init."""
+"""The fix to deepspeed.linear.Init, which builds a model with LoRA or quantized linear layers."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ Linear = nn.Linear
 
 
 class _Recipe:
+    """The configs of one Init context, and the conversion of nn.Linear layers that they ask for."""
+
     def __init__(self, lora_config: Any, quant_config: Any) -> None:
         self.lora, self.quantization = copy.copy(lora_config), quant_config
         if self.lora is not None:
@@ -53,18 +55,24 @@ class _Recipe:
         linears = {name: each for name, each in model.named_modules() if type(each) is Linear}
         if self.lora is not None:
             return {name: each for name, each in linears.items() if is_target(name, self.lora)}
-        # Quantizing a head that shares the embeddings' memory would only add to it.
+        # Quantizing a head that is tied to the embeddings would only add memory.
         shared = {each.weight for each in model.modules() if isinstance(each, nn.Embedding)}
         return {name: each for name, each in linears.items() if each.weight not in shared}
 
     def expect(self, model: Any) -> None:
-        """The head waits until all is loaded, since it may be tied."""
+        """Marks the layers whose weights shrink() converts during loading.
+
+        The output head is left until all is loaded, since it may be tied.
+        """
         head = model.get_output_embeddings()
         targets = (each for each in self._targets(model).values() if each is not head)
         self._layouts.update({each: self._layout(each) for each in targets})
 
     def shrink(self, linear: nn.Module, name: str, value: Any) -> Any:
-        """Takes each weight as transformers 5 loads it, so that the floats are never all there."""
+        """Quantizes or shards each weight as transformers 5 loads it.
+
+        This keeps the float weights from all being in memory at once.
+        """
         is_loaded = getattr(value, "_is_hf_initialized", False) and not value.is_meta
         if name != "weight" or not is_loaded or linear not in self._layouts:
             return None
@@ -75,6 +83,7 @@ class _Recipe:
         return weight
 
     def convert(self, model: Any) -> None:
+        """Replaces the model's target nn.Linear layers with LoRA or quantized ones."""
         targets = self._targets(model)
         if not targets:
             among = "" if self.lora is None else f" that target_mods {self.lora.target_mods} names"
@@ -83,7 +92,7 @@ class _Recipe:
                 "types in print(model)."
             )
         for name in list(targets):
-            linear = targets.pop(name)  # Each one's floats go before the next is quantized.
+            linear = targets.pop(name)  # Frees its float weight before the next is quantized.
             weight, layout = linear.weight, self._layouts.pop(linear, None)
             if layout is None or linear not in self._shrunk:
                 layout = self._layout(linear)
@@ -98,7 +107,7 @@ class _Recipe:
 
     @contextmanager
     def loading(self, base: Any) -> Iterator[None]:
-        """transformers builds and loads plain layers, which it knows how to treat."""
+        """Restores nn.Linear while transformers builds and loads a model, as it expects that."""
         post_init = base.post_init
 
         def expecting(model: Any) -> None:
@@ -117,7 +126,10 @@ class _Recipe:
 
 
 def _stand_in(recipe: _Recipe) -> type:
-    """Builds our layers when called, and is nn.Linear to isinstance() and to subclasses."""
+    """Returns a replacement for nn.Linear that builds our layers when it is called.
+
+    To isinstance() and to subclasses, it behaves as nn.Linear.
+    """
 
     class Kind(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -139,7 +151,7 @@ def _converting(recipe: _Recipe, base: Any, name: str, init_lora: Function) -> A
     original = vars(base)[name].__func__
 
     def make(cls: type, *args: Any, **kwargs: Any) -> Any:
-        if nn.Linear is Linear:  # a part of a model that is being made
+        if nn.Linear is Linear:  # a nested call, for part of a model that is being built
             return original(cls, *args, **kwargs)
         with recipe.loading(base):
             result = original(cls, *args, **kwargs)
@@ -154,7 +166,10 @@ def _converting(recipe: _Recipe, base: Any, name: str, init_lora: Function) -> A
 
 @where_ours
 def convert_after_loading(module: ModuleType) -> None:
-    """Init breaks transformers 5, drops default biases, and can leave its patches in place."""
+    """Makes Init load a transformers model with plain layers, and then convert them.
+
+    Stock Init breaks transformers 5, drops default biases, and can leave its patches in place.
+    """
 
     def enter(context: Any) -> None:
         context.patches = patches = ExitStack()
@@ -168,6 +183,6 @@ def convert_after_loading(module: ModuleType) -> None:
                 converting = _converting(recipe, Base, name, module.init_lora)
                 patches.enter_context(swapped(Base, name, converting))
         patches.enter_context(swapped(nn, "Linear", _stand_in(recipe)))
-        patches.callback(setattr, recipe, "is_active", False)  # A module may have imported it.
+        patches.callback(setattr, recipe, "is_active", False)  # A module may keep the stand-in.
 
     replace(module.Init, __enter__=enter, __exit__=lambda context, *_: context.patches.close())

@@ -1,4 +1,4 @@
-"""What the engine does with base weights."""
+"""Fixes to how DeepSpeedEngine offloads, partitions and saves LoRA and quantized base weights."""
 
 from __future__ import annotations
 
@@ -25,7 +25,11 @@ def _lora_layers(model: Any) -> list[Any]:
 
 @where_ours
 def offload_any_base(module: ModuleType) -> None:
-    """Offload fails on a plain base, follows the move to the GPU, and is undone by the next."""
+    """Offloads LoRA base weights, quantized or not, before the model moves to the GPU.
+
+    Stock fails on an unquantized base, offloads only after that move, and lets the next move undo
+    it.
+    """
 
     @wrap(module.DeepSpeedEngine, "_optimized_linear_offload_setup")
     def _(original: Function, engine: Any) -> None:
@@ -67,7 +71,10 @@ def offload_any_base(module: ModuleType) -> None:
 
 @where_ours
 def put_floats_first(module: ModuleType) -> None:
-    """ZeRO takes the model's dtype from its first parameter, even if that is packed bytes."""
+    """Makes ZeRO take the model's dtype from a floating-point parameter.
+
+    Stock takes it from the first parameter, even if that is a quantized uint8 weight.
+    """
     from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 
     @wrap(DeepSpeedZeRoOffload, "_convert_to_zero_parameters")
@@ -80,13 +87,16 @@ def put_floats_first(module: ModuleType) -> None:
     @wrap(module.DeepSpeedEngine, "_configure_zero_optimizer")
     def _(original: Function, engine: Any, optimizer: Any) -> Any:
         for group in getattr(optimizer, "param_groups", ()):
-            group["params"].sort(key=is_packed)  # stable, and ZeRO then drops what is frozen
+            group["params"].sort(key=is_packed)  # The sort is stable, and ZeRO drops frozen ones.
         return original(engine, optimizer)
 
 
 @contextmanager
 def _made_whole(layers: list[Any], is_writer: bool) -> Iterator[None]:
-    """Only the rank that writes keeps the whole weights, and in the host's memory."""
+    """Gathers sharded base weights for the duration of the block.
+
+    Only the rank that writes keeps the whole weights, and in host memory.
+    """
     shards = [layer.weight.data for layer in layers]
     device = get_accelerator().current_device_name()
     try:
@@ -102,7 +112,10 @@ def _made_whole(layers: list[Any], is_writer: bool) -> Iterator[None]:
 
 @where_ours
 def save_every_shard(module: ModuleType) -> None:
-    """A checkpoint holds only the first rank's shard of each base weight."""
+    """Saves whole base weights in checkpoints, and lets each layer load its own part.
+
+    A stock checkpoint holds only the first rank's shard of each base weight.
+    """
 
     @wrap(module.DeepSpeedEngine, "save_checkpoint")
     def _(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
@@ -114,7 +127,7 @@ def save_every_shard(module: ModuleType) -> None:
 
     @wrap(module.DeepSpeedEngine, "load_module_state_dict")
     def _(original: Function, engine: Any, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
-        # These are copied in raw, over what the layers have just made of the same tensors.
+        # The engine copies these in raw, which would overwrite what the layers have just loaded.
         if fragments := checkpoint.get(module.FROZEN_PARAM_FRAGMENTS):
             loaded = {
                 f"{name}.weight".lstrip("."): layer.weight

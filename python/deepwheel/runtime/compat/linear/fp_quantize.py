@@ -1,4 +1,4 @@
-"""FP_Quantize and matmul_fp8."""
+"""Fixes to FP_Quantize and matmul_fp8."""
 
 from __future__ import annotations
 
@@ -18,12 +18,15 @@ from . import OP, where_ours
 
 
 def drop_zero(module: ModuleType) -> None:
-    """In these releases the lowest exponent is one like any other, so no code means zero."""
+    """Selects the minifloat format of older releases, in which no code means zero.
+
+    They treat the lowest exponent like any other.
+    """
     codec.minifloats_have_zero = False
 
 
 def format_of(quantizer: Any, bits: int, mantissa_bits: int) -> Format:
-    """Of what it last quantized, or was given to hold."""
+    """Returns the format of the data that this quantizer last quantized or was loaded with."""
     has_zero = getattr(quantizer, "has_zero", None)
     return codec.format_for(bits, mantissa_bits, quantizer.group_size, has_zero)
 
@@ -97,7 +100,10 @@ def _selective_dequantize(
 
 @where_ours
 def accept_any_tensor(module: Any) -> None:
-    """FP_Quantize takes only bfloat16 on CUDA, trusts sizes, and keeps its last result alive."""
+    """Makes FP_Quantize take float32, float16 and bfloat16 on any device, and check sizes.
+
+    Stock takes only bfloat16 on CUDA, trusts sizes, and keeps its last result alive.
+    """
 
     @wrap(module.FP_Quantize, "__init__")
     def _(original: Function, *args: Any, **kwargs: Any) -> None:
@@ -114,7 +120,10 @@ def accept_any_tensor(module: Any) -> None:
 
 @where_ours
 def move_only_tensors(module: ModuleType) -> None:
-    """FP_Quantize.to() fails before the first quantize(), and casts the bytes of its scales."""
+    """Makes FP_Quantize.to() move the tensors that it has, without casting them.
+
+    Stock fails before the first quantize(), and casts the bytes of its scales.
+    """
 
     def to(quantizer: Any, *args: Any, **kwargs: Any) -> None:
         device, _, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
@@ -143,6 +152,9 @@ def _matmul_fp8(
 
 @where_ours
 def multiply_natively(module: ModuleType) -> None:
-    """matmul_fp8 picks triton where it cannot run, and its fallback misreads float32 scales."""
+    """Replaces matmul_fp8 with our quantized matmul.
+
+    Stock picks triton where it cannot run, and its fallback misreads float32 scales.
+    """
     replace(module, matmul_fp8=_matmul_fp8)
     vars(module)["matmul_fp8_fallback"] = _matmul_fp8  # from 0.16.3

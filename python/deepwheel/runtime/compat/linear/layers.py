@@ -1,4 +1,4 @@
-"""Building and running QuantizedLinear and LoRAOptimizedLinear."""
+"""Fixes to the constructors and forward passes of QuantizedLinear and LoRAOptimizedLinear."""
 
 from __future__ import annotations
 
@@ -24,14 +24,17 @@ def _base_matmul(layer: Any, x: Tensor) -> Tensor:
     bias = None if bias is False else bias
     if not is_packed(weight) and weight.dim() == 2 and not getattr(weight, "ds_offload", False):
         return nn.functional.linear(x, weight, bias)
-    device = x.device  # Backward has no need of x itself.
+    device = x.device  # The closure must not keep x alive until backward.
     y = matmul(x, lambda: whole_weight(layer, device))
     return y if bias is None else y + bias.to(y.dtype)
 
 
 @where_ours
 def multiply_packed(module: ModuleType) -> None:
-    """QuantizedLinear takes only bfloat16, dequantizes all of its weight, and keeps that copy."""
+    """Makes QuantizedLinear use our quantized matmul, in float32, float16 or bfloat16.
+
+    Stock takes only bfloat16, dequantizes the whole weight, and keeps that copy.
+    """
     kind = module.QuantizedLinear
 
     def initialize(
@@ -50,12 +53,15 @@ def multiply_packed(module: ModuleType) -> None:
         return _base_matmul(layer, input)
 
     replace(kind, __init__=initialize, forward=forward)
-    kind.quantization_config, kind.dtype = None, torch.bfloat16  # for what stock has pickled
+    kind.quantization_config, kind.dtype = None, torch.bfloat16  # for layers that stock pickled
 
 
 @where_ours
 def accept_any_layer(module: ModuleType) -> None:
-    """LoRA layers refuse a bias, quantize only bfloat16, and cut off sizes that shard unevenly."""
+    """Lets a LoRA layer have a bias, any size, and a float32, float16 or bfloat16 base.
+
+    Stock refuses a bias, quantizes only bfloat16, and truncates sizes that shard unevenly.
+    """
     kind = module.LoRAOptimizedLinear
 
     def initialize(
@@ -108,7 +114,7 @@ def accept_any_layer(module: ModuleType) -> None:
     def _(original: Function, layer: Any) -> None:
         if "bias" in vars(layer):
             return original(layer)  # type: ignore[no-any-return]
-        vars(layer)["bias"] = False  # hides the parameter, since the adapters take this setting
+        vars(layer)["bias"] = False  # init_lora passes this to the adapters as their bias flag.
         try:
             original(layer)
         finally:
@@ -116,7 +122,7 @@ def accept_any_layer(module: ModuleType) -> None:
 
     @wrap(module.OptimizedLinear, "__new__")
     def _(original: Function, *args: Any, **kwargs: Any) -> Any:
-        # It does not pass the device on to a QuantizedLinear.
+        # Stock does not pass the device on to a QuantizedLinear.
         device = inspect.signature(original).bind(*args, **kwargs).arguments.get("device")
         with nullcontext() if device is None else torch.device(device):
             return original(*args, **kwargs)
@@ -124,7 +130,10 @@ def accept_any_layer(module: ModuleType) -> None:
 
 @where_ours
 def gather_packed(module: ModuleType) -> None:
-    """LoRA layers gather and keep their base dequantized, and offload it only if it is sharded."""
+    """Makes LoRA layers gather their base weight still quantized, and offload it sharded or not.
+
+    Stock gathers and keeps it dequantized, and offloads it only if it is sharded.
+    """
 
     def forward(layer: Any, input_tensor: Tensor) -> Tensor:
         if layer.disabled:

@@ -1,4 +1,8 @@
-"""State dicts. Their tensors are DeepSpeed's; a note in their metadata says how to read them."""
+"""Saves and loads the state dicts of quantized and LoRA layers.
+
+The tensors are in DeepSpeed's layout. A note in the state dict's metadata records each weight's
+shape, shard and format.
+"""
 
 from __future__ import annotations
 
@@ -45,8 +49,8 @@ def _check_packed(saved: Tensor, note: dict[str, Any], layout: Layout, own: dict
         )
 
 
-def _share_in(saved: Tensor, note: dict[str, Any], layer: Any) -> Tensor:
-    """This rank's part, if the tensor is the whole weight or is that very part."""
+def _local_shard(saved: Tensor, note: dict[str, Any], layer: Any) -> Tensor:
+    """Returns this rank's shard of a saved tensor, which is the whole weight or that shard."""
     layout, own = Layout.of(layer), _note(layer)
     whole: tuple[int, ...] = layout.shape
     local = layout.local_shape
@@ -74,7 +78,7 @@ def _share_in(saved: Tensor, note: dict[str, Any], layer: Any) -> Tensor:
 
 def _load_weight(layer: Any, saved: Tensor, metadata: dict[str, Any]) -> None:
     note, old = metadata.get(NOTE, {}), layer.weight
-    share = _share_in(saved.detach(), note, layer)
+    share = _local_shard(saved.detach(), note, layer)
     is_assigned = metadata.get("assign_to_params_buffers") or old.is_meta
     is_offloaded = getattr(old, "ds_offload", False)
     share = share if is_assigned and not is_offloaded else share.to(old.device)
@@ -85,7 +89,7 @@ def _load_weight(layer: Any, saved: Tensor, metadata: dict[str, Any]) -> None:
         layout = layout._replace(dtype=old.dtype)
     new: Any = layout.parameter(share, note.get("has_zero"))
     if not is_assigned and (type(old), old.dtype, old.shape) == (type(new), new.dtype, new.shape):
-        old.data.copy_(new)  # The engine knows the parameter by its identity.
+        old.data.copy_(new)  # in place, since the engine holds references to the parameter
         if is_packed(new):
             old.quantizer.has_zero = new.quantizer.has_zero
     else:
@@ -107,7 +111,7 @@ def _load(
         except ValueError as error:
             *_, errors = rest
             errors.append(f"Cannot load {key}. {error}")
-        state_dict = {**state_dict, key: layer.weight}  # leaves torch nothing to do for it
+        state_dict = {**state_dict, key: layer.weight}  # makes torch's own copy a no-op
     nn.Module._load_from_state_dict(layer, state_dict, prefix, metadata, *rest)
 
 
@@ -120,13 +124,17 @@ def _write_notes(kind: type) -> None:
 
 
 def is_target(name: str, lora_config: Any) -> bool:
+    """Whether the config's target_mods selects the module with this name."""
     targets = lora_config.target_mods
     return any(each in f"{name}." for each in ([targets] if isinstance(targets, str) else targets))
 
 
 @where_ours
 def load_any_weight(module: ModuleType) -> None:
-    """Floats do not load into a quantized layer, and loading turns trained LoRA layers off."""
+    """Lets quantized and LoRA layers load float or quantized weights, whole or sharded.
+
+    Stock cannot load floats into a quantized layer, and turns trained LoRA layers off on loading.
+    """
 
     def load_lora(layer: Any, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         saved = state_dict.get(f"{prefix}weight")

@@ -1,4 +1,4 @@
-"""QuantizedParameter."""
+"""Fixes to how QuantizedParameter is quantized, moved, copied and pickled."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def _to(parameter: Any, *args: Any, **kwargs: Any) -> Any:
     device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
     attributes, old = dict(vars(parameter)), parameter.data
     if is_packed(old) and dtype not in (None, old.dtype):
-        # A cast would take the bytes for numbers. It becomes the type that they are decoded to.
+        # A cast would treat the packed bytes as numbers, so only the dequantized dtype changes.
         attributes["quantizer"] = copy.copy(parameter.quantizer)
         attributes["quantizer"].orig_dtype, dtype = dtype, old.dtype
     data = old.to(device, dtype, non_blocking, is_copied)
@@ -77,7 +77,10 @@ def _to(parameter: Any, *args: Any, **kwargs: Any) -> Any:
 
 @where_ours
 def quantize_anywhere(module: ModuleType) -> None:
-    """It is quantized only on an accelerator and in whole groups, and a cast corrupts it."""
+    """Makes QuantizedParameter quantize any size on any device, and survive a cast.
+
+    Stock quantizes only on an accelerator and in whole groups, and a cast corrupts the bytes.
+    """
     replace(
         module.QuantizedParameter,
         _ensure_quantized=_ensure_quantized,
@@ -88,7 +91,10 @@ def quantize_anywhere(module: ModuleType) -> None:
 
 @where_ours
 def copy_whole(module: ModuleType) -> None:
-    """Copying one fails or pins its old memory, and pickling turns it into a plain Parameter."""
+    """Makes copying and pickling a QuantizedParameter keep its class and attributes.
+
+    In stock, a copy fails or keeps the old memory alive, and pickling gives a plain Parameter.
+    """
     kind = module.QuantizedParameter
 
     def get_state(parameter: Any) -> dict[str, Any]:

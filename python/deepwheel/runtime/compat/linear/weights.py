@@ -22,22 +22,23 @@ _MARKS = ("ds_optim_param", "ds_offload")
 
 
 def is_packed(weight: Tensor) -> bool:
+    """Whether the tensor holds quantized bytes, not floats."""
     return weight.dtype == torch.uint8
 
 
 def has_other_quantizer(weight: Tensor) -> bool:
-    """The application's own, whose bytes only it can read."""
+    """Whether the weight has an application's own quantizer, whose bytes only that can read."""
     return hasattr(weight, "quantizer") and type(weight.quantizer) is not FP_Quantize
 
 
 def padded(values: Tensor, size: int) -> Tensor:
-    """Flat, with zeros up to that size."""
+    """Flattens the values, and pads them with zeros to `size`."""
     missing = size - values.numel()
     return torch.nn.functional.pad(values.flatten(), (0, missing)) if missing else values.flatten()
 
 
 def gathered(shard: Tensor, shards: int) -> Tensor:
-    """Along the first dimension. Every rank must call it."""
+    """All-gathers shards along the first dimension. Every rank must call it."""
     whole = shard.new_empty((shards * len(shard), *shard.shape[1:]))
     as_bytes = (each.contiguous().view(-1).view(torch.uint8) for each in (whole, shard))
     comm.all_gather_into_tensor(*as_bytes)
@@ -45,6 +46,8 @@ def gathered(shard: Tensor, shards: int) -> Tensor:
 
 
 class Layout(NamedTuple):
+    """A base weight's full shape, its float dtype, and how it is quantized and sharded."""
+
     shape: tuple[int, int]
     dtype: torch.dtype
     config: Any = None  # a QuantizationConfig
@@ -69,7 +72,11 @@ class Layout(NamedTuple):
 
     @property
     def local_shape(self) -> tuple[int, ...]:
-        """Shards are whole groups, so that end to end they are the whole weight's bytes."""
+        """The shape of this rank's values.
+
+        A shard holds whole quantization groups, so the concatenated shards are the whole weight's
+        bytes.
+        """
         if self.shards == 1:
             return self.shape
         unit = self.config.group_size if self.config else 1
@@ -82,7 +89,7 @@ class Layout(NamedTuple):
         return codec.format_for(bits, mantissa_bits, self.config.group_size, None)
 
     def share_of(self, whole: Tensor) -> Tensor:
-        """This rank's part of all the values, or of all the packed groups."""
+        """Returns this rank's zero-padded shard of a whole weight, float or quantized."""
         if self.shards == 1:
             return whole
         [count] = self.local_shape
@@ -92,7 +99,7 @@ class Layout(NamedTuple):
         return torch.cat([mine, mine.new_zeros((count - len(mine), *mine.shape[1:]))])
 
     def joined(self, shard: Tensor) -> Tensor:
-        """The reverse of share_of(). Every rank must call it."""
+        """Gathers the shards into the whole weight, undoing share_of(). Every rank must call it."""
         if self.shards == 1:
             return shard
         whole = gathered(shard, self.shards)
@@ -101,7 +108,7 @@ class Layout(NamedTuple):
         return whole[: self.size].view(self.shape)
 
     def parameter(self, share: Tensor, has_zero: bool | None = None) -> Parameter:
-        """From this rank's values, or from its packed groups."""
+        """Makes the frozen weight parameter from this rank's shard, float or quantized."""
         if self.config is None:
             return Parameter(share.to(self.dtype), requires_grad=False)
         weight: Any = QuantizedParameter(share, quantization_config=self.config)
@@ -114,6 +121,7 @@ class Layout(NamedTuple):
 
 
 def set_weight(layer: Any, weight: Parameter) -> None:
+    """Replaces a layer's weight, and keeps the marks that the engine reads from it."""
     vars(weight).update(
         {name: vars(layer.weight)[name] for name in _MARKS & vars(layer.weight).keys()}
     )
@@ -121,7 +129,10 @@ def set_weight(layer: Any, weight: Parameter) -> None:
 
 
 def whole_weight(layer: Any, device: torch.device) -> PackedMatrix | Tensor:
-    """As it is stored, but gathered, and on that device if it was offloaded."""
+    """Returns a layer's gathered base weight, moved to `device` if it was offloaded.
+
+    It stays quantized, unless it has an application's own quantizer.
+    """
     weight, layout = layer.weight, Layout.of(layer)
     data = weight.dequantized() if has_other_quantizer(weight) else weight.data
     if getattr(weight, "ds_offload", False):

@@ -29,7 +29,7 @@ def _is_supplied(builder: Any) -> bool:
 
 
 def _is_deepspeeds(builder: Any) -> bool:
-    """False for an application's own op, which is none of our business."""
+    """Whether the builder is DeepSpeed's. An application's own builders are left alone."""
     return _package_of(type(builder)).partition(".")[0] == "op_builder"
 
 
@@ -56,7 +56,7 @@ def _load(original: Function, builder: Any, *args: Any, **kwargs: Any) -> Any:
 def _is_compatible(original: Function, builder: Any, *args: Any, **kwargs: Any) -> Any:
     if _is_supplied(builder):
         return True
-    # DeepSpeed's own answer takes a compiler run, and a yes makes it compile shm_comm unasked.
+    # DeepSpeed's own check runs a compiler, and a True result makes it compile shm_comm unasked.
     ask = _in_explicit_load.get() or not _is_deepspeeds(builder)
     return ask and original(builder, *args, **kwargs)
 
@@ -73,7 +73,10 @@ def _take_over(builder_class: type) -> None:
 
 
 def supply_ops(module: ModuleType) -> None:
-    """Stock builders compile their op, or probe for a compiler. Ours load at once, or refuse."""
+    """Makes op builders load our ops. In our wheels, DeepSpeed's other ops raise an error.
+
+    Stock builders compile their op, or probe for a compiler.
+    """
     base = module.OpBuilder
     if missing := _METHODS.keys() - vars(base).keys():
         raise LookupError(f"OpBuilder has no {', '.join(sorted(missing))}")
@@ -97,7 +100,10 @@ def _naming_placeholder(placeholder: type, op: str) -> type:
 
 
 def offer_on_cpu(module: ModuleType) -> None:
-    """The CPU accelerator lacks builders for some of our ops, and refuses others namelessly."""
+    """Gives the CPU accelerator a builder for each of our ops, and clear errors for the rest.
+
+    Stock lacks builders for some of our ops, and refuses other ops without naming them.
+    """
 
     @wrap(module.CPU_Accelerator, "get_op_builder")
     def _(original: Function, accelerator: object, class_name: str) -> Any:

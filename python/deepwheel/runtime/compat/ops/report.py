@@ -1,4 +1,4 @@
-"""Makes DeepSpeed's lists of ops, and ds_report, tell the truth."""
+"""Makes DeepSpeed's lists of ops, and ds_report, show the ops that we supply."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from ..patching import Function, wrap
 
 
 def list_ops(module: ModuleType) -> None:
-    """On the CPU accelerator, ALL_OPS and so __compatible_ops__ leave out some of our ops."""
+    """Adds our ops to ALL_OPS.
+
+    On the CPU accelerator, ALL_OPS and so __compatible_ops__ leave some of them out.
+    """
     for op, class_name in ops.SUPPLIED.items():
         if op not in module.ALL_OPS:
             builder = module.get_accelerator().create_op_builder(class_name)
@@ -21,7 +24,11 @@ def list_ops(module: ModuleType) -> None:
 
 
 def mark_installed(module: Any) -> None:
-    """installed_ops and torch_info describe the build machine. Ours hold for any torch."""
+    """Marks our ops as installed, and makes torch_info describe the running torch.
+
+    Stock's installed_ops and torch_info describe the build machine, but our ops work with any
+    torch.
+    """
     import torch
     from deepspeed.accelerator import get_accelerator
     from deepspeed.ops import op_builder
@@ -43,7 +50,7 @@ def mark_installed(module: Any) -> None:
 
 
 def mark_compatible(module: Any) -> None:
-    """compatible_ops is what setup.py found on the build machine."""
+    """Recomputes compatible_ops at import. Stock has what setup.py found on the build machine."""
     from deepspeed.ops.op_builder.all_ops import ALL_OPS
 
     module.compatible_ops = {name: each.is_compatible() for name, each in ALL_OPS.items()}
@@ -51,7 +58,7 @@ def mark_compatible(module: Any) -> None:
 
 
 def skip_statvfs(module: ModuleType) -> None:
-    """ds_report asks for the size of /dev/shm with a call that Windows lacks."""
+    """Makes ds_report show the size of /dev/shm as unknown on Windows, which lacks os.statvfs."""
 
     @wrap(module, "get_shm_size")
     def _(original: Function) -> Any:
@@ -59,7 +66,10 @@ def skip_statvfs(module: ModuleType) -> None:
 
 
 def drop_compiler_checks(module: ModuleType) -> None:
-    """ds_report promises to compile what is missing, and shows FAIL without ninja and nvcc."""
+    """Replaces ds_report's compiler checks with a table of ops, in our wheels only.
+
+    Stock promises to compile what is missing, and shows FAIL without ninja and nvcc.
+    """
     if hook.may_compile():
         return
 

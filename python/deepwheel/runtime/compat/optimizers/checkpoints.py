@@ -13,7 +13,7 @@ from ..patching import Function, optimizer_class, wrap
 StateDict = dict[str, Any]
 
 # In each saved FusedAdam group: its parameters' step counts when deepwheel saved them. Stock
-# DeepSpeed carries the key along, so what it has counted since can be told apart.
+# DeepSpeed preserves the key, so the steps that it has counted since can be told apart.
 OWN_COUNTS = "deepwheel_steps"
 
 
@@ -24,7 +24,10 @@ def _saved_states(saved: StateDict, optimizer: Any) -> Iterator[tuple[torch.Tens
 
 
 def keep_fp32_state(module: ModuleType) -> None:
-    """torch casts loaded state to the parameter's type, which ruins a half parameter's moments."""
+    """Keeps optimizer moments in float32 when a state dict is loaded.
+
+    torch casts loaded state to the parameter's dtype, which ruins a 16-bit parameter's moments.
+    """
 
     @wrap(optimizer_class(module), "load_state_dict")
     def _(original: Function, self: Any, state_dict: StateDict) -> None:
@@ -38,9 +41,9 @@ def keep_fp32_state(module: ModuleType) -> None:
 
 
 def share_out(added: list[int], increments_per_step: int) -> list[int]:
-    """From what stock FusedAdam added to each parameter's count, the steps that each one took.
+    """Returns the steps that each parameter took, from what stock FusedAdam added to its count.
 
-    It counts a step on the last parameter that has a gradient, once for each dtype in the group.
+    Stock counts a step on the last parameter that has a gradient, once for each dtype in the group.
     So a parameter also took the steps counted on those after it. Equal counts are already right:
     ZeRO-3 steps a group's parameters one at a time.
     """
@@ -68,7 +71,10 @@ def _recover(group: dict[str, Any], states: list[StateDict]) -> None:
 
 
 def recover_step_counts(module: ModuleType) -> None:
-    """Stock FusedAdam saves a group's step count on one parameter, and leaves 0 on the others."""
+    """Recovers each parameter's step count when FusedAdam loads a stock checkpoint.
+
+    Stock saves a group's step count on one parameter, and leaves 0 on the others.
+    """
     optimizer = optimizer_class(module)
 
     @wrap(optimizer, "state_dict")

@@ -1,4 +1,4 @@
-"""Keeps an optimizer's clean-up from hiding the error that matters."""
+"""Keeps an optimizer's __del__ from hiding an error in its constructor."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from ..patching import Function, optimizer_class, wrap
 
 
 def guard_del(module: ModuleType) -> None:
-    """After a failed constructor, __del__ prints an AttributeError over the real error."""
+    """Skips __del__ if the constructor failed before it loaded the op.
+
+    Otherwise __del__ prints an AttributeError over the real error.
+    """
 
     @wrap(optimizer_class(module), "__del__")
     def _(original: Function, self: object) -> None:

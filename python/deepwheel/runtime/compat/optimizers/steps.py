@@ -55,7 +55,7 @@ def _adam_options(group: Group, adamw: bool, grad_scale: float = 1.0) -> Options
     if group.get("amsgrad"):
         raise ValueError("amsgrad is not supported. Turn it off, or use torch.optim.AdamW.")
     beta1, beta2 = group["betas"]
-    # A group loaded from torch's AdamW has no such key, and torch always corrects.
+    # A group loaded from torch's AdamW lacks this key, and torch always applies bias correction.
     corrected = group.get("bias_correction", True)
     return adam_op.options(
         group["lr"], beta1, beta2, group["eps"], group["weight_decay"], corrected, adamw, grad_scale
@@ -82,7 +82,7 @@ def _step_on_cpu(optimizer: Any, rule: Rule, options_of: Callable[[Group], Optio
 
 
 def cpu_adam(module: ModuleType) -> None:
-    """Also refuses amsgrad, which 0.17.5 accepts and ignores."""
+    """Makes DeepSpeedCPUAdam.step one native call. It refuses amsgrad, which 0.17.5 ignores."""
 
     @_replace_step(module)
     def _(
@@ -92,7 +92,7 @@ def cpu_adam(module: ModuleType) -> None:
         grad_scale: float = 1.0,
         bf16_copy: object = None,
     ) -> Any:
-        if bf16_copy is not None:  # Goes piece by piece, with the caller's code in between.
+        if bf16_copy is not None:  # This mode steps in chunks, and runs caller code between them.
             return original(self, closure, grad_scale, bf16_copy)
         loss = _loss(closure)
         _step_on_cpu(self, Rule.ADAM, lambda g: _adam_options(g, self.adam_w_mode, grad_scale))
@@ -108,12 +108,15 @@ def _plain_cpu_step(module: ModuleType, rule: Rule, options_of: Callable[[Group]
 
 
 def cpu_adagrad(module: ModuleType) -> None:
-    """Also sums repeated indices in a sparse gradient, which DeepSpeed cannot take."""
+    """Makes DeepSpeedCPUAdagrad.step one native call.
+
+    It sums repeated indices in a sparse gradient, which stock cannot handle.
+    """
     _plain_cpu_step(module, Rule.ADAGRAD, _adagrad_options)
 
 
 def cpu_lion(module: ModuleType) -> None:
-    """Keeps DeepSpeed's state layout, with its unused second moment."""
+    """Makes DeepSpeedCPULion.step one native call. The state keeps stock's unused second moment."""
     _plain_cpu_step(module, Rule.LION, _lion_options)
 
 
@@ -144,17 +147,23 @@ def _fused_step(
 
 
 def fused_adam(module: ModuleType) -> None:
-    """Also counts steps for each parameter, as torch does, not on a group's last one alone."""
+    """Makes FusedAdam.step one native call, which counts steps for each parameter as torch does.
+
+    Stock counts them only on a group's last parameter.
+    """
     _fused_step(module, Rule.ADAM, lambda self, group: _adam_options(group, self.adam_w_mode))
 
 
 def fused_lion(module: ModuleType) -> None:
-    """Also counts steps for each parameter."""
+    """Makes FusedLion.step one native call, which counts steps for each parameter."""
     _fused_step(module, Rule.LION, lambda self, group: _lion_options(group))
 
 
 def _by_group(name: str, tensors: Any, groups: list[Group]) -> Iterable[Iterable[Any]]:
-    """FusedLamb takes a list for each group, or one plain list where there is one group."""
+    """Returns an argument of FusedLamb.step as one list of tensors for each parameter group.
+
+    The caller may pass a flat list if there is only one group.
+    """
     if tensors is None:
         return repeat(repeat(None))
     is_nested = not isinstance(tensors, GeneratorType) and isinstance(tensors[0], list)
@@ -178,7 +187,11 @@ def _lamb_options(self: Any, group: Group, scale: float, grad_norm: float | None
 
 
 def fused_lamb(module: ModuleType) -> None:
-    """Also applies a group's single gradient norm to all its parameters, not just the first."""
+    """Makes FusedLamb.step one native call.
+
+    A group's single gradient norm applies to all its parameters. Stock applies it only to the
+    first.
+    """
 
     @_replace_step(module)
     def _(

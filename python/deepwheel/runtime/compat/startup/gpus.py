@@ -10,7 +10,10 @@ from ..patching import Function, wrap
 
 
 def allow_pascal_fp16(module: ModuleType) -> None:
-    """DeepSpeed refuses float16 on compute capability 6.x. Our kernels compute in float32."""
+    """Allows float16 on compute capability 6.x.
+
+    DeepSpeed refuses it there, but our kernels compute in float32.
+    """
 
     @wrap(module.CUDA_Accelerator, "is_fp16_supported")
     def _(original: Function, accelerator: object) -> bool:

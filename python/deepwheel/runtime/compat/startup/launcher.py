@@ -1,4 +1,4 @@
-"""Makes the `deepspeed` command take its ranks with it when it ends."""
+"""Makes the `deepspeed` launcher stop its ranks when it exits."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ class _Limits(ctypes.Structure):
 
 
 def _end_children_with_this_process() -> None:
-    """They inherit the job, whose only handle Windows closes however this process ends."""
+    """Puts this process in a Windows job object that kills its children when it exits.
+
+    Children inherit the job, and Windows closes the job's only handle however this process ends.
+    """
     if sys.platform == "win32":
         kernel, handle = ctypes.WinDLL("kernel32", use_last_error=True), ctypes.c_void_p
         kernel.CreateJobObjectW.restype = kernel.GetCurrentProcess.restype = handle
@@ -38,7 +41,10 @@ def _end_children_with_this_process() -> None:
 
 
 def stop_ranks(module: ModuleType) -> None:
-    """On Windows the ranks outlive a launcher that is killed. Ctrl-C prints a traceback."""
+    """Makes the ranks exit with the launcher, and makes Ctrl-C exit quietly.
+
+    In stock, the ranks outlive a killed launcher on Windows, and Ctrl-C prints a traceback.
+    """
 
     @wrap(module, "main")
     def _(original: Function, *args: Any, **kwargs: Any) -> Any:

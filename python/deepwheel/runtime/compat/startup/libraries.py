@@ -20,7 +20,10 @@ Undo = Callable[[], None]
 
 
 def _lend(borrower: ModuleType, owner: ModuleType, **values: object) -> Undo:
-    """Only while the borrower is imported, since other libraries test for these names."""
+    """Adds the attributes that `owner` lacks, and returns a function that removes them.
+
+    They last only while `borrower` is being imported, since other libraries test for these names.
+    """
     for name in values:
         require_mention(borrower, name)
     lent = {name: value for name, value in values.items() if not hasattr(owner, name)}
@@ -34,12 +37,15 @@ def _lend(borrower: ModuleType, owner: ModuleType, **values: object) -> Undo:
 
 
 def lend_jit_script(module: ModuleType) -> Undo:
-    """torch 2.16 has no torch.jit.script. DeepSpeed decorates plain functions with it."""
+    """Supplies a no-op torch.jit.script during the import.
+
+    torch 2.16 has none, and DeepSpeed decorates plain functions with it.
+    """
     return _lend(module, torch.jit, script=lambda function: function)
 
 
 def lend_elastic_names(module: ModuleType) -> Undo:
-    """torch 2.4 dropped a logger and a helper that the elastic agent imports."""
+    """Supplies a logger and a helper that the elastic agent imports, and torch 2.4 dropped."""
     from torch.distributed.elastic.agent.server import api
 
     listen = functools.partial(socket.create_server, ("localhost", 0))
@@ -47,20 +53,26 @@ def lend_elastic_names(module: ModuleType) -> Undo:
 
 
 def lend_bufsize(module: ModuleType) -> Undo:
-    """numpy 2 dropped BUFSIZE, which the autotuner imports."""
+    """Supplies numpy.BUFSIZE, which the autotuner imports and numpy 2 dropped."""
     import numpy
 
     return _lend(module, numpy, BUFSIZE=8192)
 
 
 def lend_dynamo_decorator(module: Any) -> None:
-    """ZenFlow turns itself off on a torch that lacks this decorator, and then uses it."""
+    """Gives ZenFlow a no-op _disable_dynamo_if_unsupported as a fallback.
+
+    On a torch that lacks this decorator, ZenFlow turns itself off but still uses it.
+    """
     require_mention(module, "_disable_dynamo_if_unsupported")
     module._disable_dynamo_if_unsupported = lambda **options: lambda function: function
 
 
 def give_zeros_helpers(module: ModuleType) -> None:
-    """ZeRO calls two helpers that torch gained in 2.3, so these stay."""
+    """Adds two helpers that ZeRO calls, and that torch gained only in 2.3.
+
+    They stay after the import, since ZeRO calls them later.
+    """
 
     def node_of(tensor: torch.Tensor) -> object:
         view: Any = tensor.view_as(tensor)
@@ -81,7 +93,10 @@ class _TorchThatUnpickles:
 
 
 def load_own_classes(module: ModuleType) -> None:
-    """Since 2.6 torch.load refuses DeepSpeed's classes, unless told as later releases tell it."""
+    """Makes DeepSpeed's torch.load calls default to weights_only=False, as later releases do.
+
+    Since torch 2.6, the default refuses the DeepSpeed classes in a checkpoint.
+    """
     replace(module, torch=_TorchThatUnpickles())
     # DeepSpeed copies this script into each checkpoint. It imports torch, and then DeepSpeed.
     script = vars(sys.modules["__main__"])

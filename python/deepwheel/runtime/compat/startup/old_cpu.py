@@ -1,4 +1,4 @@
-"""Lets the releases that took a GPU or Intel's packages for granted run on any CPU."""
+"""Lets old DeepSpeed releases, which assume a GPU or Intel's packages, run on any CPU."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ def _wants_plain_cpu() -> bool:
 
 
 def find_cpu(module: Any) -> None:
-    """They choose CUDA when they find nothing, and refuse the CPU without Intel's extension."""
+    """Selects the CPU accelerator when there is no other device, or DS_ACCELERATOR asks for it.
+
+    Old releases choose CUDA when they find nothing, and refuse the CPU without Intel's extension.
+    """
 
     @wrap(module, "get_accelerator")
     def _(original: Function) -> Any:
@@ -41,7 +44,10 @@ def find_cpu(module: Any) -> None:
 
 
 def need_no_oneccl(module: ModuleType) -> Callable[[], None] | None:
-    """Their CPU accelerator imports Intel's oneCCL, and knows no other backend."""
+    """Makes the CPU accelerator use gloo when Intel's oneCCL is not installed.
+
+    Old releases import oneCCL, and know no other backend.
+    """
     if find_spec(_ONECCL):
         return None
     substitute_import(module, _ONECCL, None)
@@ -56,7 +62,10 @@ def need_no_oneccl(module: ModuleType) -> Callable[[], None] | None:
 
 
 def count_one_cpu(module: ModuleType) -> None:
-    """They count devices with numactl. Without it, ZeRO-3 and the launcher fail."""
+    """Makes the CPU accelerator count at least one device.
+
+    Old releases count devices with numactl, so ZeRO-3 and the launcher fail where it is missing.
+    """
 
     @wrap(module.CPU_Accelerator, "device_count")
     def _(original: Function, accelerator: object) -> int:
@@ -67,13 +76,19 @@ def count_one_cpu(module: ModuleType) -> None:
 
 
 def lend_stream(module: ModuleType) -> None:
-    """ZeRO-3 waits for the current stream, and the CPU has none."""
+    """Gives the CPU accelerator a no-op current stream.
+
+    ZeRO-3 waits for the current stream, and in old releases the CPU has none.
+    """
     idle = SimpleNamespace(synchronize=lambda: None, wait_stream=lambda other: None)
     replace(module.CPU_Accelerator, current_stream=lambda accelerator, device_index=None: idle)
 
 
 def sort_cpu_gradients(module: Any) -> None:
-    """Without ZeRO, they look for gradients of type torch.cpu.FloatTensor, which no tensor has."""
+    """Buckets CPU gradients by their actual tensor type, for training without ZeRO.
+
+    Old releases look for the type torch.cpu.FloatTensor, which no tensor has.
+    """
 
     @wrap(module, "split_half_float_double_sparse")
     def _(original: Function, tensors: list[Any]) -> Any:

@@ -13,12 +13,15 @@ from ..patching import replace, substitute_import
 
 
 def skip_cpuinfo(module: ModuleType) -> None:
-    """py-cpuinfo starts three programs, only to warn of a fault on AMD that our ops lack."""
+    """Replaces py-cpuinfo with a stub.
+
+    It starts three programs, only so that DeepSpeed can warn of a fault on AMD that our ops lack.
+    """
     substitute_import(module, "cpuinfo", SimpleNamespace(get_cpu_info=dict))
 
 
 def _df(command: Sequence[str], **options: object) -> str:
-    """The two columns of `df -T PATH` that DeepSpeed reads."""
+    """Emulates `df -T PATH` with psutil. It gives only the two columns that DeepSpeed reads."""
     import psutil
 
     path = Path(command[-1]).resolve()
@@ -30,13 +33,16 @@ def _df(command: Sequence[str], **options: object) -> str:
 
 
 def skip_df(module: ModuleType) -> None:
-    """The triton cache runs df at import, to learn whether it lies on NFS."""
+    """Answers the triton cache's NFS check with psutil. Stock runs `df` for it at import."""
     stand_in = SimpleNamespace(**{**vars(subprocess), "check_output": _df})
     substitute_import(module, "subprocess", stand_in)
 
 
 def replace_triton_cache(module: ModuleType) -> None:
-    """At exit the triton cache is renamed over the last one, which fails on Windows."""
+    """Makes the triton cache use os.replace.
+
+    At exit, stock renames the new cache file over the old one, which fails on Windows.
+    """
     replace(module, os=SimpleNamespace(**{**vars(os), "rename": os.replace}))
 
 
@@ -47,7 +53,7 @@ def has_nvidia_driver() -> bool:
 
 
 def accept_no_gpu(module: ModuleType) -> None:
-    """DeepSpeed warns that it found no GPU. That is news only where there is an NVIDIA driver."""
+    """Hides DeepSpeed's warning that it found no GPU, unless there is an NVIDIA driver."""
 
     def is_news(record: logging.LogRecord) -> bool:
         return not str(record.msg).startswith("Setting accelerator to CPU") or has_nvidia_driver()

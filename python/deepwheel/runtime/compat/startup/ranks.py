@@ -22,7 +22,7 @@ _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_
 
 
 def _number(variable: str, default: int) -> int:
-    typed = os.environ.get(variable, "").strip(" \"'")  # cmd.exe keeps quotes and a last space.
+    typed = os.environ.get(variable, "").strip(" \"'")  # cmd.exe keeps quotes and end spaces.
     try:
         return int(typed or default)
     except ValueError:
@@ -32,13 +32,16 @@ def _number(variable: str, default: int) -> int:
 def _mpi_size() -> int | None:
     try:
         from mpi4py import MPI
-    except (ImportError, RuntimeError):  # The latter where no MPI library is installed.
+    except (ImportError, RuntimeError):  # RuntimeError means that no MPI library is installed.
         return None
     return int(MPI.COMM_WORLD.Get_size())
 
 
 def _is_alone(size: int) -> bool:
-    """Wrongly yes would have every rank train by itself, so any sign of others counts."""
+    """Whether this process is the only rank.
+
+    Any sign of other ranks counts, since a wrong True would make every rank train by itself.
+    """
     if size > 0:
         return size == 1
     if size := _number("WORLD_SIZE", 0):
@@ -52,7 +55,10 @@ def _missing_variables() -> list[str]:
 
 
 def need_no_launcher(module: Any) -> None:
-    """With no launcher, DeepSpeed imports mpi4py and runs `hostname -I`, even for one process."""
+    """Lets init_distributed() start a single process without a launcher or MPI.
+
+    With no launcher, stock imports mpi4py and runs `hostname -I`, even for one process.
+    """
     signature = inspect.signature(module.init_distributed)
 
     @wrap(module, "init_distributed")
@@ -89,7 +95,11 @@ def _needs_ours(backend: str | None, size: int, init_method: str | None) -> bool
 
 
 def choose_backend(module: ModuleType) -> None:
-    """Windows has no nccl. Its gloo may fail to start, or crash on a CUDA tensor."""
+    """Uses our process group where nccl or gloo is missing, too old or unreliable.
+
+    Windows has no nccl, and its gloo may fail to start, or crash on a CUDA tensor. Ours also serves
+    a single rank that has no rendezvous address.
+    """
 
     @wrap(module.TorchBackend, "init_process_group")
     def _(

@@ -1,4 +1,4 @@
-"""Reads the files that people write for DeepSpeed as Notepad saves them."""
+"""Lets DeepSpeed read its config and host files as Windows Notepad saves them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ def _open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
 
 
 def read_utf8(module: ModuleType) -> None:
-    """DeepSpeed reads configs in the system's code page, and trips on a byte order mark."""
+    """Makes DeepSpeed read text files as UTF-8, with or without a byte order mark.
+
+    Stock reads configs in the system's code page, and fails on a byte order mark.
+    """
     # The package is still being imported, and has yet to define init_inference().
     for each in (module, sys.modules["deepspeed"]):
         own_builtins(each)["open"] = _open
