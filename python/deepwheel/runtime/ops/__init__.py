@@ -35,7 +35,10 @@ SUPPLIED = {name: builder for name, builder in _BUILDERS.items() if name not in 
 
 
 def load(name: str) -> ModuleType:
-    """Loads the library too, so that a broken install fails here and not in mid-training."""
+    """Imports an op's module.
+
+    It also loads the native library, so that a broken install fails here and not in mid-training.
+    """
     from ..native import library
 
     library.instruction_set()

@@ -1,4 +1,4 @@
-"""DeepSpeed's two calling conventions for optimizer ops, as batches."""
+"""Converts DeepSpeed's two calling conventions for optimizer ops into batches, and runs them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def update_one(
     tensors: Sequence[Tensor],
     copy: Tensor | None = None,
 ) -> list[Tensor]:
-    """`tensors` is the parameter, its gradient and its moments."""
+    """Steps one parameter. `tensors` is the parameter, its gradient and its moments."""
     batch = Batch(rule, cpu_only=rule is not Rule.LAMB, label=lambda row: "the update")
     batch.add(options, [[tensor] for tensor in tensors], [int(step)], [copy])
     return run(batch)
@@ -27,7 +27,7 @@ def update_one(
 def update_lists(
     rule: Rule, options: Options, step: int, tensor_lists: Sequence[Sequence[Tensor]]
 ) -> None:
-    """`tensor_lists` is the gradients, the parameters and each of the moments."""
+    """Steps many parameters. `tensor_lists` is the gradients, the parameters and each moment."""
     if len(tensor_lists) < 2:
         raise ValueError("tensor_lists must hold the gradients, the parameters and the moments")
     grads, params, *moments = tensor_lists

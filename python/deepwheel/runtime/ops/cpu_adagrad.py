@@ -1,4 +1,4 @@
-"""DeepSpeed's cpu_adagrad op. Every setting comes with each update, so nothing is remembered."""
+"""DeepSpeed's cpu_adagrad op. It keeps no state, since each update passes every setting."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from ..native.abi import BIAS_CORRECTION, DECOUPLED_DECAY, Rule
 from ..native.optimizers.batch import Options
 from .calls import update_one
 
-# Every other setting comes again with each update.
+# By optimizer id. This is the only setting that an update does not pass again.
 _is_adamw: dict[int, bool] = {}
 
 
@@ -71,7 +71,7 @@ def adam_update_scaled_copy(
     grad_scale: float = 1.0,
     copy: Tensor | None = None,
 ) -> int:
-    """One step on `grad * grad_scale`. `copy` also receives the new parameter."""
+    """Takes one Adam step on `grad * grad_scale`. `copy` also receives the new parameter."""
     adamw = _adamw(optimizer_id)
     settings = options(lr, beta1, beta2, eps, weight_decay, bias_correction, adamw, grad_scale)
     update_one(Rule.ADAM, settings, step, (param, grad, exp_avg, exp_avg_sq), copy)
@@ -82,7 +82,7 @@ adam_update = adam_update_scaled = adam_update_scaled_copy
 
 
 def adam_update_copy(*arguments: Any) -> int:
-    """adam_update, with the tensor that receives the copy as one more argument."""
+    """Calls adam_update. The extra last argument receives a copy of the new parameter."""
     return adam_update(*arguments[:-1], copy=arguments[-1])  # type: ignore[misc]
 
 
@@ -113,7 +113,10 @@ def adam_rollback(
 
 
 def adam_block_numel() -> int:
-    """A tensor cut at multiples of this gives the same result as a whole one. Any cut does."""
+    """Returns the multiple at which a tensor can be split without changing the result.
+
+    It is 1, since our kernel gives the same result for any split.
+    """
     return 1
 
 

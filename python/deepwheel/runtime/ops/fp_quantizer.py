@@ -1,4 +1,7 @@
-"""DeepSpeed's fp_quantizer op. Each function fills `out`, whose dtype may be any of the three."""
+"""DeepSpeed's fp_quantizer op.
+
+Quantizing and dequantizing write into `out`. The floats may be float32, float16 or bfloat16.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +43,7 @@ def selective_dequantize(
 
 
 def get_scales(scales: Tensor | None, groups: int) -> Tensor:
-    """The scales' bytes, seen as a float32 column."""
+    """Returns the scales' bytes, viewed as a float32 column."""
     if scales is None:
         raise ValueError("There are no scales yet. Call quantize(return_meta_tensor=True) first.")
     check_typed("scales", scales, torch.uint8, torch.float32)

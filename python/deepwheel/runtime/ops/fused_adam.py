@@ -24,7 +24,10 @@ def multi_tensor_adam(
     bias_correction: int,
     weight_decay: float,
 ) -> None:
-    """`mode` is 0 for an L2 penalty and 1 for AdamW. DeepSpeed's kernel ignores the flag too."""
+    """Takes one Adam step on lists of tensors. `mode` is 0 for an L2 penalty and 1 for AdamW.
+
+    `noop_flag` is ignored, as it is by DeepSpeed's kernel.
+    """
     if mode not in (0, 1):
         raise ValueError(f"mode is {mode!r}, but must be 0 (L2 penalty) or 1 (AdamW)")
     settings = options(lr, beta1, beta2, eps, weight_decay, bool(bias_correction), mode == 1)

@@ -21,7 +21,11 @@ def options(
     bias_correction: int,
     weight_decay: float,
 ) -> Options:
-    """Gradients are divided by `grad_scale`. `eps_mode` is 0 inside the root and 1 outside."""
+    """Converts DeepSpeed's LAMB arguments to Options.
+
+    Gradients are divided by `grad_scale`. `eps_mode` is 0 for eps inside the square root, and 1 for
+    outside.
+    """
     if grad_scale == 0:
         raise ValueError("grad_scale is 0, but gradients are divided by it")
     flags = (BIAS_CORRECTION if bias_correction else 0) | (0 if eps_mode else EPS_INSIDE_ROOT)
@@ -46,7 +50,7 @@ def lamb(
     bias_correction: int,
     weight_decay: float,
 ) -> Tensor:
-    """Returns the trust ratio. An empty `copy` means that none is wanted."""
+    """Takes one LAMB step, and returns the trust ratio. An empty `copy` is ignored."""
     settings = options(
         lr, beta1, beta2, max_coeff, min_coeff, eps, grad_scale, eps_mode, bias_correction,
         weight_decay,

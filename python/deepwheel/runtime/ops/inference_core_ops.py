@@ -1,4 +1,4 @@
-"""The kernels of DeepSpeed's second inference engine. They write into given tensors."""
+"""DeepSpeed's inference_core_ops op, for inference v2. Its kernels write into given tensors."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..native.tensors import check_beside, check_dense, check_shape, check_writa
 from .inference import fp6
 from .inference.pointwise import alike, norm, per_column, required
 
-# By that engine's ActivationType.
+# The keys are inference v2's ActivationType values.
 _PLAIN = {0: Function.GELU_TANH, 1: Function.RELU, 2: Function.SILU, 6: Function.IDENTITY}
 _GATES = {3: Function.GELU_TANH, 4: Function.RELU, 5: Function.SILU}
 
@@ -36,7 +36,7 @@ def bias_activation(x: Tensor, bias: Tensor | None, activation: int) -> None:
 
 
 def gated_activation(output: Tensor, x: Tensor, bias: Tensor | None, activation: int) -> None:
-    """Each gate is followed by the value that it multiplies."""
+    """Applies a gated activation to interleaved input: each gate is followed by its value."""
     terms, function = _with_bias(x, bias), _function(_GATES, activation)
     if x.dim() == 0 or x.shape[-1] % 2:
         raise ValueError(f"A gated activation needs an even width, but has {tuple(x.shape)}.")
@@ -111,7 +111,7 @@ def rms_pre_norm(
 
 
 def create_handle() -> None:
-    """torch has its own."""
+    """Does nothing, since torch has its own BLAS handle."""
 
 
 @torch.no_grad()

@@ -1,4 +1,7 @@
-"""Locked host memory. Every handle, async_io's too, shares one list of it."""
+"""DeepSpeed's pin_memory op, which allocates page-locked host memory.
+
+All handles, including async_io's, share one list of allocations.
+"""
 
 from __future__ import annotations
 

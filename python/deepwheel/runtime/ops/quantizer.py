@@ -1,4 +1,4 @@
-"""DeepSpeed's quantizer op: integer codes, in groups that each have a step."""
+"""DeepSpeed's quantizer op: group-wise integer quantization, with a step (scale) for each group."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class QuantizationType(enum.IntEnum):
 Symmetric, Asymmetric = QuantizationType
 
 
-def _share(what: str, total: int, name: str, count: int) -> int:
+def _divide(what: str, total: int, name: str, count: int) -> int:
     if operator.index(count) < 1 or total < 1 or total % count:
         raise ValueError(f"{name} is {count}, but must divide {what}, which is {total}.")
     return total // count
@@ -39,13 +39,13 @@ def _codes_per_byte(bits: int) -> int:
 
 def _shrunk(tensor: Tensor, name: str, factor: int) -> tuple[int, ...]:
     *outer, last = tensor.shape or (1,)
-    return *outer, _share("the last dimension", last, name, factor)
+    return *outer, _divide("the last dimension", last, name, factor)
 
 
 def quantize(values: Tensor, groups: int, bits: int, kind: int) -> list[Tensor]:
     """Returns the int8 codes, and each group's step and, if asymmetric, its midpoint."""
     check_dense("the input", values)
-    kind, size = QuantizationType(kind), _share("the size", values.numel(), "groups", groups)
+    kind, size = QuantizationType(kind), _divide("the size", values.numel(), "groups", groups)
     shape = _shrunk(values, "the number of codes in a byte", _codes_per_byte(bits))
     codes = values.new_empty(shape, dtype=torch.int8)
     parameters = values.new_empty((groups, 1 + kind), dtype=torch.float32)
@@ -69,13 +69,13 @@ def _dequantize(
     check_typed("the parameters", parameters, torch.float32)
     check_beside("the parameters", parameters, codes)
     kind, per_byte = QuantizationType(kind), _codes_per_byte(bits)
-    size = _share("the number of bytes", codes.numel(), "groups", groups) * per_byte
+    size = _divide("the number of bytes", codes.numel(), "groups", groups) * per_byte
     if parameters.numel() != groups * (1 + kind):
         raise ValueError(
             f"The parameters have shape {tuple(parameters.shape)}, but {groups} {kind.name} "
             f"groups need {(groups, 1 + kind)}. Pass the settings that the codes were made with."
         )
-    _share("the number of groups", groups, "devices_per_node", parts)
+    _divide("the number of groups", groups, "devices_per_node", parts)
     *outer, last = _shrunk(codes, "devices_per_node", parts)
     out = codes.new_empty((*outer, last * per_byte), dtype=dtype)
     given = Groups(codes.contiguous(), parameters.contiguous(), groups, size, bits, kind | flags)
@@ -90,7 +90,7 @@ dequantize_fp32 = partial(_dequantize, dtype=torch.float32)
 def _dequantize_unsigned(
     bits: int, codes: Tensor, scales: Tensor, minimums: Tensor, groups: int, group_size: int
 ) -> Tensor:
-    """code / scale + minimum."""
+    """Dequantizes unsigned codes to float16, as code / scale + minimum."""
     check_typed("the quantized tensor", codes, torch.int8, torch.uint8)
     for name, each in (("scales", scales), ("minimums", minimums)):
         check_beside(name, each, codes)
@@ -110,9 +110,12 @@ dequantize_int8_to_half_experimental = partial(_dequantize_unsigned, 8)
 
 
 def _round(kind: int, is_stochastic: bool, values: Tensor, groups: int, bits: int) -> Tensor:
-    """In place. As upstream, autograd is not told, so gradients pass straight through."""
+    """Fake-quantizes `values` in place: rounds them to `bits` bits, and keeps their dtype.
+
+    As in DeepSpeed, autograd is not told, so gradients pass straight through.
+    """
     check_dense("the input", values)
-    size = _share("the size", values.numel(), "groups", groups)
+    size = _divide("the size", values.numel(), "groups", groups)
     if not 1 <= operator.index(bits) <= _MAX_ROUNDED_BITS:
         raise ValueError(f"bits is {bits}, but must be between 1 and {_MAX_ROUNDED_BITS}.")
     with arguments.writing(values, 1) as dense:
@@ -130,10 +133,10 @@ ds_sr_quantize_asym_fp32 = ds_sr_quantize_asym_fp16 = partial(_round, Asymmetric
 
 
 def _swizzled(tensor: Tensor, groups: int, pipeline_size: int, nodes: int, devices: int) -> Tensor:
-    """Flat, with the groups reordered from [node, device, stage] to [stage, device, node]."""
+    """Flattens a tensor, and reorders its groups from [node, device, stage] to the reverse."""
     counts = {"nodes": nodes, "devices_per_node": devices, "pipeline_size": pipeline_size}
     for name, count in counts.items():
-        groups = _share("the number of groups left", groups, name, count)
+        groups = _divide("the number of groups left", groups, name, count)
     return tensor.reshape(nodes, devices, pipeline_size, -1).permute(2, 1, 0, 3).flatten()
 
 
@@ -157,7 +160,7 @@ def quantized_reduction(
     kind: int,
     devices: int,
 ) -> list[Tensor]:
-    """Quantizes the sum of the devices' equal parts."""
+    """Dequantizes one equal part for each device, sums the parts, and quantizes the sum."""
     total = dequantize_fp32(codes, parameters, in_groups, bits, kind, parts=devices)
     return quantize(total, out_groups, bits, kind)
 
@@ -165,7 +168,7 @@ def quantized_reduction(
 def _quantize_with_feedback(
     values: Tensor, error: Tensor, beta: float, groups: int, bits: int, kind: int
 ) -> list[Tensor]:
-    """Adds the error so far, and then averages the new one into it."""
+    """Quantizes values + error, then updates `error` as a moving average of what was lost."""
     check_beside("error_feedback", error, values)
     if error.numel() != values.numel():
         raise ValueError(f"error_feedback has {error.numel()} values, not {values.numel()}.")
@@ -188,9 +191,9 @@ def loco_swizzle_quant(
     nodes: int,
     devices: int,
 ) -> list[Tensor]:
-    """The error is kept in the swizzled order."""
+    """Swizzles and quantizes with error feedback (LoCo). `error` is kept in the swizzled order."""
     check_dense("the input", values)
-    _share("the size", values.numel(), "groups", groups)
+    _divide("the size", values.numel(), "groups", groups)
     swizzled = _swizzled(values, groups, pipeline_size, nodes, devices)
     return _quantize_with_feedback(swizzled, error, beta, groups, bits, kind)
 

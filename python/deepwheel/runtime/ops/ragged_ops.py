@@ -1,4 +1,4 @@
-"""Buffers and views for DeepSpeed's second inference engine."""
+"""DeepSpeed's ragged_ops op: host buffers and views for inference v2."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ def allocate_fast_host_buffer(device_mirror: Tensor) -> Tensor:
 def allocate_view_like(
     shape: Sequence[int], strides: Sequence[int], like: Tensor, buffer: Tensor, offset: int
 ) -> Tensor:
-    """`offset` counts bytes. The view keeps the buffer alive."""
+    """Returns a strided view of `buffer`, with the dtype of `like`.
+
+    `offset` is in bytes. The view keeps the buffer alive.
+    """
     if not with_memory("buffer", buffer).is_contiguous():
         raise ValueError("buffer has gaps. Pass a contiguous tensor.")
     if len(shape) != len(strides) or min((*shape, *strides), default=0) < 0:

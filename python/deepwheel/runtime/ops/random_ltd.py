@@ -1,4 +1,7 @@
-"""Random layerwise token dropping. It only moves values, which torch does at the memory's speed."""
+"""DeepSpeed's random_ltd op (random layerwise token dropping).
+
+It uses plain torch, since it only moves values and is limited by memory bandwidth.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,10 @@ def _check_indices(indices: Tensor, dimensions: int, length: int) -> None:
 
 
 def _places(activations: Tensor, indices: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
-    """Of the chosen tokens, in the first two dimensions. `indices` is [batch, kept]."""
+    """Returns the index of the chosen tokens in the first two dimensions of `activations`.
+
+    `indices` is [batch, kept].
+    """
     if with_memory("activations", activations).dim() != 3:
         raise ValueError(f"activations has {activations.dim()} dimensions, but must have 3.")
     batch, length = activations.shape[:2] if batch_first else activations.shape[1::-1]
@@ -70,7 +76,10 @@ def mask_gather_gpt(mask: Tensor, length: int) -> Tensor:
 
 
 def mask_gather_bert(mask: Tensor, indices: Tensor) -> Tensor:
-    """From [layers, batch, kept] indices, [layers, batch, 1, kept, kept]."""
+    """Gathers the mask of the kept tokens for each layer.
+
+    `indices` is [layers, batch, kept], and the result is [layers, batch, 1, kept, kept].
+    """
     _check_indices(indices, 3, _length_of(mask))
     check_shape("indices", indices, len(indices), len(mask), indices.shape[2])
     tokens = indices.to(mask.device, torch.int64)[:, :, None]

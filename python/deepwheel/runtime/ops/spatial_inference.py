@@ -1,4 +1,7 @@
-"""Biases and residuals for images, fastest when they are channels-last."""
+"""DeepSpeed's spatial_inference op: adds biases and residuals to images.
+
+It is fastest when they are channels-last.
+"""
 
 from __future__ import annotations
 

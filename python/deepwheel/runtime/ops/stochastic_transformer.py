@@ -1,4 +1,7 @@
-"""Stock drops some barriers in this op, for speed. Ours is the transformer op, and as exact."""
+"""DeepSpeed's stochastic_transformer op, which here is the same as the transformer op.
+
+Stock drops some barriers in this op for speed. Ours drops none, so it is just as exact.
+"""
 
 from . import transformer
 

@@ -1,4 +1,4 @@
-"""The transformer op. Its functions go by their tensors' types, whatever the suffix."""
+"""DeepSpeed's transformer op. Its functions use their tensors' dtype, whatever the suffix."""
 
 from __future__ import annotations
 
@@ -41,7 +41,10 @@ def create_transformer_layer(
 
 
 def forward(layer_id: int, x: Tensor, mask: Tensor | None, *rest: Any) -> list[Any]:
-    """DeepSpeed hands the 16 results after the output back unread. The second carries ours."""
+    """Runs a layer forward. Returns the output, followed by 16 results for backward.
+
+    DeepSpeed passes those to backward() unread, so the second carries all our saved state.
+    """
     if layer_id not in _layers:
         raise LookupError(f"There is no layer {layer_id}. Create it in this process first.")
     weights, is_training = Weights(*rest[:_WEIGHTS]), rest[_WEIGHTS]

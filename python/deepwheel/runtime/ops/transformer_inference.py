@@ -1,4 +1,8 @@
-"""The transformer_inference op. Its functions go by their tensors' types, whatever the suffix."""
+"""DeepSpeed's transformer_inference op.
+
+Its functions use their tensors' dtype, whatever the name's suffix. Only dequantize_* takes its
+output dtype from the suffix.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What DeepSpeed's fast file writer needs beside async_io."""
+"""DeepSpeed's utils op, which its fast file writer needs along with async_io."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..native.tensors import bytes_of
 
 
 def cast_to_byte_tensor(src_tensor: Tensor | Sequence[Tensor]) -> Tensor | list[Tensor]:
-    """A view of a contiguous tensor, and otherwise a copy."""
+    """Returns each tensor's bytes as uint8: a view if it is contiguous, and otherwise a copy."""
     if isinstance(src_tensor, Tensor):
         return bytes_of(src_tensor)
     return [bytes_of(each) for each in src_tensor]

@@ -1,4 +1,4 @@
-"""A torch optimizer's step as one native call: all parameters move, or none does."""
+"""Runs a torch optimizer's step as one native call, which updates all parameters or none."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ State = dict[str, Any]
 
 
 class _Labels:
-    """Names a row by its place in the optimizer. Does no work until asked."""
+    """Names a batch row by its place in param_groups, for errors. The names are built lazily."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
@@ -41,6 +41,11 @@ class _Labels:
 
 
 class WholeStep:
+    """Collects an optimizer's parameters and state, and then steps them all in run().
+
+    The optimizer's state and step counts change only if the step succeeds.
+    """
+
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
@@ -50,7 +55,7 @@ class WholeStep:
         fp32_state: bool = False,
         state_keys: Sequence[str] = (),
     ) -> None:
-        """`state_keys` names the tensors of a new state, if they are not just the rule's."""
+        """`state_keys` names the state tensors to create, if not just the rule's moments."""
         self._optimizer = optimizer
         self._labels = _Labels(optimizer)
         self._batch = Batch(rule, cpu_only=cpu_only, label=self._labels)
@@ -61,7 +66,10 @@ class WholeStep:
         self._new_states: dict[Tensor, State] = {}
 
     def add_group(self, group: dict[str, Any], options: Options, steps_before: int = 0) -> None:
-        """Adds the parameters that have a gradient. New ones count on from `steps_before`."""
+        """Adds a group's parameters that have a gradient.
+
+        A parameter with no state yet starts its step count at `steps_before`.
+        """
         params = group["params"]
         grads = list(map(attrgetter("grad"), params))
         if type(None) in set(map(type, grads)):
@@ -109,7 +117,7 @@ class WholeStep:
             )
 
     def run(self) -> list[Tensor]:
-        """Returns LAMB's trust ratios."""
+        """Takes the step, and updates the optimizer's state. Returns LAMB's trust ratios."""
         params = self._batch.operands["param"]
         if len(set(map(id, params))) < len(params):
             last_rows = {id(param): row for row, param in enumerate(params)}

@@ -1,1 +1,1 @@
-"""The functions of transformer_inference."""
+"""The implementations behind the transformer_inference and inference_core_ops ops."""

@@ -1,4 +1,4 @@
-"""Softmax, and attention with the cache that DeepSpeed's own layers leave to the op."""
+"""Softmax and attention for DeepSpeed's inference layers, which leave the KV cache to the op."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ from .rope import apply_rope
 
 
 class _Caches(threading.local):
+    """This thread's KV caches by layer: each one's last, and any that follow() gave it."""
+
     def __init__(self) -> None:
         self.last: dict[int, KVCache] = {}
         self.given: dict[int, KVCache | None] = {}
@@ -31,17 +33,18 @@ _caches = _Caches()
 
 
 def follow(layer: int, past: Sequence[Tensor] | None) -> None:
-    """This layer's next call continues from that cache, and not from its last."""
+    """Makes this layer's next call continue from the KV cache `past`, not from its last one."""
     _caches.given[layer] = (past[0], past[1]) if past else None
 
 
 def forget() -> None:
+    """Drops all of this thread's KV caches."""
     _caches.last.clear()
     _caches.given.clear()
 
 
 def allocate_workspace(*sizes: object) -> None:
-    """Nothing is reserved, since caches grow as they need to."""
+    """Drops each layer's last KV cache. It reserves nothing, since caches grow as needed."""
     _caches.last.clear()
 
 
@@ -70,7 +73,10 @@ def _biases(
     causal: bool,
     window: int | None,
 ) -> list[Term]:
-    """What is added to scores [batch, heads, new tokens, all tokens]."""
+    """Returns the terms to add to the attention scores: the mask, ALiBi and causal or local mask.
+
+    `shape` is that of the scores: [batch, heads, new tokens, all tokens].
+    """
     terms = []
     if not is_absent(mask):
         check_beside("attn_mask", mask, first, also=torch.bool)
@@ -130,7 +136,11 @@ def softmax(
 
 
 def _past(layer: int, length: int, mask: Tensor) -> KVCache | None:
-    """Unless the caller says, the mask tells a new prompt; with no mask, several tokens do."""
+    """Returns the KV cache that this call continues, or None for a new prompt.
+
+    A cache given to follow() comes before the layer's last one. A mask that covers only the new
+    tokens means a new prompt. With no mask and no given cache, so does more than one token.
+    """
     covered = None if is_absent(mask) else mask.shape[-1]
     if layer in _caches.given:
         pair = _caches.given.pop(layer)
@@ -180,6 +190,10 @@ def softmax_context(
     token_idx: Tensor | None = None,
     position_ids: Tensor | None = None,
 ) -> list[Tensor]:
+    """Runs RoPE and attention on fused QKV, and extends the layer's KV cache.
+
+    Returns the attention output, and the cache's keys and values.
+    """
     check_dense("query_key_value", qkv)
     gpu_of(qkv.device, "query_key_value")
     key_heads = key_heads if key_heads > 0 else query_heads
@@ -206,7 +220,7 @@ def softmax_context(
     shape = batch, query_heads, length, past + length
     is_ours = 0 < batch * length <= matmul.FEW_ROWS[qkv.device.type] and size <= abi.MAX_HEAD_SIZE
     slopes = _alibi(alibi, qkv, shape, 0, 1)
-    # torch takes a mask or a triangle, and starts the triangle at the first key.
+    # torch's attention takes a mask or is_causal, not both, and is_causal assumes no past tokens.
     has_own_triangle = is_ours or (is_absent(mask) and slopes is None and not is_local and not past)
     biases = _biases(
         qkv, shape, mask, slopes, triangular and not has_own_triangle, window if is_local else None
@@ -238,9 +252,10 @@ def attend_without_cache(
     window: int,
     no_masking: bool,
 ) -> list[Tensor]:
-    """All three have the shape [batch, tokens, width], but lie in memory head by head.
+    """Runs attention on the given keys and values, and keeps no KV cache.
 
-    Each head's keys are transposed.
+    The query, keys and values have the shape [batch, tokens, width], but lie in memory head by
+    head. Each head's keys are transposed.
     """
     batch, _, total, size = split_heads("prev_value", values, heads).shape
     scores = by_torch(

@@ -1,4 +1,4 @@
-"""Products with FP6 weights, which are the 6-bit format of the FP quantizer with a scale a row."""
+"""Matmul with FP6 weights, which use the FP quantizer's 6-bit format with one scale a row."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ...native.tensors import check_beside, check_dense, check_shape, check_type
 from ...quantized import codec
 from ...quantized.matmul import PackedMatrix, matmul
 
-# By code, without the sign: three exponent bits and two of mantissa.
+# The magnitude of each code, which has three exponent bits and two of mantissa.
 _MAGNITUDES = [m / 16 if e == 0 else (4 + m) * 2.0 ** (e - 5) for e in range(8) for m in range(4)]
 
 
@@ -25,7 +25,10 @@ def _packed_rows(weight: Tensor) -> Tensor:
 
 
 def preprocess_weight(weight: Tensor) -> list[Tensor]:
-    """Stock gives two planes of bits, in its kernel's order. Ours are two sets of whole rows."""
+    """Packs a matrix of FP6 values into two uint8 tensors, each a set of whole rows.
+
+    Stock's two tensors are bit planes in its kernel's order, so the layouts are not compatible.
+    """
     check_dense("weight", weight)
     if weight.dim() != 2 or weight.shape[1] % 16 or not weight.numel():
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Products with weights, which are [inputs, outputs] unless they are transposed or int8."""
+"""The inference matmuls. Weights are [inputs, outputs], unless transposed or int8."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from . import pointwise, reshaping
 
 
 def _quantized(weight: Tensor, scales: Tensor, groups: int) -> Matrix:
-    """A group is consecutive rows. Its scale is among the first values of `scales`."""
+    """Returns an int8 weight as a Matrix with one scale for each row.
+
+    Each group is a run of consecutive rows. The groups' scales are the first values of `scales`.
+    """
     check_dense("weight", weight, also=torch.int8)
     check_beside("the scales", scales, weight)
     if weight.dtype != torch.int8 or weight.dim() != 2:
@@ -155,7 +158,10 @@ def rms_mlp_gemm(
     activation: int,
     transposed: bool,
 ) -> list[Tensor]:
-    """Leaves `residual` as it is: DeepSpeed's ResidualAddOp adds `x` to it afterwards."""
+    """Applies an RMS norm and the MLP to x + residual. Returns the result, and that sum.
+
+    It leaves `residual` unchanged, since DeepSpeed's ResidualAddOp adds `x` to it afterwards.
+    """
     normed, total = pointwise.pre_rms_norm(x, residual, gamma, eps)
     first = _matrix(up, up_scales, is_int8, transposed)
     second = _matrix(down, down_scales, is_int8, transposed)

@@ -1,4 +1,4 @@
-"""Biases, activations, residuals and norms. Those that DeepSpeed does in place are so here."""
+"""Biases, activations, residuals and norms. Each works in place if DeepSpeed's does."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ...native.abi import Function
 from ...native.rowwise import Term, map_rows
 from ...native.tensors import check_beside, check_dense, check_shape
 
-# By DeepSpeed's ActivationFuncType: the function, and whether it gates the other half.
+# For each of DeepSpeed's ActivationFuncType values: the function, and whether it is gated.
 _ACTIVATIONS = {
     1: (Function.GELU_TANH, False),
     2: (Function.RELU, False),
@@ -19,11 +19,12 @@ _ACTIVATIONS = {
 
 
 def is_absent(tensor: Tensor | None) -> bool:
-    """For a tensor that it lacks, DeepSpeed passes None or one uninitialized value."""
+    """Whether an optional tensor was omitted. DeepSpeed passes None or one uninitialized value."""
     return tensor is None or (tensor.dim() <= 1 and tensor.numel() <= 1)
 
 
 def per_column(name: str, vector: Tensor, x: Tensor, factor: float = 1.0) -> Term:
+    """Checks that `vector` has one value for each column of `x`, and returns it as a Term."""
     check_dense("input", x)
     check_beside(name, vector, x)
     check_shape(name, vector.flatten(), *x.shape[-1:])
@@ -36,6 +37,7 @@ def _optional(name: str, vector: Tensor | None, x: Tensor, factor: float = 1.0) 
 
 
 def alike(name: str, other: Tensor, x: Tensor, factor: float = 1.0) -> Term:
+    """Checks that `other` has the shape and device of `x`, and returns it as a Term."""
     check_dense("input", x)
     check_beside(name, other, x)
     check_shape(name, other, *x.shape)
@@ -64,6 +66,10 @@ def bias_residual(x: Tensor, residual: Tensor, bias: Tensor) -> Tensor:
 
 
 def activate(x: Tensor, bias: Tensor | None, activation: int) -> Tensor:
+    """Adds the bias and applies an activation, in place unless it is gated.
+
+    A gated activation returns activation(second half) * first half.
+    """
     if activation not in _ACTIVATIONS:
         raise ValueError(
             f"The activation is {activation!r}. Use one of ActivationFuncType, 1 to 4."
@@ -96,7 +102,7 @@ def norm(
     input_sum: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Without beta, an RMS norm."""
+    """Applies a layer norm to the sum of the terms, or an RMS norm if `beta` is None."""
     x = terms[0].tensor
     return map_rows(
         terms,
@@ -114,6 +120,7 @@ def _with_residual(x: Tensor, bias: Tensor | None, residual: Tensor) -> list[Ter
 
 
 def required(beta: Tensor) -> Tensor:
+    """Checks that a layer norm has its `beta`, since norm() would take None to mean an RMS norm."""
     check_dense("beta", beta)
     return beta
 
@@ -159,10 +166,14 @@ def residual_add_bias(
     add_bias: bool,
     pre_ln: bool,
 ) -> Tensor:
-    """What every rank holds whole is divided among them, since their results get summed."""
+    """Adds the MLP's output, the attention's output and their biases to `residual`, in place.
+
+    Terms that every tensor-parallel rank holds whole are divided by `mp_size`, since the ranks'
+    results get summed.
+    """
     if mp_size < 1:
         raise ValueError(f"mp_size is {mp_size}, but must be 1 or more.")
-    has_attention = pre_ln or not mlp_after_attn  # or else the residual has it already
+    has_attention = pre_ln or not mlp_after_attn  # Otherwise the residual already includes it.
     share = 1 / mp_size
     terms = [Term("residual", residual, share), alike("hidden_state", hidden, residual)]
     terms += _optional("final_bias", final_bias, residual, share)
@@ -174,7 +185,10 @@ def residual_add_bias(
 
 
 def moe_res_matmul(residual: Tensor, coef: Tensor, output: Tensor) -> Tensor:
-    """The coefficients are a pair for each token, or two vectors end to end."""
+    """Computes residual * first coefficient + output * second coefficient, in place in `output`.
+
+    `coef` holds a pair for each token, or two concatenated vectors with a value for each column.
+    """
     shift = alike("residual", residual, output)
     check_beside("coef", coef, output)
     if coef.shape != (*output.shape[:-1], 2):

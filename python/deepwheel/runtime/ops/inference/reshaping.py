@@ -1,4 +1,4 @@
-"""The layouts that DeepSpeed's attention for diffusion models wants. They only move data."""
+"""Reshapes and pads tensors for DeepSpeed's attention in diffusion models. It only moves data."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _PADDED_KEYS = 128
 
 
 def split_heads(name: str, x: Tensor, heads: int) -> Tensor:
-    """From [batch, tokens, heads * size], a view [batch, heads, tokens, size]."""
+    """Views [batch, tokens, heads * size] as [batch, heads, tokens, size]."""
     if x.dim() != 3 or heads < 1 or x.shape[2] % heads:
         raise ValueError(
             f"{name} has shape {tuple(x.shape)}, but must be [batch, tokens, {heads} heads * size]."
@@ -46,7 +46,10 @@ def pad_transform(
 
 
 def split_for_flash_attention(qkv: Tensor, heads: int) -> Tensor:
-    """[3, batch, heads, tokens, size]"""
+    """Rearranges fused QKV as [3, batch, heads, tokens, size].
+
+    The head size is padded unless it is a multiple of 64.
+    """
     split = torch.unflatten(split_heads("the output", qkv, 3 * heads), 1, (3, heads)).transpose(
         0, 1
     )

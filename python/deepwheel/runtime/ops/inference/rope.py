@@ -1,4 +1,4 @@
-"""Rotary positions."""
+"""Rotary position embeddings (RoPE)."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from .reshaping import split_heads
 
 
 def apply_rope(x: Tensor, positions: Tensor, width: int, by_halves: bool, theta: float) -> None:
-    """Turns the first `width` values of [batch, heads, tokens, size], in place.
+    """Applies RoPE in place to the first `width` values of each head.
 
-    Partners are half of that apart, or else neighbours. `positions` is [batch or 1, tokens].
+    `x` is [batch, heads, tokens, size], and `positions` is [batch or 1, tokens]. With `by_halves`,
+    value i pairs with value i + width / 2. Otherwise adjacent values pair.
     """
     if width % 2 or not 0 < width <= x.shape[3] or not theta > 0:
         raise ValueError(
@@ -38,7 +39,10 @@ def apply_rope(x: Tensor, positions: Tensor, width: int, by_halves: bool, theta:
 def apply_rotary_pos_emb(
     query: Tensor, key: Tensor, width: int, offset: int, heads: int, by_halves: bool, theta: float
 ) -> list[Tensor]:
-    """In place, on [batch, tokens, heads * size] or [batch, heads, tokens, size]."""
+    """Applies RoPE in place to the query and key.
+
+    Each is [batch, tokens, heads * size] or [batch, heads, tokens, size].
+    """
     named = {"query": query, "key": key}
     for name, x in named.items():
         check_dense(name, x)
