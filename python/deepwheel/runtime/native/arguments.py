@@ -1,4 +1,4 @@
-"""Tensors as the bytes of dw_values and dw_view, and the call that takes them."""
+"""Packs tensors as the C structs dw_values and dw_view, and calls the library's functions."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def values(tensor: Tensor | None) -> bytes:
 
 
 def view(tensor: Tensor | None) -> bytes:
-    """Packs up to four dimensions as a dw_view. Those of size 1 broadcast, but for the last."""
+    """Packs up to four dimensions as a dw_view. Any of size 1 broadcasts, except the last."""
     if tensor is None:
         return b""
     *strides, last = (stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride()))
@@ -36,6 +36,7 @@ def view(tensor: Tensor | None) -> bytes:
 
 
 def dense_rows(tensor: Tensor) -> Tensor:
+    """Returns the tensor with a stride of 1 in its last dimension, copying it only if needed."""
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
@@ -44,14 +45,17 @@ def _is_aligned(tensor: Tensor, unit: int) -> bool:
 
 
 def aligned(tensor: Tensor, unit: int) -> Tensor:
-    """Contiguous, at a multiple of so many bytes. A copy only if it must be."""
+    """Returns the tensor contiguous and aligned to `unit` bytes, copying it only if needed."""
     is_fit = _is_aligned(tensor, unit)
     return tensor if is_fit else tensor.clone(memory_format=torch.contiguous_format)
 
 
 @contextmanager
 def writing(out: Tensor, unit: int, source: Tensor | None = None) -> Iterator[Tensor]:
-    """Gives aligned memory, apart from the source's, whose values end up in `out`."""
+    """Yields a contiguous, aligned tensor for a kernel to write, whose values end up in `out`.
+
+    It is `out` itself if that is suitable and shares no storage with `source`.
+    """
     check_writable("the output", out)
     memory = out.untyped_storage().data_ptr()
     shared = source is not None and source.untyped_storage().data_ptr() == memory
@@ -63,9 +67,13 @@ def writing(out: Tensor, unit: int, source: Tensor | None = None) -> Iterator[Te
 
 
 def seed(is_stochastic: bool) -> int:
-    """From torch's CPU generator, which no GPU has to be waited for to read."""
+    """Returns a seed for stochastic rounding, or -1 to round to nearest.
+
+    It comes from torch's CPU generator, so that reading it needs no GPU synchronization.
+    """
     return int(torch.randint(2**32, (), device="cpu")) if is_stochastic else -1
 
 
 def call(function: str, job: bytes, device: torch.device) -> None:
+    """Calls a library function with a packed struct on that device, and raises if it fails."""
     library.check(getattr(library.library(), function)(job, executor.executor(device)))

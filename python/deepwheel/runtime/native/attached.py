@@ -1,4 +1,4 @@
-"""Notes about tensors that a copy, a view or a saved file of the tensor does not inherit."""
+"""Attaches metadata to a tensor object. Copies, views and saved files do not inherit it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ Note = TypeVar("Note")
 
 
 class Attached(Generic[Note]):
-    """A note lives as long as its tensor, to which it must not refer. Only one taker gets it."""
+    """A weak map from a tensor object to a note. take() removes the note, so one caller gets it.
+
+    A note lives as long as its tensor, so it must not refer to that tensor.
+    """
 
     def __init__(self) -> None:
         self._notes: dict[int, tuple[object, Note]] = {}

@@ -1,4 +1,4 @@
-"""Attention of a few new tokens to a cache."""
+"""Decoding attention: a few new tokens attend to a KV cache, and are appended to it."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from .kv_cache import KVBuffer, KVCache, claim_buffer
 
 
 class Heads(NamedTuple):
+    """The query and key/value head counts, the head size, and the scale of the attention scores."""
+
     queries: int
     keys: int
     size: int
@@ -24,7 +26,10 @@ class Heads(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """As dw_tokens. The caller has checked the tensors, and that their rows are dense."""
+    """The new tokens of a call, with their mask and RoPE tables, as in dw_tokens.
+
+    The caller has checked the tensors, and that their last dimension is contiguous.
+    """
 
     batch: int
     length: int
@@ -60,7 +65,10 @@ class Tokens(NamedTuple):
 def find_buffer(
     pair: KVCache | None, tokens: Tokens, heads: Heads, dtype: torch.dtype, device: torch.device
 ) -> tuple[KVBuffer, KVCache | None]:
-    """Where the new tokens go, and what has to move there first. `dtype` is for a new cache."""
+    """Returns a KV buffer with room for the new tokens, and any old cache to copy into it first.
+
+    `dtype` applies only if there is no cache yet.
+    """
     if pair is None:
         return KVBuffer(tokens.cache_shape(heads), dtype, device), None
     if kv_buffer := claim_buffer(pair, tokens.total):
@@ -72,7 +80,10 @@ def find_buffer(
 def attend(
     qkv: Tensor, heads: Heads, tokens: Tokens, pair: KVCache | None
 ) -> tuple[Tensor, KVCache]:
-    """From [batch, count, (queries + 2 * keys) * size], the context and the longer cache."""
+    """Returns the attention output and the extended KV cache.
+
+    `qkv` is [batch, length, (queries + 2 * keys) * size].
+    """
     qkv = qkv.contiguous()
     out = qkv.new_empty((tokens.batch, tokens.length, heads.queries * heads.size))
     kv_buffer, to_move = find_buffer(pair, tokens, heads, qkv.dtype, qkv.device)

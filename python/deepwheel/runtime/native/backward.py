@@ -1,4 +1,4 @@
-"""The gradients of what rowwise.py computes. Callers have checked the tensors."""
+"""The backward passes of the operations in rowwise.py. Callers have checked the tensors."""
 
 from __future__ import annotations
 
@@ -25,9 +25,10 @@ def backward_rows(
     dropout: Dropout = NO_DROPOUT,
     in_place: bool = False,
 ) -> tuple[Tensor, ...]:
-    """See dw_backward. All are contiguous, and of one type.
+    """Backpropagates through dropout(function(x + bias)). See dw_backward.
 
-    Returns the gradient of x, and then that of a bias; for a norm, those of its shift and gain.
+    Returns the gradient of x, and then that of the bias; for a layer norm, those of its shift and
+    gain; for softmax, no more. All tensors must be contiguous, and of one dtype.
     """
     width = gradient.shape[-1]
     rows = gradient.numel() // width

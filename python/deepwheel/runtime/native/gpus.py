@@ -1,4 +1,4 @@
-"""What the library and the NVIDIA driver say about GPUs. Needs no torch."""
+"""Queries the library and the NVIDIA driver about GPUs. It does not need torch."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from .library import check, library
 
 
 def cuda_images() -> list[str]:
-    """The device code in the library. Does not touch the driver."""
+    """Lists the library's CUDA images, such as sm_80. It does not load the driver."""
     names: bytes = library().dw_cuda_images()
     return names.decode().split()
 
@@ -26,7 +26,10 @@ def _gpu(ordinal: int) -> dict[str, Any]:
 
 
 def survey() -> tuple[str, list[dict[str, Any]]]:
-    """The newest CUDA that the driver supports, and its GPUs. Raises if it is missing or old."""
+    """Returns the newest CUDA version that the driver supports, and its GPUs.
+
+    Raises if the driver is missing or too old.
+    """
     version, count = ctypes.c_int32(), ctypes.c_int32()
     check(library().dw_describe_driver(ctypes.byref(version), ctypes.byref(count)))
     major, minor = divmod(version.value // 10, 100)

@@ -1,4 +1,4 @@
-"""The native calls on integer codes. Callers have checked the tensors, and made them contiguous."""
+"""The native calls for integer quantization. Callers pass checked, contiguous tensors."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from . import abi, arguments
 
 
 class Groups(NamedTuple):
+    """Integer codes in groups, with each group's quantization parameters, as in dw_integers."""
+
     codes: Tensor | None  # None to round in place
     parameters: Tensor | None
     groups: int
@@ -34,5 +36,6 @@ def quantize(values: Tensor, out: Groups, seed: int) -> None:
 
 
 def dequantize(groups: Groups, parts: int, out: Tensor) -> None:
+    """Dequantizes `parts` equal parts of the codes, and writes their sum to `out`."""
     job = abi.DEQUANTIZING.pack(input=groups.packed(), parts=parts, output=arguments.values(out))
     arguments.call("dw_dequantize", job, out.device)

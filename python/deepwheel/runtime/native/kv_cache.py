@@ -1,8 +1,8 @@
-"""Keys and values that grow in place, and yet behave as if each step had copied them.
+"""A KV cache that grows in place, yet behaves as if each step had copied it.
 
-A cache is two ordinary tensors [batch, heads, length, size] that view the front of a longer buffer.
-Only the latest pair made from a buffer may grow into the rest, once. Any other pair, whether
-reordered, cropped, copied or used before, is first copied to a new buffer.
+A cache is a pair of ordinary tensors [batch, heads, length, size] that view the front of a longer
+buffer. Only the newest pair made from a buffer may append in place, and only once. Any other pair,
+whether reordered, cropped, copied or used before, is first copied to a new buffer.
 """
 
 from __future__ import annotations
@@ -19,12 +19,12 @@ KVCache = tuple[Tensor, Tensor]
 
 
 class KVBuffer:
-    """The right to write past a pair's end."""
+    """A KV cache buffer with spare capacity. Only its newest view may append in place."""
 
     __slots__ = ("_front", "_memory", "_start", "_strides", "capacity", "dtype", "packed")
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
-        """For a pair of this shape, and an eighth more, so that moves stay rare."""
+        """Allocates a cache of this shape, plus an eighth or more, so that copies stay rare."""
         batch, heads, length, size = shape
         self.capacity, self.dtype = length + max(length // 8, 32), dtype
         self._memory = torch.empty(
@@ -36,7 +36,10 @@ class KVBuffer:
         self.packed = abi.KV_CACHE.pack(keys=self._front, values=values, capacity=self.capacity)
 
     def pair(self, shape: tuple[int, ...]) -> KVCache:
-        """Once the buffer holds that much. The right passes to the pair."""
+        """Returns views of the keys and values, which become the newest pair.
+
+        The buffer must already be filled to this shape.
+        """
         keys = self._memory.as_strided(shape, self._strides, 0)
         values = self._memory.as_strided(shape, self._strides, self._start)
         _latest.put(keys, _Latest(self, values, (shape, shape, self._front, values.data_ptr())))
@@ -46,17 +49,20 @@ class KVBuffer:
 class _Latest(NamedTuple):
     kv_buffer: KVBuffer
     values: Tensor
-    looks: tuple[object, ...]
+    fingerprint: tuple[object, ...]
 
 
 _latest: Attached[_Latest] = Attached()
 
 
 def claim_buffer(pair: KVCache, length: int) -> KVBuffer | None:
-    """Takes the right to grow this pair in place to that length, if it has one."""
+    """Returns the pair's buffer if the pair may grow in place to `length`, and otherwise None.
+
+    A pair can be claimed only once.
+    """
     keys, values = pair
     latest = _latest.take(keys)
     if latest is None or latest.values is not values or latest.kv_buffer.capacity < length:
         return None
-    looks = keys.shape, values.shape, keys.data_ptr(), values.data_ptr()
-    return latest.kv_buffer if looks == latest.looks else None
+    fingerprint = keys.shape, values.shape, keys.data_ptr(), values.data_ptr()
+    return latest.kv_buffer if fingerprint == latest.fingerprint else None

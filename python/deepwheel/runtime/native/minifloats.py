@@ -1,4 +1,7 @@
-"""Packed minifloats, and the native calls on them. Callers have checked the float tensors."""
+"""Packed minifloats (FP4, FP6, FP8 and FP12), and the native calls on them.
+
+Callers have checked the float tensors.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,8 @@ MAX_GROUP_SIZE = 1 << 30
 
 
 class Format(NamedTuple):
+    """A minifloat format, and the number of values that share one float32 scale."""
+
     exponent_bits: int
     mantissa_bits: int
     has_zero: bool
@@ -25,12 +30,12 @@ class Format(NamedTuple):
 
     @property
     def code_bytes(self) -> int:
-        """Of one group."""
+        """The bytes that one group's codes take, without its scale."""
         return self.group_size * self.bits // 8
 
 
 class Packed(NamedTuple):
-    """Contiguous uint8 tensors with a row for each group."""
+    """Quantized minifloat data, in contiguous uint8 tensors with one row for each group."""
 
     data: Tensor
     format: Format
@@ -53,6 +58,7 @@ class Packed(NamedTuple):
         return Packed(self.data[first:last], self.format, apart)
 
     def described(self) -> bytes:
+        """Returns the bytes of the dw_packed struct that points to this data."""
         data, format, apart = self
         (groups, stride), codes = data.shape, data.data_ptr()
         if apart is None:
@@ -73,6 +79,7 @@ class Packed(NamedTuple):
 
 
 def pack(values: Tensor, out: Packed, seed: int) -> None:
+    """Quantizes `values` into `out`. A negative seed rounds to nearest, others stochastically."""
     job = abi.PACKING.pack(input=arguments.values(values), output=out.described(), seed=seed)
     arguments.call("dw_pack", job, values.device)
 
@@ -89,11 +96,15 @@ def _unpack(packed: Packed, out: Tensor, indexes: Tensor | None, rows: int, widt
 
 
 def unpack(packed: Packed, out: Tensor) -> None:
+    """Dequantizes all of `packed` into `out`."""
     _unpack(packed, out, indexes=None, rows=1, width=packed.size)
 
 
 def unpack_rows(packed: Packed, indexes: Tensor, out: Tensor) -> None:
-    """`indexes` is int64, and `out` has a row of whole quads for each."""
+    """Dequantizes the rows that the int64 `indexes` select.
+
+    `out` has one row for each index, and its width is a multiple of QUAD.
+    """
     _unpack(packed, out, indexes, rows=out.shape[0], width=out.shape[1])
 
 

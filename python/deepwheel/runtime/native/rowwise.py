@@ -14,6 +14,8 @@ from .tensors import broadcast, check_beside, check_dense, check_writable
 
 
 class Term(NamedTuple):
+    """One addend of a row-wise operation: `tensor * factor`."""
+
     name: str  # for errors
     tensor: Tensor
     factor: float = 1.0
@@ -55,7 +57,10 @@ def _dense_view(tensor: Tensor | None, row_stride: int) -> bytes:
 
 
 def _dense_views(terms: Sequence[Term], out: Tensor) -> list[bytes] | None:
-    """The usual case, without torch's slow views: each term is like `out`, or is one row."""
+    """Packs the terms without making torch views, which are slow. Returns None if it cannot.
+
+    This covers the usual case: each term is contiguous, and has the shape of `out` or of one row.
+    """
     shape, start, views = out.shape, out.data_ptr(), []
     for _, tensor, _ in terms:
         is_whole, offset = tensor.shape == shape, tensor.data_ptr() - start
@@ -80,10 +85,11 @@ def map_rows(
     input_sum: Tensor | None = None,
     dropout: Dropout = NO_DROPOUT,
 ) -> Tensor:
-    """dropout(function(inputs)) * gain + shift * shift_gain. Each stands for the sum of its terms.
+    """Computes dropout(function(inputs)) * gain + shift * shift_gain, along the last dimension.
 
-    All broadcast to the first input, which `out` is like. `input_sum` is contiguous, and overlaps
-    no term but by being the same view.
+    Each of the four is the sum of its terms. All terms broadcast to the first input, whose shape
+    `out` has. `input_sum` receives the sum of the inputs. It must be contiguous, and may overlap a
+    term only by being the same view.
     """
     name, first, _ = inputs[0]
     check_dense(name, first, also=None if out is None else torch.int8)
@@ -133,7 +139,7 @@ def map_rows(
 def map_dense_rows(
     x: Tensor, function: Function, gain: Tensor | None = None, eps: float = 0.0
 ) -> Tensor:
-    """function(x) * gain, for callers that have checked both. The gain is one contiguous row."""
+    """Computes function(x) * gain, without checking the tensors. The gain is one contiguous row."""
     x = x.contiguous()
     out, width = torch.empty_like(x), x.shape[-1]
     if size := x.numel():

@@ -1,4 +1,4 @@
-"""Which tensors native code may be pointed at."""
+"""Checks that a tensor is safe to pass to native code by its address."""
 
 from __future__ import annotations
 
@@ -18,15 +18,22 @@ DTYPE_CODES = {
 
 
 class DeviceError(ValueError, AssertionError):
-    """A tensor is on the wrong device. DeepSpeed asserts there, and its callers catch that."""
+    """A tensor is on the wrong device.
+
+    It is also an AssertionError, since DeepSpeed asserts in this case and its callers catch that.
+    """
 
 
 def owns_its_values(kind: type) -> bool:
-    """False for DTensor and other wrappers, whose address means nothing."""
+    """Whether tensors of this class have their own storage.
+
+    DTensor and other wrappers do not, so their address means nothing.
+    """
     return issubclass(kind, Tensor) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
+    """Returns the tensor's values as a flat uint8 tensor: a view if possible, and else a copy."""
     values = tensor.detach().resolve_conj().resolve_neg().contiguous()
     # contiguous() leaves any stride on a single value, and view() takes only 1.
     return values.as_strided((values.numel(),), (1,)).view(torch.uint8)
@@ -37,12 +44,16 @@ def is_freed(tensor: Tensor) -> bool:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """The quick test, for callers that leave any other tensor to torch."""
+    """Whether this is an ordinary dense tensor with memory.
+
+    It is a quick test, for callers that leave any other tensor to torch.
+    """
     is_dense = type(tensor) in (Tensor, Parameter) and tensor.layout == torch.strided
     return is_dense and not tensor.is_nested and tensor.data_ptr() != 0
 
 
 def with_memory(name: str, tensor: object) -> Tensor:
+    """Returns the tensor if it is dense and has storage of its own. Otherwise raises, naming it."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if not owns_its_values(type(tensor)):
@@ -68,13 +79,13 @@ def check_dense(name: str, tensor: object, also: torch.dtype | None = None) -> N
 
 
 def check_typed(name: str, tensor: object, *dtypes: torch.dtype) -> None:
-    """As check_dense, for other types."""
+    """Raises unless this is a dense tensor with memory of its own, and of one of these dtypes."""
     if (dtype := with_memory(name, tensor).dtype) not in dtypes:
         raise TypeError(f"{name} is {dtype}, but must be {' or '.join(map(str, dtypes))}.")
 
 
 def check_beside(name: str, tensor: Tensor, first: Tensor, also: torch.dtype | None = None) -> None:
-    """As check_dense, and on the device of a call's first tensor."""
+    """Runs check_dense, and also raises unless the tensor is on the same device as `first`."""
     check_dense(name, tensor, also)
     if tensor.device != first.device:
         raise DeviceError(
@@ -90,7 +101,7 @@ def check_shape(name: str, tensor: Tensor, *shape: int) -> None:
 
 def check_index_range(name: str, indexes: Tensor, count: int) -> None:
     if not indexes.numel() or (indexes.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return  # While a graph is captured, nothing can be read back.
+        return  # Values cannot be read back during CUDA graph capture.
     low, high = torch.stack(torch.aminmax(indexes)).tolist()
     if low < 0 or high >= count:
         raise IndexError(f"{name} has {low if low < 0 else high}, but must be in range({count}).")

@@ -1,4 +1,4 @@
-"""Finds torch's OpenMP runtime, since a second pool would fight its spinning threads."""
+"""Finds torch's OpenMP runtime. A second thread pool would compete with its spinning threads."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from .library import address_of_function
 
 
 class ThreadSource(NamedTuple):
+    """The thread pool that CPU kernels run on. `entry` is the address of OpenMP's fork function."""
+
     code: Threads
     entry: int
     description: str
@@ -26,7 +28,7 @@ OWN_POOL = ThreadSource(Threads.OWN_POOL, 0, "deepwheel's own pool")
 
 @functools.cache
 def _torch_openmp() -> ThreadSource:
-    """Looks only among libraries that are already loaded."""
+    """Finds torch's OpenMP runtime among the loaded libraries, or else returns our own pool."""
     try:
         if sys.platform == "win32":
             find = ctypes.WinDLL("kernel32").GetModuleHandleW

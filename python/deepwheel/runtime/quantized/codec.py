@@ -1,4 +1,7 @@
-"""Checked conversions between floats and packed minifloats, by the library or else by torch."""
+"""Quantizes floats to packed minifloats and back, with argument checks.
+
+It uses the native library on the devices that it supports, and plain torch on the others.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from ..native.minifloats import MAX_GROUP_SIZE, QUAD, SCALE_BYTES, Format, Packe
 from ..native.tensors import DeviceError, check_beside, check_dense, check_index_range, check_typed
 from . import portable
 
-# DeepSpeed heeds the number of mantissa bits only in 8-bit codes.
+# The mantissa bits for each code width. DeepSpeed lets the caller choose only for 8-bit codes.
 _MANTISSA_BITS = {4: 1, 6: 2, 12: 7}
 
 # The hook clears this in the DeepSpeed releases whose lowest exponent is one like any other.
@@ -21,7 +24,7 @@ minifloats_have_zero = True
 
 
 def format_for(bits: int, mantissa_bits: int, group_size: int, has_zero: bool | None) -> Format:
-    """Unless told whether it has a zero, it is the format of this DeepSpeed release."""
+    """Returns the validated format. If `has_zero` is None, it follows this DeepSpeed release."""
     has_zero = minifloats_have_zero if has_zero is None else has_zero
     return _checked_format(bits, mantissa_bits, group_size, has_zero)
 
@@ -42,11 +45,12 @@ def _checked_format(bits: int, mantissa_bits: int, group_size: int, has_zero: bo
 
 
 def shape_for(size: int, format: Format) -> tuple[int, int]:
-    """Of the bytes that hold so many values, with the last group padded."""
+    """Returns the shape of the bytes that hold `size` values, with the last group padded."""
     return -(-size // format.group_size), format.code_bytes + SCALE_BYTES
 
 
 def whole_groups(size: int, format: Format) -> tuple[int, int]:
+    """Returns shape_for(size), but raises unless the values fill whole groups."""
     if size % format.group_size:
         raise ValueError(
             f"The tensor has {size} values, which must be divisible by group_size "
@@ -56,7 +60,10 @@ def whole_groups(size: int, format: Format) -> tuple[int, int]:
 
 
 def as_packed(name: str, data: Tensor, format: Format, size: int | None = None) -> Packed:
-    """`data` is in DeepSpeed's layout, and holds `size` values if that is given."""
+    """Checks and wraps `data`, which is in DeepSpeed's layout: each group's codes, then its scale.
+
+    If `size` is given, `data` must hold that many values.
+    """
     check_typed(name, data, torch.uint8)
     width = format.code_bytes + SCALE_BYTES
     groups = data.numel() // width if size is None else shape_for(size, format)[0]
@@ -73,7 +80,7 @@ def as_packed(name: str, data: Tensor, format: Format, size: int | None = None) 
 
 
 def joined(codes: Tensor, scales: Tensor, format: Format) -> Packed:
-    """From codes and scales that are kept apart. The scales are float32, or its bytes."""
+    """Checks and wraps codes and scales that are stored apart. Scales are float32, or its bytes."""
     check_typed("the quantized tensor", codes, torch.uint8)
     check_typed("scale", scales, torch.uint8, torch.float32)
     if scales.device != codes.device:
@@ -112,6 +119,7 @@ def quantize(
 
 
 def in_quads(values: Tensor) -> Tensor:
+    """Returns the values contiguous and aligned to four elements, as the kernels need."""
     return arguments.aligned(values, QUAD * values.element_size())
 
 
@@ -134,12 +142,12 @@ def dequantize(packed: Packed, out: Tensor) -> Tensor:
 
 
 def dequantized(packed: Packed, dtype: torch.dtype) -> Tensor:
-    """Flat, with any padding."""
+    """Returns the dequantized values as a new flat tensor, including any padding."""
     return dequantize(packed, torch.empty(packed.size, dtype=dtype, device=packed.data.device))
 
 
 def dequantize_rows(packed: Packed, indexes: Tensor, out: Tensor) -> Tensor:
-    """`out` has a slice for each index."""
+    """Dequantizes the rows that `indexes` selects into `out`, which has one row for each index."""
     check_beside("the output", out, packed.data)
     check_typed("indexes", indexes, torch.int32, torch.int64)
     if indexes.dim() != 1 or out.shape[:1] != indexes.shape:
@@ -155,7 +163,7 @@ def dequantize_rows(packed: Packed, indexes: Tensor, out: Tensor) -> Tensor:
             f"The output's slices have {width} values, which does not divide the {packed.size} "
             "of the quantized tensor. Use the quantizer that made it, or pass a fitting fp_out."
         )
-    # In a graph, the kernel gives NaN for a row that is not there.
+    # CUDA graph capture skips this check. The kernel then gives NaN for an index out of range.
     check_index_range("indexes", indexes, packed.size // width)
     indexes = indexes.to(out.device, torch.int64).contiguous()
     with arguments.writing(out, QUAD * out.element_size(), packed.data) as dense:

@@ -1,6 +1,6 @@
-"""The minifloat rules in plain torch, for devices that the library does not run on.
+"""Minifloat quantization in plain torch, for devices that the library does not run on.
 
-It gives the library's bytes. It needs no float64, which MPS lacks.
+It gives the same bytes as the library. It needs no float64, which MPS lacks.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ def _pieces(packed: Packed, values: Tensor) -> Iterator[tuple[int, Packed, Tenso
 
 
 def _lowest(format: Format) -> tuple[float, int]:
-    """What code 0 would be as a normal number, and that float's bits."""
+    """Returns the value that code 0 would have as a normal number, and its float32 bits."""
     exponent = 1 - 2 ** (format.exponent_bits - 1)
     return 2.0**exponent, (127 + exponent) << 23
 
@@ -43,7 +43,7 @@ def _noise(seed: int, first_group: int, like: Tensor) -> Tensor:
 
 
 def _regroup(fields: Tensor, old_bits: int, new_bits: int) -> Tensor:
-    """Cuts each row's bits, from the lowest up, into fields of another width."""
+    """Repacks each row's bits, from the lowest up, into fields of another width."""
     old, new = (torch.arange(0, 24, bits, device=fields.device) for bits in (old_bits, new_bits))
     padded = torch.nn.functional.pad(fields.long(), (0, -fields.shape[1] % len(old)))
     words = (padded.view(len(fields), -1, len(old)) << old).sum(2, keepdim=True)
@@ -52,6 +52,7 @@ def _regroup(fields: Tensor, old_bits: int, new_bits: int) -> Tensor:
 
 
 def pack(values: Tensor, out: Packed, seed: int) -> None:
+    """Quantizes `values` into `out`. A negative seed rounds to nearest, others stochastically."""
     format, dropped = out.format, 23 - out.format.mantissa_bits
     lowest, lowest_bits = _lowest(format)
     highest = (2 - 2.0**-format.mantissa_bits) * 2.0 ** (2 ** (format.exponent_bits - 1))
@@ -76,6 +77,7 @@ def pack(values: Tensor, out: Packed, seed: int) -> None:
 
 
 def unpack(packed: Packed, out: Tensor) -> None:
+    """Dequantizes all of `packed` into `out`."""
     format = packed.format
     lowest, lowest_bits = _lowest(format)
     codes = torch.arange(2 ** (format.bits - 1), dtype=torch.int32, device=out.device)
@@ -88,5 +90,5 @@ def unpack(packed: Packed, out: Tensor) -> None:
 
 
 def scales_of(packed: Packed) -> Tensor:
-    """A float32 column."""
+    """Returns a copy of the groups' scales, as a float32 column."""
     return packed.scales.clone(memory_format=torch.contiguous_format).view(torch.float32)

@@ -1,4 +1,4 @@
-"""The description of an optimizer step."""
+"""The tensors and hyperparameters of one optimizer step."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..abi import Rule
 
 
 class Options(NamedTuple):
-    """dw_options, field for field."""
+    """The hyperparameters of one parameter group. The fields match those of dw_options."""
 
     lr: float
     beta1: float = 0.0
@@ -32,7 +32,7 @@ def _number(name: str, value: object) -> float:
 
 
 class Batch:
-    """Parallel lists, with one row for each parameter."""
+    """The inputs of an optimizer step, as parallel lists with one row for each parameter."""
 
     def __init__(
         self,
@@ -62,7 +62,10 @@ class Batch:
         steps: Sequence[int],
         copies: Sequence[Tensor | None] | None = None,
     ) -> None:
-        """`operands` has a list of parameters, one of gradients, and one for each moment."""
+        """Adds parameters that share one set of options.
+
+        `operands` has a list of parameters, one of gradients, and one for each moment.
+        """
         if len(operands) != len(self.operands):
             raise ValueError(
                 f"got {len(operands)} lists of tensors, but need one each for "

@@ -20,7 +20,10 @@ _device_of = attrgetter("device")
 
 
 def _call(batch: Batch, parameters: bytes, count: int, device: torch.device) -> list[Tensor]:
-    """Memory allocated here belongs to the stream that uses it, so it may be dropped at once."""
+    """Runs the step on one device. Returns LAMB's trust ratios.
+
+    The workspace is allocated on the stream that uses it, so it may be freed at once.
+    """
     native = library.library()
     options = b"".join(abi.OPTIONS.pack(**each._asdict()) for each in batch.options)
     ratios: list[Tensor] = []
@@ -49,7 +52,7 @@ def _run_staged(batch: Batch, staging: Staging) -> list[Tensor]:
     for row, device in enumerate(map(_device_of, staging.operands["param"])):
         rows_on.setdefault(device, []).append(row)
     if len(rows_on) > 1:
-        # A step over no values shows that each device works, before any of them changes.
+        # An empty step checks that each device works, before any parameter changes.
         for device, chosen in rows_on.items():
             _call(batch, parameter_table.without_values(batch, chosen), len(chosen), device)
     ratios: dict[int, Tensor] = {}

@@ -1,4 +1,8 @@
-"""The careful path of a step: names what is wrong, and copies what native code cannot reach."""
+"""The slow path of an optimizer step.
+
+It checks each tensor, with errors that name it, and makes contiguous copies of those that native
+code cannot use directly.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,10 @@ def _memory_order(tensor: Tensor) -> list[int]:
 
 
 class Staging:
-    """Contiguous stand-ins for a batch's tensors. The originals change only in write_back()."""
+    """A batch's tensors, checked, and copied where they are not contiguous or not on the device.
+
+    An original that was copied changes only in write_back().
+    """
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
