@@ -1,1 +1,1 @@
-"""The BERT-style training layer: torch's products, with our kernels between them."""
+"""The BERT-style training layer. It uses torch's matmuls, with our kernels between them."""

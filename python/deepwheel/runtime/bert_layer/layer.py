@@ -1,4 +1,4 @@
-"""One pass forward through a layer, and back."""
+"""The forward and backward passes of one BERT layer."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from .settings import Settings, Weights, checked_mask, checked_weights
 
 @dataclass(frozen=True)
 class Pass:
+    """The settings and dropout seeds of one forward pass, which its backward pass reuses."""
+
     settings: Settings
     of_attention: Dropout = NO_DROPOUT
     after_attention: Dropout = NO_DROPOUT
@@ -31,7 +33,7 @@ class Pass:
         if not is_training or max(ratios) <= 0:
             return cls(settings)
         seed = seeds.next_seed(settings.seed)
-        # The kernel reads 32 bits of each.
+        # The kernel reads 32 bits of a seed, so shifting gives each dropout its own.
         return cls(settings, *(Dropout(max(r, 0), seed >> 15 * i) for i, r in enumerate(ratios)))
 
     def norm(self, x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
@@ -46,6 +48,10 @@ class Pass:
     def through_norm(
         self, gradient: Tensor, x: Tensor, gain: Tensor, carried: Tensor | None = None
     ) -> tuple[Tensor, ...]:
+        """Backpropagates through a layer norm. Returns the gradients of x, the shift and the gain.
+
+        `carried` is added to the gradient of x.
+        """
         eps = self.settings.eps
         return backward_rows(gradient, Function.LAYER_NORM, x, gain=gain, carried=carried, eps=eps)
 
@@ -54,17 +60,18 @@ def _gelu(x: Tensor, bias: Tensor, out: Tensor | None = None) -> Tensor:
     return map_rows([Term("the input", x), Term("inter_b", bias)], Function.GELU_TANH, out=out)
 
 
-def _rejoin(change: Tensor, bias: Tensor, residual: Tensor, dropout: Dropout) -> Tensor:
+def _add_residual(change: Tensor, bias: Tensor, residual: Tensor, dropout: Dropout) -> Tensor:
+    """Computes dropout(change + bias) + residual, in place in `change`."""
     terms = [Term("the input", change), Term("a bias", bias)]
     return map_rows(terms, shift=[Term("the residual", residual)], dropout=dropout, out=change)
 
 
-def _of_weight(gradient: Tensor, x: Tensor) -> Tensor:
+def _weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
     return by_torch(gradient.flatten(0, 1).t(), x.flatten(0, 1))
 
 
-def _in_given_type(x: Tensor) -> Any:
-    """The kernels take one type, which autocast would change between them."""
+def _without_autocast(x: Tensor) -> Any:
+    """Turns autocast off. The kernels need one dtype, and autocast would change it between them."""
     return torch.autocast(x.device.type, enabled=False)
 
 
@@ -72,12 +79,12 @@ def _in_given_type(x: Tensor) -> Any:
 def forward(
     step: Pass, x: Tensor, mask: Tensor | None, weights: Weights, will_go_back: bool
 ) -> tuple[Tensor, Kept]:
-    """Also returns what backward needs."""
+    """Returns the layer's output and, if `will_go_back`, the tensors that backward needs."""
     settings = step.settings
     w = checked_weights(weights, x, settings.heads)
     mask, x = checked_mask(mask, x, settings.heads), x.contiguous()
     is_pre = settings.is_pre_norm
-    with _in_given_type(x):
+    with _without_autocast(x):
         to_attention = step.norm(x, w.norm_w, w.norm_b) if is_pre else x
         qkv = (by_torch(to_attention, w.attn_qkvw.t()), w.attn_qkvb, mask, settings.heads)
         if will_go_back or step.of_attention.ratio:
@@ -86,12 +93,14 @@ def forward(
         else:
             context, kept = attention.without_gradient(*qkv), {}
         del qkv
-        middle = _rejoin(by_torch(context, w.attn_ow.t()), w.attn_ob, x, step.after_attention)
+        middle = _add_residual(by_torch(context, w.attn_ow.t()), w.attn_ob, x, step.after_attention)
         to_mlp = step.norm(middle, w.attn_nw, w.attn_nb)
         inner = by_torch(to_mlp, w.inter_w.t())
         activated = _gelu(inner, w.inter_b, out=None if will_go_back else inner)
         residual = middle if is_pre else to_mlp
-        last = _rejoin(by_torch(activated, w.output_w.t()), w.output_b, residual, step.after_mlp)
+        last = _add_residual(
+            by_torch(activated, w.output_w.t()), w.output_b, residual, step.after_mlp
+        )
         output = last if is_pre else step.norm(last, w.norm_w, w.norm_b)
     if not will_go_back:
         return output, {}
@@ -109,20 +118,20 @@ def forward(
 def backward(
     step: Pass, gradient: Tensor, kept: Kept, weights: Weights, mask_shape: torch.Size | None = None
 ) -> tuple[Tensor, Tensor | None, Weights]:
-    """Returns the gradients of the input, mask and weights. Changes nothing that it is given."""
+    """Returns the gradients of the input, mask and weights. It modifies none of its arguments."""
     x, middle, is_pre, of = kept["x"], kept["middle"], step.settings.is_pre_norm, {}
     w = checked_weights(weights, x, step.settings.heads)
     check_beside("the gradient", gradient, x)
     check_shape("the gradient", gradient, *x.shape)
     check_shape("inter_b", w.inter_b, kept["inner"].shape[-1])
-    with _in_given_type(x):
+    with _without_autocast(x):
         stream = gradient.to(x.dtype).contiguous()  # the gradient along the residual path
         if not is_pre:
             stream, of["norm_b"], of["norm_w"] = step.through_norm(stream, kept["last"], w.norm_w)
 
         branch, of["output_b"] = backward_rows(stream, dropout=step.after_mlp)
         activated = kept["activated"] if "activated" in kept else _gelu(kept["inner"], w.inter_b)
-        of["output_w"] = _of_weight(branch, activated)
+        of["output_w"] = _weight_gradient(branch, activated)
         del activated
         branch, of["inter_b"] = backward_rows(
             by_torch(branch, w.output_w),
@@ -132,7 +141,7 @@ def backward(
             in_place=True,
         )
         to_mlp = kept["to_mlp"] if "to_mlp" in kept else step.norm(middle, w.attn_nw, w.attn_nb)
-        of["inter_w"] = _of_weight(branch, to_mlp)
+        of["inter_w"] = _weight_gradient(branch, to_mlp)
         branch = by_torch(branch, w.inter_w)
         stream, of["attn_nb"], of["attn_nw"] = (
             step.through_norm(branch, middle, w.attn_nw, carried=stream)
@@ -141,13 +150,13 @@ def backward(
         )
 
         branch, of["attn_ob"] = backward_rows(stream, dropout=step.after_attention)
-        of["attn_ow"] = _of_weight(branch, kept["context"])
+        of["attn_ow"] = _weight_gradient(branch, kept["context"])
         branch, of_mask = attention.backward(
             by_torch(branch, w.attn_ow), kept, step.of_attention, mask_shape
         )
         of["attn_qkvb"] = branch.sum((0, 1))
         first = kept["to_attention"] if "to_attention" in kept else step.norm(x, w.norm_w, w.norm_b)
-        of["attn_qkvw"] = _of_weight(branch, first)
+        of["attn_qkvw"] = _weight_gradient(branch, first)
         branch = by_torch(branch, w.attn_qkvw)
         if is_pre:
             stream, of["norm_b"], of["norm_w"] = step.through_norm(branch, x, w.norm_w, stream)
@@ -163,7 +172,7 @@ class _Layer(torch.autograd.Function):
         context.step, context.names = step, list(kept)
         context.mask_shape = mask.shape if mask is not None and mask.requires_grad else None
         context.save_for_backward(*kept.values(), *given)
-        return output.detach()  # A view could not be changed in place.
+        return output.detach()  # Autograd would forbid in-place changes to a view.
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -177,7 +186,7 @@ class _Layer(torch.autograd.Function):
 
 
 def run(step: Pass, x: Tensor, mask: Tensor | None, weights: Weights) -> Tensor:
-    """With autograd."""
+    """Runs the layer, and records it for autograd if any input requires a gradient."""
     given = (x, mask, *weights)
     if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in given):
         checked_weights(weights, x, step.settings.heads)

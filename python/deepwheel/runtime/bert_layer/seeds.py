@@ -1,4 +1,4 @@
-"""The seed of each pass through a layer."""
+"""Chooses the dropout seed of each pass through a layer."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _REMEMBERED_PASSES = 1 << 14
 
 
 class _Stream:
-    """Shared by the layers with one seed, so that each drops other values."""
+    """A sequence of dropout seeds. Layers with one config seed share it, so their masks differ."""
 
     def __init__(self, seed: int) -> None:
         self._random, self._lock = random.Random(seed), threading.Lock()
@@ -30,14 +30,15 @@ _streams: dict[int, _Stream] = {}
 
 
 def restart(seed: int) -> None:
+    """Restarts the sequence of dropout seeds for this config seed."""
     _streams[seed] = _Stream(seed)
 
 
 def next_seed(seed: int) -> int:
-    """Follows the config's seed, or torch's if that is negative.
+    """Returns a pass's dropout seed, from the config's seed or, if that is negative, torch's RNG.
 
-    Activation checkpointing rewinds torch's generator to repeat a pass. A number drawn from it
-    therefore tells which earlier pass is being repeated, and so must drop the same values.
+    Activation checkpointing rewinds torch's generator to repeat a pass. A number drawn from it (the
+    ticket) therefore identifies the repeated pass, which must get the same dropout masks.
     """
     ticket = int(torch.randint(1 << 62, (), device="cpu"))
     if seed < 0:

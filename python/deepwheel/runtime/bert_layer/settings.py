@@ -1,4 +1,4 @@
-"""What a training layer is given, and the checks of it."""
+"""The BERT layer's settings and weights, and the checks of its inputs."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Settings:
     eps: float
     seed: int
     is_pre_norm: bool
-    # Each of these has backward compute something again, instead of keeping it.
+    # Each of these saves memory by recomputing an activation in backward.
     redoes_attention_dropout: bool
     redoes_norms: bool
     redoes_gelu: bool
@@ -39,13 +39,13 @@ class Settings:
 
 
 class Weights(NamedTuple):
-    """As DeepSpeed names and orders them."""
+    """A layer's parameters, with DeepSpeed's names and in its order."""
 
     attn_qkvw: Tensor
     attn_qkvb: Tensor
     attn_ow: Tensor
     attn_ob: Tensor
-    attn_nw: Tensor  # the norm between the two halves
+    attn_nw: Tensor  # the norm between attention and the MLP
     attn_nb: Tensor
     inter_w: Tensor
     inter_b: Tensor
@@ -56,6 +56,7 @@ class Weights(NamedTuple):
 
 
 def checked_weights(weights: Weights, x: Tensor, heads: int) -> Weights:
+    """Checks the weights' devices, dtypes and shapes against the input. Returns them contiguous."""
     check_dense("the input", x)
     if x.dim() != 3 or heads < 1 or x.shape[-1] % heads or not x.shape[-1]:
         raise ValueError(
@@ -81,7 +82,7 @@ def checked_weights(weights: Weights, x: Tensor, heads: int) -> Weights:
 
 
 def checked_mask(mask: Tensor | None, x: Tensor, heads: int) -> Tensor | None:
-    """It is added to the scores. Returns it in four dimensions, and in the input's type."""
+    """Checks an additive attention mask. Returns it in four dimensions and the input's dtype."""
     if mask is None:
         return None
     # A tokenizer's ones and zeros, if added, would mask nothing.

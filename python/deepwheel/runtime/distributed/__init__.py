@@ -1,1 +1,1 @@
-"""A torch.distributed backend for where nccl is missing and gloo falls short."""
+"""A torch.distributed backend for systems where nccl is missing and gloo is not enough."""

@@ -1,4 +1,4 @@
-"""The process group. A collective is done, or queued on the current stream, when it returns."""
+"""Our process group. When a collective returns, it is done or queued on the current stream."""
 
 # torch's stubs overload each method, for forms that torch.distributed never calls.
 # mypy: disable-error-code="override, assignment"
@@ -21,7 +21,7 @@ Tensors = Sequence[Tensor]
 
 
 def _done(tensors: Tensors = ()) -> Work:
-    """Whichever stream waits for this follows the one that the copies were queued on."""
+    """Returns a completed Work. A stream that waits on it waits for the queued copies."""
     gpus = list({each.device for each in tensors if each.is_cuda})
     future: torch.futures.Future[list[Tensor]] = torch.futures.Future(devices=gpus)  # type: ignore[arg-type]
     future.set_result([each.detach() for each in tensors])
@@ -29,7 +29,7 @@ def _done(tensors: Tensors = ()) -> Work:
 
 
 class _Pending(Work):
-    """A send or a receive, which must not block: the peer may be making one too."""
+    """The Work of a send or receive. It is asynchronous, since both peers may send at once."""
 
     def __init__(self, wait: Wait) -> None:
         super().__init__()
@@ -48,6 +48,8 @@ def _reduction(opts: Any) -> Any:
 
 
 class Group(dist.ProcessGroup):
+    """A ProcessGroup that builds every collective from the primitives in transports.py."""
+
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
         self._transport = Alone() if size == 1 else Gloo(store, rank, size, timeout)
@@ -77,7 +79,8 @@ class Group(dist.ProcessGroup):
             raise ValueError(f"A collective got {len(tensors)} tensors for {self.size()} ranks")
         return tensors
 
-    def _shares(self, whole: Tensor, rows: Sequence[int] = ()) -> Tensors:
+    def _chunks(self, whole: Tensor, rows: Sequence[int] = ()) -> Tensors:
+        """Splits a tensor into one chunk for each rank: equally, or by the given row counts."""
         if rows:
             return self._for_each_rank(whole.detach().split(list(rows)))  # type: ignore[no-untyped-call]
         if whole.numel() % self.size():
@@ -114,7 +117,7 @@ class Group(dist.ProcessGroup):
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        return self.allgather([*map(self._shares, outputs)], inputs)
+        return self.allgather([*map(self._chunks, outputs)], inputs)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [tensor])
@@ -125,7 +128,7 @@ class Group(dist.ProcessGroup):
 
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
         is_root = opts.rootRank == self.rank()
-        return self.gather([self._shares(output)] if is_root else [], [tensor], opts)
+        return self.gather([self._chunks(output)] if is_root else [], [tensor], opts)
 
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
         [output], is_root = outputs, opts.rootRank == self.rank()
@@ -135,9 +138,9 @@ class Group(dist.ProcessGroup):
 
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
         op = _reduction(opts)
-        for output, shares in zip(outputs, inputs):
-            for rank, share in enumerate(self._for_each_rank(shares)):
-                total = share if self.size() == 1 else share.detach().to("cpu", copy=True)
+        for output, chunks in zip(outputs, inputs):
+            for rank, chunk in enumerate(self._for_each_rank(chunks)):
+                total = chunk if self.size() == 1 else chunk.detach().to("cpu", copy=True)
                 self._transport.reduce(total, op)
                 if rank == self.rank():
                     own = total
@@ -147,8 +150,8 @@ class Group(dist.ProcessGroup):
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        shares = [self._shares(each.contiguous()) for each in inputs]
-        return self.reduce_scatter(outputs, shares, opts)
+        chunks = [self._chunks(each.contiguous()) for each in inputs]
+        return self.reduce_scatter(outputs, chunks, opts)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
@@ -165,15 +168,15 @@ class Group(dist.ProcessGroup):
         input_rows: Sequence[int],
         opts: Any = None,
     ) -> Work:
-        sent = self._shares(tensor.contiguous(), input_rows)
-        return self.alltoall(self._shares(output, output_rows), sent)
+        sent = self._chunks(tensor.contiguous(), input_rows)
+        return self.alltoall(self._chunks(output, output_rows), sent)
 
     def barrier(self, opts: Any = None) -> Work:
         self._transport.barrier()
         return _done()
 
     def _start_coalescing(self, device: torch.device) -> None:
-        """Nothing is held back, so there is nothing to launch at the end."""
+        """Does nothing, since collectives run at once and are never batched."""
 
     def _end_coalescing(self, device: torch.device) -> Work:
         return _done([torch.empty(1, device=device)])

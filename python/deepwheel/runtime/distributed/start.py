@@ -16,7 +16,10 @@ BACKEND = "deepwheel"
 
 
 class _OwnStore(dist.Store):
-    """For one rank. torch's HashStore is missing on Windows, and the others need a file or port."""
+    """An in-memory Store for a single rank.
+
+    torch's HashStore is missing on Windows, and its other stores need a file or a port.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -33,7 +36,7 @@ class _OwnStore(dist.Store):
         return total
 
 
-_stores: list[_OwnStore] = []  # torch holds only their C++ halves.
+_stores: list[_OwnStore] = []  # Keeps the Python objects alive: torch holds only the C++ ones.
 
 
 def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Group:
@@ -53,17 +56,18 @@ def _register() -> None:
 
 
 def start(rank: int, size: int, init_method: str | None, timeout: timedelta) -> None:
+    """Initializes the default process group on our backend. A single rank needs no rendezvous."""
     _register()
     meeting: dict[str, Any] = {"init_method": init_method}
     if size == 1:
         _stores.append(_OwnStore())
         rank, meeting = max(rank, 0), {"store": _stores[-1]}
     elif sys.platform == "win32":
-        os.environ.setdefault("USE_LIBUV", "0")  # torch asks for it, but is built without it.
+        os.environ.setdefault("USE_LIBUV", "0")  # torch defaults to libuv, but lacks it here.
     dist.init_process_group(BACKEND, rank=rank, world_size=size, timeout=timeout, **meeting)
 
 
 def take_over(timeout: timedelta) -> None:
-    """Makes ours the default group, in the place of one that is running."""
+    """Replaces the running default process group with one on our backend."""
     _register()
     dist.group.WORLD = dist.new_group(backend=BACKEND, timeout=timeout)  # type: ignore[assignment]

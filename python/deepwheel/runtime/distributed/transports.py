@@ -1,4 +1,4 @@
-"""The few exchanges that every collective is made of: for one rank, and over gloo."""
+"""The communication primitives that the collectives are built on: for one rank, and over gloo."""
 
 from __future__ import annotations
 
@@ -16,17 +16,18 @@ Wait = Callable[[], object]
 
 
 def put(target: Tensor, source: Tensor) -> None:
+    """Copies `source` into `target`. They must match in dtype and size, but not in shape."""
     if (target.numel(), target.dtype) != (source.numel(), source.dtype):
         raise ValueError(
             f"A collective has {source.numel()} values of {source.dtype} for a tensor that holds "
             f"{target.numel()} of {target.dtype}"
         )
-    # A view of the target is harmless, but copy_() refuses one that has another shape.
+    # The source may alias the target, which copy_() allows only if their shapes match.
     target.data.copy_(source.detach().reshape(target.shape))
 
 
 class Alone:
-    """Tensors stay on their device and stream, and nothing is opened."""
+    """The transport for one rank. It opens nothing, and tensors stay on their device and stream."""
 
     def reduce(self, tensor: Tensor, op: Any) -> None:
         pass
@@ -49,7 +50,7 @@ class Alone:
     receive = send
 
 
-def _room_for(size: int) -> Tensor:
+def _byte_buffer(size: int) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
@@ -58,7 +59,10 @@ def _put_bytes(target: Tensor, data: Tensor) -> None:
 
 
 class Gloo:
-    """gloo sees only contiguous CPU tensors, and only bytes unless it has to compute."""
+    """The transport for several ranks, over gloo.
+
+    gloo is given only contiguous CPU tensors, and only raw bytes except in reductions.
+    """
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
@@ -82,14 +86,17 @@ class Gloo:
             _put_bytes(tensor, data)
 
     def gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
-        received = [_room_for(each.nbytes) for each in outputs]
+        received = [_byte_buffer(each.nbytes) for each in outputs]
         self._gloo.allgather([received], [bytes_of(tensor).cpu()]).wait()
         for output, data in zip(outputs, received):
             _put_bytes(output, data)
 
     def exchange(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         sizes, sent_sizes = ([each.nbytes for each in side] for side in (outputs, inputs))
-        received, sent = _room_for(sum(sizes)), torch.cat([bytes_of(each).cpu() for each in inputs])
+        received, sent = (
+            _byte_buffer(sum(sizes)),
+            torch.cat([bytes_of(each).cpu() for each in inputs]),
+        )
         self._gloo.alltoall_base(received, sent, sizes, sent_sizes, dist.AllToAllOptions()).wait()
         for output, data in zip(outputs, received.split(sizes)):  # type: ignore[no-untyped-call]
             _put_bytes(output, data)
@@ -102,8 +109,8 @@ class Gloo:
         return wait
 
     def receive(self, tensor: Tensor, peer: int | None, tag: int) -> Wait:
-        """Waiting gives the sender's rank."""
-        data, gloo = _room_for(tensor.nbytes), self._gloo
+        """Starts a receive. Returns a function that waits for it and returns the sender's rank."""
+        data, gloo = _byte_buffer(tensor.nbytes), self._gloo
         work = gloo.recv_anysource([data], tag) if peer is None else gloo.recv([data], peer, tag)
 
         def wait() -> object:
