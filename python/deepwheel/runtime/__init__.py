@@ -7,5 +7,5 @@ import os
 
 __version__ = "0.1.0"
 
-# Noted as early as possible, so that a forked child can tell that it is one.
+# Recorded as early as possible, so that a fork can be detected later.
 FIRST_PROCESS = os.getpid()

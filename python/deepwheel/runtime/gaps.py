@@ -36,5 +36,6 @@ GAPS = (
 
 
 def advice(op: str) -> str:
+    """Returns what a missing op is for and what to use instead, for an error message."""
     found = (f"It is for {gap.needed_by}. {gap.instead}" for gap in GAPS if gap.op == op)
     return next(found, "Turn off the feature that needs it.")

@@ -26,7 +26,10 @@ _FACTS = {
 
 
 def escape_unprintable_output() -> None:
-    """A pipe on Windows takes only the ANSI code page, and paths can hold anything."""
+    """Makes stdout escape the characters that it cannot encode.
+
+    A pipe on Windows takes only the ANSI code page, and paths can hold any character.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 
@@ -61,6 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Adds the doctor's options and its handler to an argument parser."""
     parser.add_argument("--json", action="store_true", help="print the report as JSON alone")
     parser.set_defaults(run=run)
 

@@ -1,4 +1,4 @@
-"""Runs the probe in a child process, and makes a report of however far it got."""
+"""Runs the probe in a child process, and builds a report even if the probe crashes or hangs."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _child_code() -> str:
 
 
 def _run_child(log: Path, time_limit: float) -> str:
-    """Returns how it ended."""
+    """Runs the probe, and returns a description of how its process ended."""
     try:
         child = subprocess.run(
             [sys.executable, "-c", _child_code(), str(log)],
@@ -47,12 +47,12 @@ def _run_child(log: Path, time_limit: float) -> str:
 def _explain_torch(
     report: dict[str, Any], import_error: str | None
 ) -> tuple[list[dict[str, Any]], list[str]]:
-    """Returns failed checks, and notes."""
+    """Diagnoses torch's NVIDIA setup. Returns the failed checks, and notes."""
     try:
         from .nvidia import findings
 
         found = findings(report, import_error)
-    except Exception as error:  # The install may be broken in any way, and the rest still counts.
+    except Exception as error:  # A broken install can raise anything. Keep the rest of the report.
         return [], [f"torch's NVIDIA libraries could not be examined: {error!r}"]
     faults = [
         {"name": each.name, "ok": False, "detail": each.detail, "remedy": each.remedy}
@@ -63,6 +63,7 @@ def _explain_torch(
 
 
 def examine(time_limit: float = TIME_LIMIT_SECONDS) -> dict[str, Any]:
+    """Runs every check, and returns the report that `ds_doctor --json` prints."""
     with tempfile.TemporaryDirectory(prefix="ds_doctor-") as folder:
         log = Path(folder, "events")
         log.touch()

@@ -1,4 +1,7 @@
-"""A small case of each op that works on activations: a name, its result, and float64's."""
+"""A small test of each op that works on activations.
+
+Each returns a name, the op's result, and a float64 reference.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +54,10 @@ def _view(op: Any, device: str) -> Outcome:
 
 
 def _layer(op: Any, device: str) -> Outcome:
-    """Pre-norm with one head, and one random matrix and vector in every place."""
+    """Tests the gradient of a pre-norm BERT layer with one head.
+
+    One random matrix and one random vector serve as all of its weights.
+    """
     x, w, b = _random((2, 5, 19), (19, 19), (19,))
     weights = [
         each.to(device) for each in (w.repeat(3, 1), b.repeat(3), w, b, b, b, w, b, w, b, b, b)

@@ -20,10 +20,12 @@ Report = dict[str, Any]
 
 
 class Finding(NamedTuple):
+    """A problem with the torch install, and its remedy."""
+
     name: str
     detail: str
     remedy: str
-    is_fault: bool = True  # or else only a possible cause
+    is_fault: bool = True  # False if it is only a possible cause of failure
 
 
 def _pip(*arguments: str) -> str:
@@ -40,8 +42,11 @@ def _others_of(cuda: int) -> list[metadata.Distribution]:
     return [found for name in names if (found := installed(name))]
 
 
-def _spoiled_files(package: metadata.Distribution, cuda: int) -> Iterator[Finding]:
-    """Packages of two CUDA majors can own the same file, and pip lets the last one win."""
+def _damaged_files(package: metadata.Distribution, cuda: int) -> Iterator[Finding]:
+    """Finds a package's native files that are missing or overwritten.
+
+    Packages for two CUDA major versions can own the same file, and pip lets the last one win.
+    """
     name, files = package.metadata["Name"], native_files(package)
     if gone := [path for path in files if not path.exists()]:
         detail = f"{name} is installed, but {gone[0]} is gone."
@@ -67,7 +72,7 @@ def _packages(torch: TorchInstall, cuda: int) -> Iterator[Finding]:
             continue
         if not requirement.specifier.contains(package.version, prereleases=True):
             unfit[str(requirement)] = f"{requirement.name} {package.version}"
-        yield from _spoiled_files(package, cuda)
+        yield from _damaged_files(package, cuda)
     if missing:
         detail = f"torch needs {', '.join(each.name for each in missing)}, which it does not have."
         yield Finding("missing package", detail, f"Run: {_pip(*map(str, missing))}")
@@ -83,7 +88,7 @@ def _packages(torch: TorchInstall, cuda: int) -> Iterator[Finding]:
         )
 
 
-def _shadows(torch: TorchInstall) -> Iterator[Finding]:
+def _shadowed_libraries(torch: TorchInstall) -> Iterator[Finding]:
     packages = [installed(each.name) for each in nvidia_requirements(torch.distribution)]
     own = {
         path.name: path
@@ -116,7 +121,7 @@ def _driver_cuda(report: Report) -> int | None:
 
 
 def _another_torch(report: Report) -> str:
-    """For the best card."""
+    """Returns advice on which torch build to install for the GPU of the highest capability."""
     if not report["gpus"]:
         return "Install a CUDA build, as https://pytorch.org/get-started/locally/ says."
     where = (report["platform"], max(map(_capability, report["gpus"])))
@@ -126,7 +131,7 @@ def _another_torch(report: Report) -> str:
 
 
 def _has_code(report: Report, cuda: tuple[int, int], capability: int) -> bool:
-    if not (images := report["torch_images"]):  # Then only what its compiler knew is certain.
+    if not (images := report["torch_images"]):  # Fall back on what its CUDA version supports.
         return not ((cuda >= (13, 0) and capability < 75) or (cuda < (12, 8) and capability >= 100))
     cubins, ptx = (
         [int(match[1]) for each in images if (match := re.match(rf"{kind}_(\d+)", each))]
@@ -186,7 +191,10 @@ def _own_files(torch: TorchInstall, error: str) -> Iterator[Finding]:
 
 
 def findings(report: Report, import_error: str | None) -> list[Finding]:
-    """`report` has what the probe learned of the driver and the GPUs."""
+    """Returns the problems with the torch install.
+
+    `report` has what the probe learned about the driver and the GPUs.
+    """
     if (torch := find_torch()) is None:
         return []
     found = [] if import_error is None else list(_own_files(torch, import_error))
@@ -194,10 +202,10 @@ def findings(report: Report, import_error: str | None) -> list[Finding]:
     if torch.cuda:
         found += [*_packages(torch, torch.cuda[0]), *_fit_with_gpus(report, torch.cuda)]
         if import_error is not None or sys.platform != "win32":  # A toolkit on PATH is usual.
-            found += _shadows(torch)
+            found += _shadowed_libraries(torch)
     elif has_gpu and not torch.is_rocm:
         detail = "There is an NVIDIA driver, but this torch was built without CUDA."
         found.append(Finding("CPU-only torch", detail, _another_torch(report), False))
-    if import_error is None and not has_gpu:  # Nothing here is in use.
+    if import_error is None and not has_gpu:  # Without a GPU, none of these is a fault.
         return [each._replace(is_fault=False) for each in found]
     return found

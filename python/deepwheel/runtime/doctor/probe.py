@@ -1,4 +1,7 @@
-"""The child process. It logs each check before it starts, so that a crash has a name."""
+"""The child process that runs ds_doctor's checks.
+
+It logs each check before starting it, so that a crash can be traced to that check.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +24,8 @@ _REINSTALL_TORCH = "Install torch as https://pytorch.org/get-started/locally/ sa
 
 
 class Probe:
+    """Runs checks, and logs their results as JSON lines for the parent process."""
+
     def __init__(self, log: TextIO) -> None:
         self._log = log
 

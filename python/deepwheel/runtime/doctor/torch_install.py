@@ -1,4 +1,4 @@
-"""The installed torch and its NVIDIA packages, read from disk without importing anything."""
+"""Inspects the installed torch and its NVIDIA packages on disk, without importing them."""
 
 from __future__ import annotations
 
@@ -49,7 +49,10 @@ def installed(name: str) -> metadata.Distribution | None:
 def nvidia_requirements(
     distribution: metadata.Distribution | None, extras: tuple[str, ...] = ()
 ) -> Iterator[Requirement]:
-    """Those that apply here. Later torch releases name most as extras of cuda-toolkit."""
+    """Yields a distribution's NVIDIA requirements that apply on this machine.
+
+    Later torch releases name most of them as extras of cuda-toolkit.
+    """
     for line in (distribution.requires if distribution else None) or ():
         requirement = Requirement(line)
         name, marker = canonicalize_name(requirement.name), requirement.marker
@@ -63,7 +66,10 @@ def nvidia_requirements(
 
 
 def native_files(distribution: metadata.Distribution) -> dict[Path, int | None]:
-    """With their recorded sizes. Python 3.12's Distribution.files hides those that are gone."""
+    """Returns a distribution's shared libraries, with the sizes that its RECORD gives.
+
+    It reads RECORD itself, since Python 3.12's Distribution.files hides files that are missing.
+    """
     rows = csv.reader((distribution.read_text("RECORD") or "").splitlines())
     return {
         Path(str(distribution.locate_file(row[0]))): int(row[2]) if row[2].isdigit() else None

@@ -19,11 +19,11 @@ from ..native import library
 from . import layer_trials
 
 LR, EPS = 0.01, 1e-3
-SIZE = 100_003  # enough for several threads, and no multiple of a vector
+SIZE = 100_003  # enough for several threads, and not a multiple of any SIMD width
 
 
 def _adam(param: Tensor, grad: Tensor) -> Tensor:
-    """Adagrad's first step is the same."""
+    """Returns the direction of Adam's first step, which is also that of Adagrad's."""
     return grad / (grad.abs() + EPS)
 
 
@@ -79,7 +79,7 @@ def _try_layer_op(op: str, device: str) -> str:
 
 
 def _try_quantizer(op: str, device: str) -> str:
-    """On values that the format holds exactly."""
+    """Checks a quantization round trip, on values that the format holds exactly."""
     module = _load(op)
     row = [480, -15, 0.25, 1, -7, 96, 3.5, -208] if op == "fp_quantizer" else [-128, 127, 0, 5] * 2
     values = (torch.tensor(row) / 8).repeat(999, 5).to(device)
@@ -113,7 +113,7 @@ def _try_files(op: str, device: str) -> str:
 
 
 def _try_locking(op: str, device: str) -> str:
-    """By name, since older releases have no builder for it."""
+    """Checks pinned memory. It loads the op by name: older releases have no builder for it."""
     values, handle = torch.arange(1000.0).to(device), ops.load(op).pin_handle()
     with warnings.catch_warnings(record=True) as refusals:
         warnings.simplefilter("always")
@@ -150,7 +150,10 @@ def _try_op(op: str, device: str) -> str:
 
 
 def trials() -> dict[str, Callable[[], str]]:
-    """By name: each op that the release knows on the CPU, and on every NVIDIA GPU if it can."""
+    """Returns a named check for each of our ops that this DeepSpeed release knows.
+
+    Each op is checked on the CPU and, unless it is a cpu_* op, on every NVIDIA GPU.
+    """
     builders = importlib.import_module("deepspeed.ops.op_builder")
     known = [op for op, builder in ops.SUPPLIED.items() if hasattr(builders, builder)]
     found: dict[str, Callable[[], str]] = {op: partial(_try_op, op, "cpu") for op in known}

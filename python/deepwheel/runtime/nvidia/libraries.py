@@ -1,4 +1,4 @@
-"""NVIDIA's libraries as pip installs them.
+"""A table of NVIDIA's libraries, and the pip packages and folders that hold them.
 
 `deepwheel link`, the NVSHMEM extras and ds_doctor all derive from this table.
 """
@@ -17,7 +17,7 @@ LINUX, WINDOWS = "Linux", "Windows"  # as the platform_system marker has them
 
 @dataclass(frozen=True)
 class Library:
-    """One package on one system, in the range of versions that hold these files."""
+    """One NVIDIA pip package on one system, over the range of versions that hold these files."""
 
     component: str
     cuda: int
@@ -190,7 +190,7 @@ _DRIVER = re.compile(
     r"lib(cuda|cudadebugger|nvcuvid|nvoptix|nvidia-[\w-]+)\.so.*"
     r"|(nvcuda|nvml|nvapi64|nvcuvid|nvencodeapi64|nvofapi64|nvoptix)\.dll"
 )
-# Others of NVIDIA's. Its prefixes alone would also catch libcurl and libnvme.
+# NVIDIA libraries that the table lacks. The prefixes cu and nv would also match libcurl or libnvme.
 _UNLISTED = (
     "cudla cudss culibos custatevec cudensitymat cutensor cuinj cublasmp nvcomp nvimgcodec "
     "nvinfer nvonnxparser nvparsers nvperf nvpl_ nvshmem nvtiff nvvm"
@@ -200,19 +200,20 @@ _NVIDIAS = tuple({*_UNLISTED.split(), *(stem.removeprefix("lib") for stem in _ST
 
 
 def is_the_drivers(file: str) -> bool:
+    """Whether this library comes with the NVIDIA driver, and so from no pip package."""
     return _DRIVER.fullmatch(file.lower()) is not None
 
 
 def is_nvidias(file: str) -> bool:
-    """By its name, whether or not the table has it."""
+    """Whether the file is named like one of NVIDIA's libraries, even one that the table lacks."""
     return file.lower().removeprefix("lib").startswith(_NVIDIAS)
 
 
 def holding(file: str) -> list[Library]:
-    """Some names are the same in several CUDA majors."""
+    """Returns the table's entries that hold this file. Several CUDA major versions may share it."""
     return [each for each in LIBRARIES if each.holds(file)]
 
 
 def cuda_of(package: str) -> int | None:
-    """Takes a normalized name."""
+    """Returns the CUDA major version of a package in the table. The name must be normalized."""
     return next((each.cuda for each in LIBRARIES if each.package == package), None)

@@ -1,4 +1,4 @@
-"""Which of PyTorch's own builds fits a card, and the command that installs it."""
+"""Chooses the official PyTorch build that fits a GPU, and gives the command that installs it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ class TorchBuild:
     oldest_python: str = "3.9"
 
     def command(self, installer: str) -> str:
-        """The newest release of this build, in place of any other torch, even a later one."""
+        """Returns the command that installs this build's newest release.
+
+        It replaces any other torch, even a later one.
+        """
         again = "--force-reinstall" if installer == "pip" else "--reinstall-package torch"
         index = f"https://download.pytorch.org/whl/{self.name}"
         return f"{install_words(installer)} torch {again} --index-url {index}"
@@ -45,13 +48,14 @@ CUDA_BUILDS = (
 
 
 def runs_on(capability: int, cubins: Iterable[int], ptx: Iterable[int] = ()) -> bool:
-    """Compute capability 8.6 is 86."""
+    """Whether a GPU can run any of these cubins or PTX versions. Compute capability 8.6 is 86."""
     return any(each // 10 == capability // 10 and each <= capability for each in cubins) or any(
         each <= capability for each in ptx
     )
 
 
 def fitting(platform: str, capability: int, driver_cuda: int | None = None) -> TorchBuild | None:
+    """Returns the best CUDA build of torch for this platform, GPU and driver, if there is one."""
     for build in CUDA_BUILDS:
         is_too_new = driver_cuda is not None and (build.cuda or 0) > driver_cuda
         if runs_on(capability, build.cubins.get(platform, ())) and not is_too_new:
