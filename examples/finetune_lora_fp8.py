@@ -50,6 +50,7 @@ def train(name: str, is_quantized: bool, steps: range, folder: str) -> Result:
 
 
 def train_in_halves(name: str, is_quantized: bool, steps: int) -> Result:
+    """Trains in two consecutive processes. The second resumes from the first one's checkpoint."""
     halves = []
     with tempfile.TemporaryDirectory() as folder:
         for part in (range(steps // 2), range(steps // 2, steps)):

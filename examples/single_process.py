@@ -1,4 +1,7 @@
-"""What the examples share. They run as plain `python script.py`, by default with ZeRO-2 offload."""
+"""Helpers for the examples, which run as plain `python script.py`.
+
+They use ZeRO-2 offload by default.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,7 @@ MAX_GRAD_NORM = 1.0
 
 
 def peak_bytes() -> int:
+    """Returns the peak resident memory of this process."""
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
     else:  # noqa: RET505, so that mypy sees each platform's branch alone

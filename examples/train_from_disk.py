@@ -38,7 +38,7 @@ def next_byte_model(width: int, layers: int) -> nn.Module:
 
 
 def offload_settings(folder: str, width: int) -> dict[str, Any]:
-    """Every buffer is the size of one layer."""
+    """Returns ZeRO-3 settings for NVMe offload, with every buffer the size of one layer."""
     disk, layer = {"device": "nvme", "nvme_path": folder}, width * width
     return {
         "stage": 3,
@@ -53,7 +53,10 @@ def offload_settings(folder: str, width: int) -> dict[str, Any]:
 
 
 def return_freed_memory() -> None:
-    """As MALLOC_MMAP_THRESHOLD_=1048576. glibc would keep about as much as offloading frees."""
+    """Makes glibc return large freed blocks to the system, as MALLOC_MMAP_THRESHOLD_=1048576 does.
+
+    Otherwise it keeps about as much memory as offloading frees.
+    """
     if sys.platform == "linux":
         mmap_threshold = -3
         ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 20)

@@ -1,4 +1,4 @@
-"""Seeded calls of every collective, with what each must give. They run in fresh processes."""
+"""Seeded calls of every collective, with their expected results. They run in fresh processes."""
 
 import random
 import sys
@@ -19,7 +19,10 @@ TIMEOUT = timedelta(minutes=2)
 
 
 class Case:
-    """Every rank knows every rank's values: `all[sender, receiver]` is one share."""
+    """One seeded case. Each collective's method returns (actual, expected), or None.
+
+    Every rank knows every rank's values: `all[sender, receiver]` is one chunk.
+    """
 
     def __init__(self, seed, group, device, is_plain):
         chance, self.group = random.Random(seed), group
@@ -89,7 +92,7 @@ class Case:
         return output, self.all[:, self.rank]
 
     def uneven_all_to_all(self):
-        """Rank r sends r + 1 rows to everyone."""
+        """Runs an all-to-all in which rank r sends r + 1 rows to every rank."""
         rows = [rank + 1 for rank in range(self.size)]
         expected = torch.cat([self.all[rank, : rank + 1] for rank in range(self.size)])
         sent = torch.cat([self.mine[: self.rank + 1]] * self.size)
@@ -108,7 +111,7 @@ class Case:
         return output, self.all
 
     def data_parallel(self):
-        """torch's own C++ calls the group too."""
+        """Runs DistributedDataParallel, which calls the group from torch's C++ code."""
         layer = torch.nn.Linear(1, 1, bias=False, device=self.all.device)
         wrapped = torch.nn.parallel.DistributedDataParallel(layer, process_group=self.group)
         wrapped(torch.full_like(layer.weight, self.rank)).backward()
@@ -125,7 +128,7 @@ class Case:
         assert (found, said) == ([{"rank": each} for each in range(self.size)], ["é" * self.root])
 
     def ring(self):
-        """All send at once, which ends only if sending does not block."""
+        """Makes every rank send to the next at once, which deadlocks if sending blocks."""
         if self.size == 1:
             return None
         output, before = torch.zeros_like(self.mine), (self.rank - 1) % self.size
@@ -135,7 +138,7 @@ class Case:
         return output, self.all[before]
 
 
-# What every torch's gloo has.
+# The collectives that gloo supports in every torch release.
 IN_GLOO = (
     *(Case.all_reduce, Case.all_reduce_coalesced, Case.reduce, Case.broadcast, Case.all_gather),
     *(Case.gather, Case.scatter, Case.all_to_all_single, Case.uneven_all_to_all),
@@ -159,6 +162,7 @@ def check(group, device, gloo=None):
 
 
 def one_rank_of(folder, rank, size, device="cpu"):
+    """Runs one rank of the test: checks every collective on the whole group and on a subgroup."""
     import deepspeed
 
     meeting = (folder / "meeting").as_uri() if size > 1 else None

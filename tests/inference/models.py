@@ -19,6 +19,7 @@ _COMMON.update(bos_token_id=None, eos_token_id=None)
 
 
 def from_release(*release):
+    """Returns a mark that skips the test if transformers is older than this release."""
     return pytest.mark.skipif(release > RELEASE, reason="transformers is too old")
 
 
@@ -44,7 +45,7 @@ def plain_model(family, attention=None, layers=2, width=48, positions=128, **set
 
 
 def inject(model, dtype=torch.float32, **options):
-    """The engine of a copy, on the model's own device."""
+    """Returns an inference engine for a copy of the model, on the model's own device."""
     engine = deepspeed.init_inference(
         copy.deepcopy(model), dtype=dtype, replace_with_kernel_inject=True, **options
     )
@@ -52,6 +53,7 @@ def inject(model, dtype=torch.float32, **options):
 
 
 def both(family, *arguments, **settings):
+    """Returns a plain model, and an injected copy of it."""
     plain = plain_model(family, *arguments, **settings)
     return plain, inject(plain).module
 
@@ -71,7 +73,7 @@ def generate(model, prompt, count=8, **options):
 
 
 def step(model, new, cache=None, **options):
-    """The logits and the cache."""
+    """Runs the model on new tokens. Returns the logits and the KV cache."""
     result = model(new, past_key_values=cache, use_cache=True, **options)
     return result.logits, cache_in(result)
 
@@ -81,13 +83,14 @@ def cache_in(result):
 
 
 def pairs_in(cache):
+    """Returns each layer's (keys, values) from a KV cache of any transformers release."""
     if hasattr(cache, "layers"):
         return [(layer.keys, layer.values) for layer in cache.layers]
     return list(zip(cache.key_cache, cache.value_cache) if hasattr(cache, "key_cache") else cache)
 
 
 def with_pairs(cache, pairs):
-    """Another cache of that kind, which holds these very tensors."""
+    """Returns another KV cache of the same class, which holds these tensors, not copies."""
     if isinstance(cache, tuple):
         return tuple(pairs)
     other = copy.copy(cache)
@@ -106,7 +109,7 @@ def assert_close(actual, expected, tolerance=2e-4):
 
 @contextmanager
 def native_calls():
-    """The names of the library's functions, as they are called."""
+    """Yields a list that collects the names of the library functions called in the block."""
     names, call = [], arguments.call
     with mock.patch.object(
         arguments, "call", lambda name, *rest: names.append(name) or call(name, *rest)

@@ -1,4 +1,4 @@
-"""DeepSpeed's training layer, and the same in plain torch."""
+"""Builds DeepSpeed's BERT training layer, and computes the same layer in plain torch."""
 
 import torch
 from torch.nn import functional
@@ -18,7 +18,7 @@ def make_layer(width=24, heads=3, inner=37, dropout=0.0, **options):
 
 
 def plain(weights, config, x, mask, kept=(1, 1, 1)):
-    """`kept` is what each of the three dropouts multiplies by."""
+    """Computes the layer in plain torch. `kept` holds the multipliers of its three dropouts."""
 
     def linear(values, weight, bias):
         return functional.linear(values, weights[weight], weights[bias])
@@ -46,7 +46,7 @@ def plain(weights, config, x, mask, kept=(1, 1, 1)):
 
 
 def assert_near(actual, expected, roundings=4):
-    """Within so many roundings of the largest value."""
+    """Asserts that the error is within `roundings` roundings of the largest expected value."""
     assert actual.shape == expected.shape
     unit = max(torch.finfo(actual.dtype).eps, 1e-6) * max(expected.abs().max().item(), 1e-2)
     torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=roundings * unit)

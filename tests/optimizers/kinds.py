@@ -21,6 +21,8 @@ _ADAM = {**_LION, "eps": 1e-2}
 
 @dataclass(frozen=True)
 class Kind:
+    """A DeepSpeed optimizer class, its reference class, and the settings to test them with."""
+
     name: str
     ours: type
     reference: type
@@ -46,6 +48,7 @@ FUSED_KINDS = [FUSED_ADAM, FUSED_ADAM_L2, FUSED_LION, FUSED_LAMB]
 
 @contextmanager
 def native_calls(count):
+    """Asserts that the block makes exactly `count` native optimizer calls."""
     before = library.info().optimizer_calls
     yield
     assert library.info().optimizer_calls - before == count
@@ -58,7 +61,7 @@ def parameter(*shape, dtype=torch.float32):
 
 
 def assert_close(actual, expected, roundings=1):
-    """Within that many roundings to the tensor's own type, besides float32 arithmetic."""
+    """Asserts closeness within `roundings` roundings to the tensor's dtype, plus float32 error."""
     relative = roundings * torch.finfo(actual.dtype).eps / 2
     torch.testing.assert_close(
         actual.detach().double(),
@@ -70,7 +73,7 @@ def assert_close(actual, expected, roundings=1):
 
 
 class Pair:
-    """An optimizer of ours, and its reference on float64 twins of the parameters."""
+    """One of our optimizers, and its reference running on float64 copies of the parameters."""
 
     def __init__(self, kind, groups, **settings):
         groups = groups if isinstance(groups[0], dict) else [{"params": groups}]

@@ -1,4 +1,4 @@
-"""The formats by their definitions, in Python's integers and float64."""
+"""A reference implementation of the minifloat formats, in Python integers and float64."""
 
 import functools
 import struct
@@ -22,7 +22,7 @@ def bits_of(name):
 
 @functools.cache
 def values_of(name, has_zero):
-    """Of every code, in order."""
+    """Returns the value of every code of a format, in code order."""
     exponent_bits, mantissa_bits, _ = FORMATS[name]
     bias, sizes = 2 ** (exponent_bits - 1) - 1, []
     for exponent in range(2**exponent_bits):
@@ -41,7 +41,7 @@ def group_bytes(codes, scale, bits):
 
 
 def parsed(packed, name):
-    """Each group's codes, and its scale."""
+    """Splits packed bytes into each group's codes and its scale."""
     bits, codes, scales = bits_of(name), [], []
     for row in map(bytes, packed.tolist()):
         number = int.from_bytes(row[:-4], "little")
@@ -56,13 +56,13 @@ def decoded(packed, name, has_zero):
 
 
 def weight_of(parameter, name="e4m3"):
-    """What a QuantizedParameter's bytes mean."""
+    """Decodes a QuantizedParameter's bytes to its float64 weight."""
     shape, has_zero = parameter.quantizer.orig_shape, parameter.quantizer.has_zero
     return decoded(parameter.data, name, has_zero).flatten()[: shape.numel()].view(shape)
 
 
 def assert_near(actual, expected):
-    """For sums that were rounded to the actual type a few times."""
+    """Asserts closeness, allowing for sums that were rounded to the actual dtype a few times."""
     assert actual.shape == expected.shape
     error = (actual.double() - expected).abs().max() / expected.abs().max()
     assert error <= max(2 * torch.finfo(actual.dtype).eps, 1e-5)
