@@ -1,8 +1,12 @@
-"""Products with weights. A few rows are bound by memory, and ours; many go to torch."""
+"""Matmuls with weights, and the choice between our kernel and torch's.
+
+Small batches are limited by memory bandwidth, so they use our matmul. Large ones use torch's.
+"""
 
 from __future__ import annotations
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -11,11 +15,13 @@ from torch import Tensor
 from . import abi, arguments
 from .rowwise import Term, map_rows
 
-# Up to so many rows, our product is the faster one.
+# The largest batch for which our matmul beats torch's, with weights of the input's own type.
 FEW_ROWS = {"cpu": 48, "cuda": 16}
 
 
 class Matrix(NamedTuple):
+    """A linear layer's weight and bias."""
+
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
     scales: Tensor | None = None  # of int8 weights, one for each output
@@ -44,35 +50,53 @@ class Matrix(NamedTuple):
 
 @functools.cache
 def cpu_multiplies(dtype: torch.dtype) -> bool:
-    """Without the processor's help, torch's half-precision product is many times slower."""
-    name = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype)
-    ask = getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", lambda: False)
-    return name is None or bool(ask())
+    """Whether the processor has matmul instructions for that type. If not, float32 is faster."""
+    if (name := {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype)) is None:
+        return True
+    has_kernels = getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", bool)()
+    # oneDNN also claims bfloat16 on the first AVX-512 processors, where it only emulates it.
+    lacks_bf16 = not getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)()
+    is_emulated = name == "bf16" and lacks_bf16 and torch.cpu._is_avx512_supported()
+    return bool(has_kernels and not is_emulated)
+
+
+def working_dtype(x: Tensor) -> torch.dtype:
+    """Returns the type in which torch multiplies this tensor fastest."""
+    return x.dtype if not x.is_cpu or cpu_multiplies(x.dtype) else torch.float32
 
 
 def by_torch(a: Tensor, b: Tensor, scale: float = 1) -> Tensor:
-    """scale * (a @ b), through float32 where the processor lacks their type."""
-    if a.is_cpu and not cpu_multiplies(a.dtype):
+    """Returns scale * (a @ b) by torch, through float32 where the processor lacks their type."""
+    if working_dtype(a) != a.dtype:
         return by_torch(a.float(), b.float(), scale).to(a.dtype)
     if scale == 1:
         return a @ b
-    # Scaled inside the product, where float16 cannot overflow.
+    # Scaled inside the matmul, where float16 cannot overflow.
     out = a.new_empty((*a.shape[:-1], b.shape[-1]))
     out.flatten(0, -3).baddbmm_(a.flatten(0, -3), b.flatten(0, -3), beta=0, alpha=scale)
     return out
 
 
-def is_ours(rows: int, dtype: torch.dtype, weight: Tensor) -> bool:
-    """For a product in that type."""
-    limit = FEW_ROWS[weight.device.type]
-    if weight.is_cpu and not cpu_multiplies(dtype):
-        return rows > 0
-    # Torch would have to convert the weights first, which is dear on a CPU.
-    return 0 < rows <= limit * (5 if weight.is_cpu and weight.dtype != dtype else 1)
+def is_ours(rows: int, dtype: torch.dtype, weight: Tensor, is_transposed: bool = False) -> bool:
+    """Whether our matmul is the faster one for so many rows of that type.
+
+    A uint8 weight holds packed minifloats, and only such a weight may be transposed.
+    """
+    limit: float
+    if not weight.is_cpu:
+        limit = FEW_ROWS["cuda"]
+    elif weight.dtype == torch.uint8:  # Our kernel decodes the weights again for every few rows.
+        is_float32 = dtype == torch.float32 or not cpu_multiplies(dtype)
+        limit = 32 if is_float32 and not is_transposed else 16
+    elif not cpu_multiplies(dtype):
+        limit = math.inf
+    else:  # torch would first have to convert weights of another type, which is slow on a CPU.
+        limit = FEW_ROWS["cpu"] * (1 if weight.dtype == dtype else 5)
+    return 0 < rows <= limit
 
 
 def linear(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    """The caller has checked that the two fit, and that the matrix is packable."""
+    """Returns F.linear(x, ...) by our kernel. The caller has checked shapes and is_packable()."""
     x = x.contiguous()
     out = torch.empty((*x.shape[:-1], matrix.weight.shape[0]), dtype=dtype, device=x.device)
     job = abi.MATMUL_JOB.pack(

@@ -1,8 +1,7 @@
-"""Products with frozen weights. Backward fetches them again, so that it keeps no copy."""
+"""Matmuls with frozen, quantized weights. Backward fetches them again, and so keeps no copy."""
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..native import executor, minifloats
+from ..native.matmul import is_ours, working_dtype
 from ..native.minifloats import QUAD, Packed
 from ..native.tensors import check_dense
 from . import codec
@@ -20,6 +20,8 @@ TILE_VALUES = {"cpu": 1 << 21, "other": 1 << 25}
 
 
 class PackedMatrix(NamedTuple):
+    """A weight matrix that is stored as packed minifloats."""
+
     packed: Packed
     height: int
     width: int
@@ -32,35 +34,20 @@ class PackedMatrix(NamedTuple):
 Fetch = Callable[[], Union[PackedMatrix, Tensor]]
 
 
-@functools.cache
-def _cpu_has_bfloat16() -> bool:
-    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
-
-
-def _working_dtype(x: Tensor) -> torch.dtype:
-    """Most processors multiply float32 faster than the half types."""
-    is_native = not x.is_cpu or (x.dtype == torch.bfloat16 and _cpu_has_bfloat16())
-    return x.dtype if is_native else torch.float32
-
-
-def _few_rows(x: Tensor, is_transposed: bool) -> int:
-    """Up to so many, reading the packed bytes beats dequantizing them for torch."""
-    return 32 if x.is_cpu and not is_transposed and _working_dtype(x) == torch.float32 else 16
-
-
 def _tile_values(x: Tensor) -> int:
     if not x.is_cpu:
         return TILE_VALUES["other"]
     # With many rows in bfloat16, fewer calls of torch gain more than staying in the cache does.
-    return TILE_VALUES["cpu"] * (4 if len(x) >= 256 and _working_dtype(x) == torch.bfloat16 else 1)
+    return TILE_VALUES["cpu"] * (4 if len(x) >= 256 and working_dtype(x) == torch.bfloat16 else 1)
 
 
 def _by_tiles(x: Tensor, matrix: PackedMatrix, is_transposed: bool) -> Tensor:
+    """Dequantizes the weights a tile at a time, and multiplies each tile with torch."""
     packed, height, width = matrix
     group_size = packed.format.group_size
     period = group_size // math.gcd(group_size, width)  # rows, until one starts with a group
     step = period * max(1, _tile_values(x) // (period * width))
-    work = x.to(_working_dtype(x))
+    work = x.to(working_dtype(x))
     if is_transposed and step < height:
         out = work.new_zeros((len(x), width), dtype=torch.float32)
     else:
@@ -98,7 +85,7 @@ def _matmul(x: Tensor, matrix: PackedMatrix | Tensor, is_transposed: bool) -> Te
         )
     if not (size := x.numel()) or not outputs:
         return x.new_zeros((*shape[:-1], outputs))
-    is_few = size <= _few_rows(x, is_transposed) * inputs
+    is_few = is_ours(size // inputs, x.dtype, packed.data, is_transposed)
     if is_few and width % QUAD == 0 and executor.is_supported(device):
         return minifloats.matmul(codec.in_quads(x), packed, outputs, is_transposed)
     with torch.autocast(device.type, enabled=False) if _is_autocasting(x) else nullcontext():
@@ -118,7 +105,7 @@ class _Matmul(torch.autograd.Function):
 
 
 def matmul(x: Tensor, fetch: Fetch, is_transposed: bool = False) -> Tensor:
-    """As F.linear(x, fetch()), or x @ fetch() if transposed."""
+    """Returns F.linear(x, fetch()), or x @ fetch() if transposed."""
     if _is_autocasting(x):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     if x.requires_grad and torch.is_grad_enabled():
