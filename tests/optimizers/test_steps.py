@@ -4,9 +4,19 @@ import random
 
 import pytest
 import torch
+from _deepwheel.native.optimizers import parameter_table
 from _deepwheel.native.optimizers import step as native
 
-from .kinds import CPU_ADAGRAD, DTYPES, FUSED_LAMB, Pair, assert_close, native_calls, parameter
+from .kinds import (
+    CPU_ADAGRAD,
+    CPU_ADAM,
+    DTYPES,
+    FUSED_LAMB,
+    Pair,
+    assert_close,
+    native_calls,
+    parameter,
+)
 
 SIZES = [0, 1, 3, 7, 8, 9, 31, 32, 33, 127, 1009, 70_001]
 
@@ -185,3 +195,13 @@ def test_lamb_as_the_fp16_wrapper_calls_it(norms):
     pair.check()
     for copy, twin in zip(copies, pair.twins):
         assert_close(copy, twin)
+
+
+def test_low_addresses_are_not_taken_for_freed_storage(monkeypatch):
+    """On Windows, most addresses are low enough to be an offset into freed storage."""
+    monkeypatch.setattr(parameter_table, "_LARGEST_OFFSET", 2**64)
+    monkeypatch.setattr(parameter_table, "is_freed", lambda _: pytest.fail("took the slow check"))
+    flat = torch.randn(1000)
+    pair = Pair(CPU_ADAM, [parameter(9), torch.nn.Parameter(flat[500:])])
+    pair.train(2)
+    pair.check()

@@ -1,4 +1,4 @@
-"""Turns a batch's tensors into an array of dw_parameter.
+"""Packs a batch's tensors into the array of dw_parameter that an optimizer step takes.
 
 With thousands of small tensors, asking each for its address, size, type, layout and device takes
 longer than the step. So where torch offers DLPack's C interface, the library does the asking.
@@ -25,7 +25,8 @@ from .batch import Batch
 
 # The field of dw_parameter that points at each of a batch's operands.
 _FIELDS = {"param": "param", "grad": "grad", "exp_avg": "mean", "exp_avg_sq": "square"}
-_LARGEST_OFFSET = 1 << 42  # in bytes: 2^40 values of float32
+_LARGEST_ITEM = 4  # bytes
+_LARGEST_OFFSET = _LARGEST_ITEM << 40
 
 
 class _Column(NamedTuple):
@@ -60,7 +61,7 @@ def _pack_columns(batch: Batch, columns: dict[str, _Column]) -> bytes:
 
 
 def pack(batch: Batch, operands: dict[str, list[Tensor]], copies: Sequence[Tensor | None]) -> bytes:
-    """For tensors that have been checked. They take the place of the batch's own."""
+    """Packs checked tensors, which take the place of the batch's own."""
     columns = {name: _describe(tensors) for name, tensors in operands.items()}
     columns["copy"] = _Column(
         [0 if copy is None else copy.data_ptr() for copy in copies],
@@ -76,6 +77,7 @@ def pick(packed: bytes, chosen: Iterable[int]) -> bytes:
 
 
 def without_values(batch: Batch, chosen: Iterable[int]) -> bytes:
+    """Packs the chosen rows as empty tensors, so that a step over them changes nothing."""
     zeros = dict.fromkeys(abi.PARAMETER.codes, 0)
     return b"".join(
         abi.PARAMETER.pack(**{**zeros, "step": batch.steps[row], "group": batch.groups[row]})
@@ -136,18 +138,24 @@ def _reader() -> Callable[[Batch, torch.device], bytes | None]:
 
 
 def _has_freed_storage(batch: Batch, packed: bytes) -> bool:
-    """The address of such a tensor is its offset from null, so only low ones need asking."""
+    """Whether any tensor is a view of freed storage, whose address is its offset from null.
+
+    Asking a tensor for its storage is slow, so only one whose address could be its offset is asked.
+    """
     words = memoryview(packed)[: abi.PARAMETER.size * len(batch)].cast("Q")
     for name, tensors in batch.operands.items():
         first = abi.PARAMETER.offset_of(_FIELDS[name]) // words.itemsize
         addresses = words[first :: abi.PARAMETER.size // words.itemsize]
-        if min(addresses, default=0) < _LARGEST_OFFSET and any(map(is_freed, tensors)):
+        if not tensors or (lowest := min(addresses)) >= _LARGEST_OFFSET:
+            continue  # As is usual on Linux. On Windows, heap and GPU addresses are lower.
+        limit = max(map(Tensor.storage_offset, tensors)) * _LARGEST_ITEM
+        if lowest <= limit and any(is_freed(t) for t, at in zip(tensors, addresses) if at <= limit):
             return True
     return False
 
 
 def pack_if_ready(batch: Batch) -> tuple[bytes, torch.device] | None:
-    """None if a tensor needs a copy, is wrong or is on another device. Staging handles those."""
+    """Packs the batch as it is, or returns None if a tensor is wrong or needs a copy."""
     kinds = set().union(*(map(type, tensors) for tensors in batch.operands.values()))
     if set(map(type, batch.copies)) - {type(None)} or not all(map(owns_its_values, kinds)):
         return None
