@@ -14,6 +14,7 @@ from filelock import FileLock
 
 from . import includes, nvrtc, selection
 from .paths import BUILD, ROOT
+from .targets import Target
 
 FOLDER = BUILD / "cuda"
 KERNELS = ROOT / "src/cuda/kernels"
@@ -22,7 +23,7 @@ FLAGS = ("--std=c++20", "--fmad=false", "--device-as-default-execution-space")
 
 
 def modules() -> list[Path]:
-    """Each is named after its op, but for rowwise.cu, which several share."""
+    """Returns the .cu files to build. Each is named after its op, but several share rowwise.cu."""
     return [path for path in sorted(KERNELS.glob("*.cu")) if selection.is_wanted(path.stem)]
 
 
@@ -35,7 +36,7 @@ def _digest(data: bytes) -> str:
 
 
 def _cached(name: str, make: Callable[[], bytes]) -> Path:
-    """The file of that name in FOLDER, which is made if it is missing and never rewritten."""
+    """Returns the file of that name in FOLDER, made if it is missing and never rewritten."""
     FOLDER.mkdir(parents=True, exist_ok=True)
     path = FOLDER / name
     with FileLock(path.with_suffix(".lock")):
@@ -63,9 +64,9 @@ def _array(kind: str, name: str, items: list[str]) -> str:
     return f"constexpr std::array<{kind}, {len(items)}> {name}{{{{{', '.join(items)}}}}};"
 
 
-def images_source() -> Path:
-    """The C++ file that defines what src/cuda/images.h declares."""
-    images = selection.images() if modules() else []
+def images_source(target: Target) -> Path:
+    """Writes and returns the C++ file that defines what src/cuda/images.h declares."""
+    images = selection.images(also_by_default=target.own_images) if modules() else []
     pairs = [(module, image) for image in images for module in modules()]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         codes = list(pool.map(lambda pair: compiled(*pair), pairs))

@@ -64,8 +64,8 @@ def library_units(target: Target) -> list[Unit]:
     ]
 
 
-def _device_code() -> Unit:
-    return Unit(device_code.images_source().relative_to(ROOT), ("-fvisibility=hidden",))
+def _device_code(target: Target) -> Unit:
+    return Unit(device_code.images_source(target).relative_to(ROOT), ("-fvisibility=hidden",))
 
 
 def test_units() -> list[Unit]:
@@ -76,12 +76,18 @@ def file_test_units() -> list[Unit]:
     return [Unit(path) for path in sources("tests/files/*.cpp")]
 
 
-def emulator_units() -> list[Unit]:
+def emulator_units(*kernel_flags: str) -> list[Unit]:
     """The stand-in for NVIDIA's driver, with the kernels compiled as C++."""
     as_cpp = ("-x", "c++", "-Itests/emulator", "-include", "tests/emulator/cuda_language.h")
     return [Unit(path) for path in sources("tests/emulator/*.cpp")] + [
-        Unit(path, as_cpp) for path in sources("src/cuda/kernels/*.cu")
+        Unit(path, (*as_cpp, *kernel_flags)) for path in sources("src/cuda/kernels/*.cu")
     ]
+
+
+def cuda_runtime_unit() -> Unit:
+    """The stand-in for the CUDA runtime, compiled against the headers of torch's real one."""
+    headers = package_folder("nvidia") / "cu13/include"
+    return Unit(Path("tests/cuda_runtime/runtime.cpp"), ("-isystem", str(headers)))
 
 
 @dataclass(frozen=True)
@@ -119,13 +125,22 @@ class Compiler:
             flags += [f"-Wl,-soname,{name}", "-ldl", f"-Wl,--version-script={EXPORTS.as_posix()}"]
         # A narrowed build shares the objects, but leaves the whole library to those who use it.
         place = f"narrowed/{name}" if selection.is_narrowed() else name
-        return self.link(place, [*library_units(self.target), _device_code()], *flags)
+        return self.link(place, [*library_units(self.target), _device_code(self.target)], *flags)
 
     def emulator(self) -> Path:
         """It has the driver's name, so once it is loaded the library takes it for the driver."""
         if self.target.is_windows:
             return self.link("nvcuda.dll", emulator_units(), "-shared")
-        return self.link("libcuda.so.1", emulator_units(), "-shared", "-Wl,-soname,libcuda.so.1")
+        # Lets tests/emulator/memory.cpp see each address that a kernel uses.
+        traced = ["-Xclang", "-fsanitize-coverage-type=1"]
+        traced += ["-Xclang", "-fsanitize-coverage-trace-loads"]
+        traced += ["-Xclang", "-fsanitize-coverage-trace-stores"]
+        units = emulator_units(*(traced if self.is_zig else []))
+        return self.link("libcuda.so.1", units, "-shared", "-Wl,-soname,libcuda.so.1")
+
+    def cuda_runtime(self) -> Path:
+        beside_the_emulator = (self.emulator(), "-Wl,-rpath,$ORIGIN")
+        return self.link("libruntime.so", [cuda_runtime_unit()], "-shared", *beside_the_emulator)
 
     def test_program(self) -> Path:
         """The native tests, linked to the library and the emulator that lie beside them."""
@@ -147,7 +162,7 @@ class Compiler:
         )
         wanted = {path for part in parts for path in sources(f"src/{part}.cpp")}
         units += [unit for unit in library_units(self.target) if unit.source in wanted]
-        return self._program("file_tests", [*units, _device_code()], "-static-libstdc++")
+        return self._program("file_tests", [*units, _device_code(self.target)], "-static-libstdc++")
 
     def _program(self, name: str, units: list[Unit], *libraries: str | Path) -> Path:
         if self.target.is_windows:

@@ -1,15 +1,19 @@
-"""What a source build includes: TORCH_CUDA_ARCH_LIST and DS_BUILD_<OP>."""
+"""Chooses a source build's device code and ops, from TORCH_CUDA_ARCH_LIST and DS_BUILD_<OP>."""
 
 from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 
 from .paths import ROOT
 
-# A cubin also runs on later cards of its major version, so these cover 6.0 to 12.x.
+# A cubin also runs on later cards of its major version, so these cover desktop 6.0 to 12.x.
 CUBINS = (60, 70, 75, 80, 90, 100, 120)
 DEFAULT_IMAGES = (*(f"sm_{each}" for each in CUBINS), f"compute_{CUBINS[-1]}")
+
+# Jetson TX2, Xavier, Orin and Thor. Each runs only a cubin of its own.
+JETSONS = (62, 72, 87, 101)
 
 # The names that torch accepts.
 _FAMILIES = {
@@ -37,7 +41,9 @@ def _images_for(entry: str) -> set[str]:
             f"TORCH_CUDA_ARCH_LIST has {entry!r}. Use entries such as 8.6, 12.0+PTX or Ada."
         )
     major, minor = int(match[1]), int(match[2])
-    base = max((each for each in CUBINS if each <= 10 * major + minor), default=None)
+    if (exact := 10 * major + minor) in JETSONS:
+        return {f"sm_{exact}", f"compute_{exact}"} if match[3] else {f"sm_{exact}"}
+    base = max((each for each in CUBINS if each <= exact), default=None)
     if base is None:
         return set()  # Lists made for torch often begin with cards older than ours.
     if base // 10 != major:
@@ -45,14 +51,14 @@ def _images_for(entry: str) -> set[str]:
     return {f"sm_{base}", f"compute_{base}"} if match[3] else {f"sm_{base}"}
 
 
-def images(arch_list: str | None = None) -> list[str]:
-    """Cubins, then PTX, each from the oldest."""
+def images(arch_list: str | None = None, also_by_default: Sequence[str] = ()) -> list[str]:
+    """Returns the images to build: cubins, then PTX, each from the oldest."""
     typed = os.environ.get("TORCH_CUDA_ARCH_LIST", "") if arch_list is None else arch_list
     words = re.findall(r"[^\s;,\"']+", typed)  # cmd.exe keeps the quotes in a variable.
-    if not words or [word.lower() for word in words] == ["native"]:
-        return list(DEFAULT_IMAGES)
     entries = [entry for word in words for entry in _FAMILIES.get(word.lower(), word).split()]
-    if not (chosen := set().union(*map(_images_for, entries))):
+    if [word.lower() for word in words] in ([], ["native"]):
+        chosen = {*DEFAULT_IMAGES, *also_by_default}
+    elif not (chosen := set().union(*map(_images_for, entries))):
         raise SystemExit(f"TORCH_CUDA_ARCH_LIST is {typed!r}, but deepwheel needs 6.0 or later.")
     return sorted(chosen, key=lambda name: (name[0] == "c", int(name.partition("_")[2])))
 

@@ -18,6 +18,7 @@ class Target:
     name: str
     zig_triple: str
     instruction_sets: Mapping[str, tuple[str, ...]]
+    own_images: tuple[str, ...] = ()  # device code for GPUs that only this platform has
 
     @property
     def wheel_tag(self) -> str:
@@ -34,12 +35,12 @@ class Target:
 
 WINDOWS = Target("win-amd64", "x86_64-windows-gnu", X86_SETS)
 LINUX = Target("linux-x86_64", "x86_64-linux-gnu.2.17", X86_SETS)
-LINUX_ARM = Target("linux-aarch64", "aarch64-linux-gnu.2.17", {"neon": ()})
+LINUX_ARM = Target("linux-aarch64", "aarch64-linux-gnu.2.17", {"neon": ()}, own_images=("sm_87",))
 TARGETS = {target.name: target for target in (WINDOWS, LINUX, LINUX_ARM)}
 
 
 def find_target(name: str | None = None) -> Target:
-    """The target of that name, as sysconfig spells platforms; by default this Python's."""
+    """Returns the target of that name, as sysconfig spells platforms; by default this Python's."""
     name = name or sysconfig.get_platform()
     try:
         return TARGETS[name.strip().lower()]

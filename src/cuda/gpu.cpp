@@ -17,10 +17,21 @@ struct LoadedGpu {
 
 namespace {
 
+bool is_jetson(int capability) {
+  return capability == 62 || capability == 72 || capability == 87 || capability == 101;
+}
+
+// Whether a GPU can load the image. A cubin runs on later GPUs of its major version, but Jetson
+// and desktop GPUs do not run each other's.
+bool runs_on(const Image& image, int capability) {
+  if (image.is_ptx) return image.capability <= capability;
+  if (is_jetson(capability) || is_jetson(image.capability)) return image.capability == capability;
+  return image.capability / 10 == capability / 10 && image.capability <= capability;
+}
+
 const Image* image_for(int capability) {
   for (const Image& image : images()) {
-    const bool same_major = image.capability / 10 == capability / 10;
-    if (image.capability <= capability && (image.is_ptx || same_major)) return &image;
+    if (runs_on(image, capability)) return &image;
   }
   return nullptr;
 }
@@ -90,7 +101,10 @@ Gpu find_gpu(int ordinal) {
   cuda.check(cuda.get_attribute(&minor, kMinorAttribute, handle), "query the GPU");
   cuda.check(cuda.get_name(name.data(), name.size() - 1, handle), "query the GPU");
   const int capability = (10 * major) + minor;
-  return {handle, capability, name.data(), image_for(capability)};
+  return {.handle = handle,
+          .capability = capability,
+          .name = name.data(),
+          .image = image_for(capability)};
 }
 
 bool is_capturing(void* stream) {

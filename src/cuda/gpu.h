@@ -1,3 +1,4 @@
+// Finds a GPU, loads the kernels onto it and launches them.
 #pragma once
 
 #include <cstdint>
@@ -15,18 +16,18 @@ struct Gpu {
   const Image* image;  // null if none runs on it
 };
 
-// Creates no context.
+// Describes a GPU without creating a context.
 Gpu find_gpu(int ordinal);
 
 bool is_capturing(void* stream);
 
-// Refuses more blocks than a launch can have.
+// Returns a block count as a grid size, or throws if a launch cannot have so many.
 int32_t as_grid(int64_t blocks);
 
-// The one that torch uses too. It is never released.
+// Returns the GPU's primary context, which torch uses too. It is never released.
 void* primary_context(const Gpu& gpu);
 
-// Left current, a context would change torch's idea of the current device.
+// Makes a context current for its own lifetime. Left current, it would change torch's device.
 class CurrentContext {
  public:
   explicit CurrentContext(void* context);
@@ -37,11 +38,11 @@ class CurrentContext {
 
 struct LoadedGpu;
 
-// Launches on one stream. While it lives, the GPU's primary context is current on this thread.
-// Nothing here waits for the GPU or allocates on it.
+// Launches kernels on one stream. While it lives, the GPU's primary context is current on this
+// thread. Nothing here waits for the GPU or allocates on it.
 class Launcher {
  public:
-  // The first one for a GPU loads every kernel, since that cannot be done during a graph capture.
+  // A GPU's first launcher loads every kernel, since that cannot be done during a graph capture.
   Launcher(int ordinal, void* stream);
 
   // Runs `blocks` blocks of kThreads threads; 0 is allowed.
@@ -51,7 +52,7 @@ class Launcher {
     launch_bytes(kernel, blocks, &arguments, sizeof arguments);
   }
 
-  // For graphs.
+  // Returns a kernel's handle, for a node of a graph.
   [[nodiscard]] void* function(const char* kernel) const;
   [[nodiscard]] void* stream() const { return stream_; }
 

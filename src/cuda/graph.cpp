@@ -16,16 +16,16 @@ Graph::~Graph() {
 
 void Graph::add(const char* kernel, int32_t blocks, const void* arguments) {
   void* parameter = const_cast<void*>(arguments);
-  const KernelNode node{builder_->function(kernel),
-                        static_cast<unsigned>(blocks),
-                        1,
-                        1,
-                        kThreads,
-                        1,
-                        1,
-                        0,
-                        &parameter,
-                        nullptr};
+  const KernelNode node{.function = builder_->function(kernel),
+                        .grid_x = static_cast<unsigned>(blocks),
+                        .grid_y = 1,
+                        .grid_z = 1,
+                        .block_x = kThreads,
+                        .block_y = 1,
+                        .block_z = 1,
+                        .shared_bytes = 0,
+                        .parameters = &parameter,
+                        .extra = nullptr};
   void* const before = last_node_;
   const bool is_first = before == nullptr;
   driver().check(driver().add_kernel_node(&last_node_, graph_, is_first ? nullptr : &before,

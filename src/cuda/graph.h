@@ -1,3 +1,4 @@
+// CUDA graphs of our own launches.
 #pragma once
 
 #include <cstdint>
@@ -6,17 +7,17 @@
 
 namespace dw::cuda {
 
-// A chain of launches that the driver replays in one go. It is built node by node, since a stream
-// capture would make other threads' calls to CUDA fail.
+// A CUDA graph: a chain of launches that the driver replays in one call. It is built node by node,
+// since a stream capture would make other threads' calls to CUDA fail.
 class Graph {
  public:
-  // `gpu` must live until finish().
+  // Starts an empty graph. `gpu` must live until finish().
   explicit Graph(const Launcher& gpu);
   ~Graph();
   Graph(const Graph&) = delete;
   Graph& operator=(const Graph&) = delete;
 
-  // As Launcher's, but it only records.
+  // Records a launch, with the arguments of Launcher::launch().
   template <class Arguments>
   void launch(const char* kernel, int32_t blocks, const Arguments& arguments) {
     static_assert(sizeof(Arguments) <= kMaxArgumentBytes);

@@ -18,10 +18,10 @@ struct Image {
   std::span<const Module> modules;
 };
 
-// Best first: cubins before PTX, and newer before older.
+// Returns the library's images, best first: cubins before PTX, and newer before older.
 std::span<const Image> images();
 
-// Their names, with spaces between them.
+// Returns the images' names, with spaces between them.
 const char* image_names();
 
 }  // namespace dw::cuda

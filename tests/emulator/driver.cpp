@@ -4,8 +4,8 @@
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <map>
 #include <mutex>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -29,10 +29,11 @@ enum Result : std::int16_t {
   kAlreadyRegistered = 712,
   kNotRegistered = 713,
   kCaptureUnsupported = 900,
+  kCaptureInvalidated = 901,
 };
 
 // Each GPU's compute capability. Its entry's address is its context.
-constexpr std::array kGpus{86, 61, 70, 75, 80, 89, 90, 100, 120, 130, 52, 86};
+constexpr std::array kGpus{86, 61, 70, 75, 80, 89, 90, 100, 120, 130, 52, 86, 62, 72, 87, 101};
 
 struct Handle {  // of a module, or of a function in it
   const int* context;
@@ -62,15 +63,16 @@ struct Graph {
 };
 
 struct Driver {
-  std::mutex mutex;
+  std::recursive_mutex mutex;
   int version = 12000;
   bool is_initialized = false;
   bool backwards = false;
   std::string failing;
   int failure = 0;
   std::deque<Handle> handles;
-  std::set<void*> registered;
+  std::map<const char*, size_t> registered;  // bytes, by start
   void* capturing = nullptr;
+  bool is_capture_broken = false;
   std::vector<Launch> graph;
   std::int64_t live_graphs = 0;
   std::int64_t launches = 0;
@@ -79,8 +81,8 @@ struct Driver {
 };
 
 Driver& driver() {
-  static Driver state;
-  return state;
+  static auto* const state = new Driver;  // torch frees pinned memory at exit.
+  return *state;
 }
 
 thread_local std::array<const int*, 8> contexts{};
@@ -100,6 +102,8 @@ int call(const char* function, const Body& body, bool needs_init = true) {
   return needs_init && !driver().is_initialized ? kNotInitialized : body();
 }
 
+bool is_jetson(int gpu) { return gpu == 62 || gpu == 72 || gpu == 87 || gpu == 101; }
+
 Result check_image(const char* image, int gpu) {
   if (reinterpret_cast<std::uintptr_t>(image) % 8 != 0) return kInvalidImage;
   if (std::memcmp(image, "\177ELF", 4) != 0) {
@@ -109,6 +113,7 @@ Result check_image(const char* image, int gpu) {
   }
   // The architecture is in e_flags: its first byte up to ELF ABI 7, its second from 8 on.
   const int built = static_cast<unsigned char>(image[image[8] >= 8 ? 49 : 48]);
+  if (is_jetson(gpu) || is_jetson(built)) return built == gpu ? kSuccess : kNoBinaryForGpu;
   return built / 10 == gpu / 10 && built <= gpu ? kSuccess : kNoBinaryForGpu;
 }
 
@@ -150,7 +155,9 @@ EMULATOR_API int cuDriverGetVersion(int* version) {
 }
 
 EMULATOR_API int cuGetErrorName(int result, const char** name) {
-  *name = result == 719 ? "CUDA_ERROR_LAUNCH_FAILED" : nullptr;
+  *name = nullptr;
+  if (result == 700) *name = "CUDA_ERROR_ILLEGAL_ADDRESS";
+  if (result == 719) *name = "CUDA_ERROR_LAUNCH_FAILED";
   return *name == nullptr ? kInvalidValue : kSuccess;
 }
 
@@ -200,6 +207,18 @@ EMULATOR_API int cuDevicePrimaryCtxRetain(const int** context, int device) {
   });
 }
 
+// torch asks these two.
+EMULATOR_API int cuDevicePrimaryCtxGetState(int /*device*/, unsigned* flags, int* is_active) {
+  *flags = 0;
+  *is_active = 1;
+  return kSuccess;
+}
+
+EMULATOR_API int cuCtxGetCurrent(const int** context) {
+  *context = current() == nullptr ? kGpus.data() : current();
+  return kSuccess;
+}
+
 EMULATOR_API int cuCtxPushCurrent_v2(const int* context) {
   return call("cuCtxPushCurrent_v2", [&]() -> int {
     if (context == nullptr || depth == contexts.size()) return kInvalidContext;
@@ -217,22 +236,23 @@ EMULATOR_API int cuCtxPopCurrent_v2(const int** context) {
 }
 
 EMULATOR_API int cuCtxSynchronize() {
-  return call("cuCtxSynchronize",
-              [&]() -> int { return current() == nullptr ? kInvalidContext : kSuccess; });
+  return call("cuCtxSynchronize", [&]() -> int {
+    return current() == nullptr ? kInvalidContext : emulator_break_capture();
+  });
 }
 
 EMULATOR_API int cuMemHostRegister_v2(void* start, size_t bytes, unsigned flags) {
   return call("cuMemHostRegister", [&]() -> int {
     if (current() == nullptr) return kInvalidContext;
     if (bytes == 0 || flags != 1) return kInvalidValue;
-    return driver().registered.insert(start).second ? kSuccess : kAlreadyRegistered;
+    return emulator_register(start, bytes);
   });
 }
 
 EMULATOR_API int cuMemHostUnregister(void* start) {
   return call("cuMemHostUnregister", [&]() -> int {
     if (current() == nullptr) return kInvalidContext;
-    return driver().registered.erase(start) == 1 ? kSuccess : kNotRegistered;
+    return emulator_unregister(start);
   });
 }
 
@@ -329,7 +349,7 @@ EMULATOR_API int cuGraphDestroy(const Graph* graph) {
   return call("cuGraphDestroy", [&]() -> int {
     delete graph;
     --driver().live_graphs;
-    return kSuccess;
+    return emulator_break_capture();
   });
 }
 
@@ -342,7 +362,41 @@ void emulator_fail_once(const char* function, int result) {
 
 void emulator_begin_capture(void* stream) {
   driver().capturing = stream;
+  driver().is_capture_broken = false;
   driver().graph.clear();
+}
+
+int emulator_break_capture() {
+  if (driver().capturing == nullptr) return kSuccess;
+  driver().is_capture_broken = true;
+  return kCaptureUnsupported;
+}
+
+int emulator_end_capture() {
+  driver().capturing = nullptr;
+  return driver().is_capture_broken ? kCaptureInvalidated : kSuccess;
+}
+
+int emulator_register(const void* start, size_t bytes) {
+  const std::scoped_lock lock(driver().mutex);
+  if (emulator_is_registered(start) != 0) return kAlreadyRegistered;
+  driver().registered[static_cast<const char*>(start)] = bytes;
+  return kSuccess;
+}
+
+int emulator_unregister(const void* start) {
+  const std::scoped_lock lock(driver().mutex);
+  const bool was_known = driver().registered.erase(static_cast<const char*>(start)) == 1;
+  return was_known ? kSuccess : kNotRegistered;
+}
+
+int emulator_is_registered(const void* address) {
+  const std::scoped_lock lock(driver().mutex);
+  const auto* byte = static_cast<const char*>(address);
+  auto region = driver().registered.upper_bound(byte);
+  if (region == driver().registered.begin()) return 0;
+  --region;
+  return byte < region->first + region->second ? 1 : 0;
 }
 
 int emulator_replay() {
@@ -357,12 +411,11 @@ std::int64_t emulator_argument_bytes(const char* kernel) {
   return found == nullptr ? -1 : static_cast<std::int64_t>(found->argument_bytes);
 }
 
-void emulator_end_capture() { driver().capturing = nullptr; }
+int emulator_is_capturing(const void* stream) { return is_captured(stream) ? 1 : 0; }
 void emulator_set_version(int version) { driver().version = version; }
 void emulator_run_warps_backwards(int backwards) { driver().backwards = backwards != 0; }
 std::int64_t emulator_live_graphs() { return driver().live_graphs; }
 std::int64_t emulator_launches() { return driver().launches; }
 void* emulator_last_stream() { return driver().last_stream; }
-int emulator_is_registered(void* start) { return driver().registered.contains(start) ? 1 : 0; }
 int emulator_last_gpu() { return driver().last_gpu; }
 int emulator_context_depth() { return static_cast<int>(depth); }

@@ -1,10 +1,11 @@
-// A stand-in for NVIDIA's driver that runs the kernels' source on the CPU, in host memory.
+// A stand-in for NVIDIA's driver that runs the kernels' source on the CPU.
 //
 // It refuses what the real driver or a real GPU would: a missing or wrong context, an image for
-// another card, a wrong argument size, a bad grid, loading during a capture, a misaligned access,
-// and a barrier that not every thread reaches. It says nothing of cubins, inline PTX or speed.
+// another card, a wrong argument size, a bad grid, a call that breaks a capture, a misaligned
+// access, and a barrier that not every thread reaches. It cannot run cubins or inline PTX.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #ifdef _WIN32
@@ -22,13 +23,24 @@ EMULATOR_API void emulator_run_warps_backwards(int backwards);
 
 // Launches on a capturing stream are kept, and run by each replay.
 EMULATOR_API void emulator_begin_capture(void* stream);
-EMULATOR_API void emulator_end_capture();
+EMULATOR_API int emulator_end_capture();  // Returns an error if a call has broken the capture.
+EMULATOR_API int emulator_is_capturing(const void* stream);
+EMULATOR_API int emulator_break_capture();  // Returns an error if there is a capture to break.
 EMULATOR_API int emulator_replay();
+
+// Pinned host memory, which the driver and the runtime share.
+EMULATOR_API int emulator_register(const void* start, size_t bytes);
+EMULATOR_API int emulator_unregister(const void* start);
+EMULATOR_API int emulator_is_registered(const void* address);
+
+// Device memory, on Linux; see memory.h. A host address is its own host view.
+EMULATOR_API void* emulator_allocate(size_t bytes);
+EMULATOR_API void emulator_free(void* start);
+EMULATOR_API void* emulator_host_view(const void* address);
 
 EMULATOR_API std::int64_t emulator_launches();  // A graph counts as one.
 EMULATOR_API std::int64_t emulator_live_graphs();
 EMULATOR_API void* emulator_last_stream();
-EMULATOR_API int emulator_is_registered(void* start);
 EMULATOR_API int emulator_last_gpu();
 EMULATOR_API int emulator_context_depth();  // on this thread
 EMULATOR_API std::int64_t emulator_argument_bytes(const char* kernel);

@@ -1,11 +1,5 @@
 #include "fiber.h"
 
-#include <cstddef>
-
-namespace {
-constexpr size_t kStackBytes = size_t{32} << 10;
-}
-
 #ifdef _WIN32
 #include <windows.h>
 

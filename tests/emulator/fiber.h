@@ -1,6 +1,10 @@
 #pragma once
 
+#include <cstddef>
+
 namespace emulator {
+
+constexpr size_t kStackBytes = size_t{32} << 10;
 
 struct Fiber;
 

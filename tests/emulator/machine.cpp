@@ -5,11 +5,13 @@
 #include <span>
 
 #include "fiber.h"
+#include "memory.h"
 
 namespace emulator {
 namespace {
 
 constexpr unsigned kWarpSize = 32;
+constexpr int kIllegalAddress = 700;
 constexpr int kMisalignedAddress = 716;
 constexpr int kLaunchFailed = 719;
 
@@ -102,9 +104,11 @@ int run_grid(const Kernel& kernel, const void* arguments, unsigned blocks, unsig
   machine.kernel = &kernel;
   machine.arguments = arguments;
   machine.error = 0;
+  const KernelAccess access(arguments, kernel.argument_bytes);
   for (unsigned block = 0; block < blocks && machine.error == 0; ++block) {
     machine.block = backwards ? blocks - 1 - block : block;
     run_block(std::span(machine.threads).first(threads), backwards);
+    if (KernelAccess::has_strayed()) return kIllegalAddress;
   }
   return machine.error;
 }

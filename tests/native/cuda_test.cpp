@@ -11,6 +11,7 @@ namespace {
 // Ordinals in the emulator
 constexpr int32_t kTooOld = 10;
 constexpr int32_t kUnused = 11;
+constexpr int32_t kFirstJetson = 12;
 
 dw_executor on_gpu(int32_t ordinal, void* stream = nullptr) {
   dw_executor executor{};
@@ -83,6 +84,18 @@ const Case kEveryCard("each card gets its image, context and stream", Where::kGp
     std::thread([&] { status = Call(DW_LION, model).attempt(on_gpu(ordinal, &gpu)); }).join();
     expect(status == DW_OK && model != small_model(), "a step from a thread with no context");
     expect(emulator_last_gpu() == ordinal && emulator_last_stream() == &gpu, "that GPU's stream");
+  }
+});
+
+// Of the four, only Orin has code in a default build, and only on Arm.
+const Case kJetsons("a Jetson never gets a desktop cubin", Where::kGpu, [](const auto&) {
+  const bool has_orin = std::string(dw_cuda_images()).find("sm_87") != std::string::npos;
+  for (int32_t ordinal = kFirstJetson; ordinal < kFirstJetson + 4; ++ordinal) {
+    dw_gpu gpu{};
+    expect(dw_describe_gpu(ordinal, &gpu) == DW_OK, "a description");
+    const bool has_code = has_orin && gpu.capability == 87;
+    expect(std::string(gpu.image) == (has_code ? "sm_87" : ""), "its own image or none");
+    if (!has_code) expect_failure(on_gpu(ordinal), "has code only for", "TORCH_CUDA_ARCH_LIST");
   }
 });
 

@@ -11,6 +11,7 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 from tools import device_code, selection
+from tools.targets import LINUX_ARM
 
 from ..support import emulator
 from ..support.processes import in_fresh_process, run
@@ -52,7 +53,7 @@ def read_ptx(code):
     return architecture, {name: [(0, int(size))] for name, size in entries}
 
 
-@pytest.mark.parametrize("image", selection.DEFAULT_IMAGES)
+@pytest.mark.parametrize("image", [*selection.DEFAULT_IMAGES, *LINUX_ARM.own_images])
 @pytest.mark.parametrize("module", device_code.modules(), ids=lambda module: module.stem)
 def test_an_image_has_its_architecture_and_its_launchers_layout(module, image, host_sizes):
     read = read_cubin if image.startswith("sm_") else read_ptx
@@ -70,7 +71,9 @@ def test_an_image_has_its_architecture_and_its_launchers_layout(module, image, h
         ('"7.5;8.9+PTX; 9.0a"', "sm_75 sm_80 sm_90 compute_80"),
         ("Ada", "sm_80 compute_80"),
         ("maxwell;Pascal", "sm_60 compute_60"),
-        ("Volta+Tegra,Blackwell+Tegra", "sm_70 compute_100"),
+        ("Volta+Tegra,Blackwell+Tegra", "sm_72 compute_100"),
+        ("8.7", "sm_87"),
+        ("6.2 8.7+PTX 8.9 10.1", "sm_62 sm_80 sm_87 sm_101 compute_87"),
         ("Blackwell", "sm_100 sm_120 compute_120"),
         (" ", " ".join(selection.DEFAULT_IMAGES)),
         ("native", " ".join(selection.DEFAULT_IMAGES)),
