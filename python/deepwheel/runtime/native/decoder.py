@@ -1,4 +1,4 @@
-"""Whole decoder layers in one call."""
+"""Runs whole decoder layers in one native call, which on a GPU replays a CUDA graph."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import abi, arguments, executor, library
+from . import abi, arguments, executor, library, releases
 from .abi import Function
 from .attention import Heads
 from .kv_cache import KVBuffer
@@ -36,7 +36,7 @@ class Norm(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """As dw_layer."""
+    """The weights and settings of one pre-norm decoder layer, as in dw_layer."""
 
     attention_norm: Norm
     qkv: Sequence[Matrix]
@@ -53,7 +53,7 @@ class Layer(NamedTuple):
         return [*self.qkv, *(each for each in rest if each is not None)]
 
     def packed(self) -> bytes:
-        """Valid for as long as the tensors stay where they are."""
+        """Packs a dw_layer, which is valid for as long as the tensors stay where they are."""
         return abi.LAYER.pack(
             attention_norm=self.attention_norm.packed(),
             qkv=b"".join(each.packed() for each in self.qkv),
@@ -69,7 +69,7 @@ class Layer(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def workspace_bytes(layer: bytes, rows: int) -> int:
-    """Raises ValueError if the layer's parts do not fit together."""
+    """Returns the scratch memory that a layer needs. Raises ValueError if its parts do not fit."""
     size = ctypes.c_int64()
     library.check(
         library.library().dw_decode_workspace(layer, ctypes.c_int64(rows), ctypes.byref(size))
@@ -78,6 +78,8 @@ def workspace_bytes(layer: bytes, rows: int) -> int:
 
 
 class Step(NamedTuple):
+    """One decode step through consecutive layers, each with its KV cache buffer."""
+
     hidden: Tensor  # [batch, count, width]
     tokens: bytes
     layers: Sequence[bytes]
@@ -114,28 +116,29 @@ class Step(NamedTuple):
 
 def _destroy_replay(handle: int, process: int) -> None:
     if os.getpid() == process:  # A forked child cannot use CUDA.
-        library.library().dw_destroy_replay(ctypes.c_void_p(handle))
+        releases.release(lambda: library.library().dw_destroy_replay(ctypes.c_void_p(handle)))
 
 
 class _Graph:
-    """A dw_replay, with the buffers that its graph points at."""
+    """A CUDA graph of a step, with the buffers that it points at."""
 
     def __init__(self, step: Step, size: int) -> None:
         self.hidden, self.outputs = step.new_outputs()[0], step.new_outputs()
         self.workspace = torch.empty(size, dtype=torch.uint8, device=step.hidden.device)
         self.handle = library.library().dw_create_replay() or 0
+        releases.watch_the_collector()
         weakref.finalize(self, _destroy_replay, self.handle, os.getpid()).atexit = False
 
 
 class Decoder:
-    """Runs steps. On a GPU, steps of several layers that are alike replay a CUDA graph."""
+    """Runs decode steps. On a GPU, a step like the one before it replays a CUDA graph."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._graph: tuple[object, _Graph] | None = None
 
     def run(self, step: Step) -> Tensor:
-        """Every layer's output."""
+        """Runs the step, and returns every layer's output."""
         hidden, outputs, size = step.hidden, step.new_outputs(), step.workspace_bytes()
         if len(step.layers) > 1 and self._replay(step, outputs, size):
             return outputs

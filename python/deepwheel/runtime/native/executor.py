@@ -1,10 +1,10 @@
-"""Says where and how a native call runs."""
+"""Chooses where a native call runs: on a GPU's current stream, or on the CPU's threads."""
 
 from __future__ import annotations
 
 import torch
 
-from . import abi, library, threads
+from . import abi, library, releases, threads
 from .abi import CPU
 from .tensors import DeviceError
 
@@ -15,7 +15,7 @@ def is_supported(device: torch.device) -> bool:
 
 
 def gpu_of(device: torch.device, name: str = "a tensor") -> int:
-    """CUDA's ordinal, which is torch's index, or CPU."""
+    """Returns CUDA's ordinal for the device, which is torch's index, or CPU."""
     if device.type == "cpu":
         return CPU
     if not is_supported(device):
@@ -38,6 +38,8 @@ def is_on_gpu(where: bytes) -> bool:
 
 
 def executor(device: torch.device) -> bytes:
+    """Packs the dw_executor of a call on that device, which is about to be made."""
+    releases.catch_up()
     if (gpu := gpu_of(device)) != CPU:
         return on_gpu(gpu, torch.cuda.current_stream(gpu).cuda_stream)
     source = threads.thread_source()
