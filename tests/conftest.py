@@ -12,6 +12,7 @@ if sys.platform == "linux":
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 LARGE = ("test_limits.py", "test_transfers.py", "test_windows.py")
+IS_SIMULATED = "SIMULATED_CUDA_RUNTIME" in os.environ
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -19,3 +20,17 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.name in LARGE:  # Two of them at once would not fit in memory.
             item.add_marker(pytest.mark.xdist_group("large"))
+
+
+def pytest_runtest_setup(item):
+    if not item.get_closest_marker("cuda"):
+        return
+    import torch
+
+    if not torch.cuda.is_available():
+        assert not IS_SIMULATED, "The simulated CUDA runtime did not start."
+        pytest.skip("needs a GPU, or the simulation that `dev.py test --cuda` starts")
+    if IS_SIMULATED and (marker := item.get_closest_marker("needs_hardware")):
+        pytest.skip(f"needs a real GPU: {marker.args[0]}")
+    if not IS_SIMULATED and item.get_closest_marker("needs_simulation"):
+        pytest.skip("needs the simulated CUDA runtime")

@@ -1,4 +1,3 @@
-import ctypes
 import gc
 import os
 import warnings
@@ -10,7 +9,6 @@ import torch
 from _deepwheel.native.files import locked
 from _deepwheel.ops import async_io, pin_memory, utils
 
-from ..support import emulator
 from ..support.machine import linux_only
 from ..support.processes import in_fresh_process
 from .values import raw
@@ -82,33 +80,7 @@ def test_a_refusal_warns_once():
     in_fresh_process(lock_within_and_past_the_limit, CUDA_VISIBLE_DEVICES="-1")
 
 
-@emulator.needs_no_gpu
-def test_the_emulator_sees_it_registered(monkeypatch):
-    def is_registered(address):
-        return emulator.load().emulator_is_registered(ctypes.c_void_p(address))
-
-    unused = locked.zeros(9, torch.uint8)
-    assert not is_registered(unused.data_ptr())
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 10)  # too old for our kernels
-    freed, dropped = locked.zeros(9, torch.uint8), locked.zeros(9, torch.uint8)
-    addresses = freed.data_ptr(), dropped.data_ptr()
-    assert all(map(is_registered, addresses))
-    assert locked.unlock(addresses[0])
-    del dropped, unused
-    assert not any(map(is_registered, addresses))
-    assert emulator.load().emulator_context_depth() == 0
-
-    emulator.load().emulator_fail_once(b"cuMemHostRegister", 2)
-    with pytest.warns(RuntimeWarning, match="slower, but correct"):
-        refused = locked.zeros(9, torch.uint8)
-    monkeypatch.setenv("DS_PIN_MEMORY_REGISTER_DEVICE", " Off")
-    for each in (refused, locked.zeros(9, torch.uint8)):
-        assert locked.is_pinned(each)
-        assert not is_registered(each.data_ptr())
-
-
-@emulator.needs_gpu
+@pytest.mark.cuda
 def test_torch_sees_it_pinned_on_cuda():
     values = torch.randn(1 << 24, device="cuda")
     tensor = locked.zeros(len(values), values.dtype)

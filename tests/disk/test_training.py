@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from ..support.emulator import needs_gpu
 from ..support.machine import linux_only
 from ..support.processes import in_fresh_process, run
 from ..support.releases import is_release, needs_release
+from ..training.runs import CUDA_BACKEND
 from . import runs
 
 
@@ -22,10 +22,10 @@ def test_a_run_follows_torch_and_resumes(tmp_path, name):
     in_fresh_process(runs.follow_and_resume, tmp_path, name, PATH="")
 
 
-@needs_gpu
-@pytest.mark.parametrize("name", ["float32", "pipelined", "fast-writer"])
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["float32", "bfloat16", "pipelined", "fast-writer"])
 def test_a_run_on_cuda(tmp_path, name):
-    in_fresh_process(runs.follow_and_resume, tmp_path, name, "nccl", DS_ACCELERATOR="cuda")
+    in_fresh_process(runs.follow_and_resume, tmp_path, name, CUDA_BACKEND, DS_ACCELERATOR="cuda")
 
 
 @needs_release(">=0.13")

@@ -13,7 +13,7 @@ from _deepwheel.native.files import tensor_files
 from ..support.machine import linux_only
 from .values import random_bytes, raw
 
-DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 @pytest.mark.parametrize("seed", range(8))

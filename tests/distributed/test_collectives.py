@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ..support.emulator import needs_gpu
 from ..support.processes import in_fresh_process
 from . import collectives
 
@@ -33,7 +32,7 @@ def test_every_collective(tmp_path, size, record_property):
         in_ranks(size, tmp_path)
 
 
-@needs_gpu
+@pytest.mark.cuda
 @pytest.mark.parametrize("size", [1, 2])
 def test_every_collective_on_cuda(tmp_path, size):
     in_ranks(size, tmp_path, "cuda")
@@ -53,7 +52,8 @@ def wait_on_another_stream():
     assert output.eq(1).all()
 
 
-@needs_gpu
+@pytest.mark.cuda
+@pytest.mark.needs_hardware("stream order")
 def test_waiting_orders_cuda_streams():
     in_fresh_process(wait_on_another_stream)
 

@@ -1,6 +1,5 @@
-"""What only a real GPU shows. Results are tested in tests/optimizers, on every device alike."""
+"""Streams, graphs, devices and training on CUDA. tests/optimizers checks the kernels' results."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,11 +7,10 @@ import torch
 from deepspeed.ops import op_builder
 
 from ..optimizers.kinds import CPU_ADAM, FUSED_ADAM, FUSED_KINDS, FUSED_LAMB, Pair, parameter
-from ..support.emulator import needs_gpu
 from ..support.processes import in_fresh_process
 from ..training import runs
 
-pytestmark = needs_gpu
+pytestmark = pytest.mark.cuda
 every_kind = pytest.mark.parametrize("kind", FUSED_KINDS, ids=lambda kind: kind.name)
 
 
@@ -22,6 +20,7 @@ def on_gpu(*shape, index=0, **options):
 
 
 @every_kind
+@pytest.mark.needs_hardware("stream order")
 def test_a_step_queues_on_the_current_stream_and_does_not_wait(kind):
     pair, stream = Pair(kind, [on_gpu(100_000)]), torch.cuda.Stream()
     pair.step()
@@ -46,6 +45,7 @@ def test_from_a_new_thread():
     pair.check()
 
 
+@pytest.mark.needs_hardware("torch's graph capture")
 def test_a_graph_replays_the_op_but_a_whole_step_is_refused():
     update = op_builder.FusedAdamBuilder().load().multi_tensor_adam
     eager = torch.rand(4, 1, 5000, device="cuda")
@@ -89,6 +89,7 @@ def test_a_copy_form_writes_to_the_gpu():
     assert torch.equal(copy.cpu(), tensors[0].half())
 
 
+@pytest.mark.needs_hardware("its size")
 def test_past_two_to_the_31_values():
     if torch.cuda.mem_get_info()[0] < 18 << 30:
         pytest.skip("needs 18 GiB of GPU memory")
@@ -102,8 +103,9 @@ def test_past_two_to_the_31_values():
     pair.check()
 
 
-@pytest.mark.parametrize("backend", [None] if os.name == "nt" else ["nccl", None])
+@pytest.mark.parametrize("backend", dict.fromkeys([runs.CUDA_BACKEND, None]))
 def test_training(tmp_path, backend):
     """With no backend it gets our process group, as Windows does."""
-    names = list(runs.RUNS) if backend == "nccl" else ["fused-adam-zero1", "zero2", "zero3"]
+    few = ["fused-adam-zero1", "zero2", "zero3"]
+    names = list(runs.RUNS) if backend == runs.CUDA_BACKEND else few
     in_fresh_process(runs.follow_and_resume, tmp_path, names, backend, DS_ACCELERATOR="cuda")

@@ -1,5 +1,6 @@
 """The binding's side of CUDA, with the emulator or with no driver at all."""
 
+import ctypes
 import json
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from _deepwheel.native import executor
+from _deepwheel.native.files import locked
 from _deepwheel.native.optimizers import step
 
 from ..optimizers.kinds import FUSED_ADAM, FUSED_LAMB, Pair, parameter
@@ -89,3 +91,13 @@ def test_the_doctor_lists_each_gpu_with_its_image():
     assert "sm_75" in report["torch_images"]
     # The tests' torch is for CUDA 13.
     assert [check["name"] for check in report["checks"] if not check["ok"]] == ["old driver"]
+
+
+def test_pinning_starts_no_gpu_and_needs_no_kernel(monkeypatch):
+    def is_registered(tensor):
+        return emulator.load().emulator_is_registered(ctypes.c_void_p(tensor.data_ptr()))
+
+    emulator.load()
+    assert not is_registered(locked.zeros(9, torch.uint8))
+    monkeypatch.setattr(locked, "_gpu_in_use", lambda: 10)  # too old for our kernels
+    assert is_registered(locked.zeros(9, torch.uint8))

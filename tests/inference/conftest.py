@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ..support.places import run_in
+from ..support.places import PLACES, run_in
 
 
 @pytest.fixture(autouse=True)
@@ -11,20 +11,9 @@ def _seeded_and_without_gradients():
         yield
 
 
-@pytest.fixture(params=["host", "emulator", "cuda"])
-def place(request, monkeypatch):
-    yield from run_in(request.param, monkeypatch, "inference_calls")
-
-
-@pytest.fixture(params=["host", "cuda"])
-def real_place(request, monkeypatch):
-    """For tests that would take the emulator too long."""
-    yield from run_in(request.param, monkeypatch, "inference_calls")
-
-
-@pytest.fixture(params=["emulator", "cuda"])
-def gpu_place(request, monkeypatch):
-    yield from run_in(request.param, monkeypatch, "inference_calls")
+@pytest.fixture(params=PLACES)
+def place(request):
+    yield from run_in(request.param, "inference_calls")
 
 
 @pytest.fixture(params=["gpt2", "llama"])

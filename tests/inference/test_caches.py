@@ -12,7 +12,7 @@ import pytest
 import torch
 from _deepwheel.native import library
 
-from ..support import emulator
+from ..support.places import CUDA
 from . import models
 from .models import assert_close, both, from_release, generate, pairs_in, step, tokens, with_pairs
 
@@ -29,7 +29,7 @@ def saved_and_loaded(cache):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_random_uses_of_caches_equal_one_pass(family, seed, real_place):
+def test_random_uses_of_caches_equal_one_pass(family, seed, place):
     """Every cache that was ever made stays in the pool, and may be used again."""
     (plain, ours), choose = both(family, positions=512), random.Random(seed)
     start = tokens(2, 3)
@@ -68,7 +68,7 @@ def test_a_cache_passes_between_the_plain_model_and_ours(family, place):
     assert_close(logits, plain(sequence).logits[:, -2:])
 
 
-def test_a_change_in_place_is_followed(family, real_place):
+def test_a_change_in_place_is_followed(family, place):
     sequence, results = tokens(2, 6), []
     for model in both(family):
         cache = None
@@ -82,7 +82,7 @@ def test_a_change_in_place_is_followed(family, real_place):
 
 
 @from_release(4, 52)
-def test_a_caches_own_methods(family, real_place):
+def test_a_caches_own_methods(family, place):
     sequence, results = tokens(2, 8), []
     for model in both(family):
         cache = models.transformers.DynamicCache()
@@ -97,7 +97,7 @@ def test_a_caches_own_methods(family, real_place):
     assert_close(*results)
 
 
-def test_two_models_and_four_threads_are_independent(real_place):
+def test_two_models_and_four_threads_are_independent(place):
     pairs, prompts = [both("gpt2"), both("llama")], [tokens(1 + n // 2, 3 + n) for n in range(4)]
 
     def run(side):
@@ -107,7 +107,7 @@ def test_two_models_and_four_threads_are_independent(real_place):
     assert_close(run(1), run(0))
 
 
-def test_a_cache_takes_what_the_sequence_needs_and_seldom_moves(family, real_place):
+def test_a_cache_takes_what_the_sequence_needs_and_seldom_moves(family, place):
     (_, ours), cache, places = both(family, positions=1024), None, []
     for length in range(1, 700):
         _, cache = step(ours, tokens(1, 1), cache)
@@ -131,14 +131,14 @@ def test_a_cache_is_freed_as_soon_as_it_is_dropped(family, place):
         gc.enable()
 
 
-def test_memory_is_flat_over_200_generations(real_place):
+def test_memory_is_flat_over_200_generations(place):
     _, ours = both("gpt2", width=256)
 
     def used(generations):
         for _ in range(generations):
             generate(ours, tokens(4, 3), 4)
         gc.collect()
-        on_gpu = torch.cuda.memory_allocated() if real_place == "cuda" else 0
+        on_gpu = torch.cuda.memory_allocated() if place == "cuda" else 0
         return psutil.Process().memory_info().rss + on_gpu, len(gc.get_objects())
 
     (memory, objects), (later_memory, later_objects) = used(20), used(200)
@@ -161,13 +161,10 @@ def test_a_model_follows_its_weights_when_they_move(family, place):
 
 
 @from_release(4, 52)
-def test_steps_replay_a_graph_which_a_move_frees(family, gpu_place):
+@pytest.mark.parametrize("place", [CUDA], indirect=True)
+def test_steps_replay_a_graph_which_a_move_frees(family, place):
     gc.collect()
-    in_use = (
-        emulator.load().emulator_live_graphs
-        if gpu_place == "emulator"
-        else torch.cuda.memory_allocated
-    )
+    in_use = torch.cuda.memory_allocated
     plain, prompt = models.plain_model(family, "eager"), tokens(2, 3)
     expected, before = generate(plain, prompt, 9), in_use()
     ours, replays = models.inject(plain).module, library.info().graph_replays
@@ -178,7 +175,7 @@ def test_steps_replay_a_graph_which_a_move_frees(family, gpu_place):
     assert in_use() == before
 
 
-def test_the_position_limit(real_place):
+def test_the_position_limit(place):
     plain, ours = both("gpt2", positions=16)
     prompt = tokens(1, 4)
     assert torch.equal(generate(ours, prompt, 12), generate(plain, prompt, 12))
@@ -187,7 +184,7 @@ def test_the_position_limit(real_place):
             too_long()
 
 
-def test_wrong_shapes_are_named_and_leave_the_cache_as_it_was(family, real_place):
+def test_wrong_shapes_are_named_and_leave_the_cache_as_it_was(family, place):
     (plain, ours), sequence = both(family, "eager"), tokens(2, 4)
     _, cache = step(ours, sequence[:, :3])
     for length in (1, 60):

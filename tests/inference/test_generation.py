@@ -52,7 +52,7 @@ def test_greedy_tokens_through_the_engine_and_the_module(family, attention, plac
     ],
     ids=str,
 )
-def test_other_ways_to_generate(family, attention, options, real_place):
+def test_other_ways_to_generate(family, attention, options, place):
     plain, prompt = plain_model(family, attention), padded_prompt()
     if "cache_implementation" in options:
         options = {**options, "disable_compile": True}
@@ -67,14 +67,14 @@ def test_beams_with_few_rows(family, place):
     )
 
 
-def test_a_helper_model_whose_guesses_get_cropped(family, real_place):
+def test_a_helper_model_whose_guesses_get_cropped(family, place):
     (plain, ours), (_, helper), prompt = both(family), both(family, layers=1), tokens(1, 6)
     assert torch.equal(
         generate(ours, prompt, 20, assistant_model=helper), generate(plain, prompt, 20)
     )
 
 
-def test_1500_new_tokens_after_150(family, real_place):
+def test_1500_new_tokens_after_150(family, place):
     plain, prompt = plain_model(family, positions=1650, width=32), tokens(1, 150)
     result = generate(inject(plain), prompt, 1500)
     # One pass of the plain model shows what it would choose at every position.
@@ -84,14 +84,14 @@ def test_1500_new_tokens_after_150(family, real_place):
     assert_close(chosen, logits.amax(1))
 
 
-def test_any_order_of_batches_and_prompts(family, real_place):
+def test_any_order_of_batches_and_prompts(family, place):
     plain, ours = both(family)
     for batch, length in ((1, 5), (4, 5), (1, 1), (1, 1), (16, 9), (2, 70), (60, 1), (1, 2)):
         prompt = tokens(batch, length)
         assert torch.equal(generate(ours, prompt, 4), generate(plain, prompt, 4))
 
 
-def test_prompts_given_as_embeddings(family, real_place):
+def test_prompts_given_as_embeddings(family, place):
     (plain, ours), prompt = both(family), torch.randn(2, 48, 7).transpose(1, 2)
     assert_close(ours(inputs_embeds=prompt).logits, plain(inputs_embeds=prompt).logits)
 
@@ -111,7 +111,7 @@ def test_prompts_given_as_embeddings(family, real_place):
     ],
     ids=str,
 )
-def test_the_models_settings_count(family, settings, real_place):
+def test_the_models_settings_count(family, settings, place):
     (plain, ours), sequence = both(family, "eager", **copy.deepcopy(settings)), tokens(2, 14)
     own, theirs, length = None, None, 0
     for new in sequence.split([4, 1, 1, 3, 1, 1, 1, 1, 1], 1):
@@ -123,7 +123,7 @@ def test_the_models_settings_count(family, settings, real_place):
 
 @from_release(4, 52)
 @ATTENTIONS
-def test_a_mask_of_four_dimensions(family, attention, real_place):
+def test_a_mask_of_four_dimensions(family, attention, place):
     (plain, ours), prompt = both(family, attention), tokens(2, 6)
     mask = torch.where((torch.rand(2, 1, 6, 6) < 0.5) | torch.eye(6).bool(), 0.0, -1e9)
     assert_close(
@@ -146,11 +146,7 @@ def error(actual, expected):
 @pytest.mark.parametrize(
     ("dtype", "bound"), [(torch.float16, 3e-3), (torch.bfloat16, 3e-2), (torch.int8, 5e-2)], ids=str
 )
-@pytest.mark.parametrize(
-    ("length", "place"),
-    [(6, "emulator"), *((n, where) for n in (6, 60) for where in ("host", "cuda"))],
-    indirect=["place"],
-)
+@pytest.mark.parametrize("length", [6, 60])
 def test_narrow_types_against_float32(family, dtype, bound, length, place):
     active = torch.float16 if dtype == torch.int8 else dtype
     plain, sequence = plain_model(family, "eager").to(active), tokens(1, length)
@@ -161,7 +157,7 @@ def test_narrow_types_against_float32(family, dtype, bound, length, place):
 
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("length", [6, 60])
-def test_under_autocast(weights, length, real_place):
+def test_under_autocast(weights, length, place):
     plain, sequence = plain_model("gpt2", "eager").to(weights), tokens(1, length)
     ours = inject(plain, weights).module
     with torch.autocast(sequence.device.type, torch.bfloat16), models.native_calls() as calls:

@@ -25,7 +25,7 @@ def storage_bytes(model):
     return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
 
 
-def test_the_weights_keep_their_names_and_are_not_copied(family, real_place):
+def test_the_weights_keep_their_names_and_are_not_copied(family, place):
     plain, ours = both(family)
     generate(ours, tokens(1, 3))
     assert_close(ours.state_dict(), plain.state_dict(), 0)
@@ -33,14 +33,14 @@ def test_the_weights_keep_their_names_and_are_not_copied(family, real_place):
 
 
 @pytest.mark.parametrize("assign", [False, True])
-def test_other_weights_can_be_loaded(family, assign, real_place):
+def test_other_weights_can_be_loaded(family, assign, place):
     (_, ours), other, prompt = both(family), plain_model(family), tokens(1, 3)
     generate(ours, prompt)
     ours.load_state_dict(other.state_dict(), assign=assign)
     assert torch.equal(generate(ours, prompt), generate(other, prompt))
 
 
-def test_a_copy_is_injected_and_independent(family, real_place):
+def test_a_copy_is_injected_and_independent(family, place):
     (plain, ours), prompt = both(family), tokens(1, 3)
     generate(ours, prompt)
     twin = copy.deepcopy(ours)
@@ -52,7 +52,7 @@ def test_a_copy_is_injected_and_independent(family, real_place):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int8], ids=str)
-def test_a_saved_model_is_a_plain_one(family, dtype, real_place):
+def test_a_saved_model_is_a_plain_one(family, dtype, place):
     ours, prompt, file = inject(plain_model(family), dtype).module, tokens(1, 5), io.BytesIO()
     expected = ours(prompt).logits.float()
     torch.save(ours, file)
@@ -68,7 +68,7 @@ def test_save_pretrained(family, tmp_path):
     assert_close(type(plain).from_pretrained(tmp_path).state_dict(), plain.state_dict(), 0)
 
 
-def test_int8_weights_take_a_byte_each_and_load_back(family, real_place):
+def test_int8_weights_take_a_byte_each_and_load_back(family, place):
     ours, other = (inject(plain_model(family), torch.int8).module for _ in range(2))
     matrices = [each for each in layers_of(ours).parameters() if each.dim() == 2]
     assert {each.dtype for each in matrices} == {torch.int8}
@@ -79,7 +79,7 @@ def test_int8_weights_take_a_byte_each_and_load_back(family, real_place):
         ours.load_state_dict(plain_model(family).state_dict())
 
 
-def test_hidden_states_and_attentions(family, real_place):
+def test_hidden_states_and_attentions(family, place):
     (plain, ours), prompt = both(family, "eager", layers=3), tokens(2, 4)
     for name in ("hidden_states", "attentions", "hidden_states"):
         with models.native_calls() as calls:
@@ -121,7 +121,7 @@ if models.RELEASE != (4, 36):  # whose own Llama fails then
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_later_changes_to_the_modules_count(family, change, real_place):
+def test_later_changes_to_the_modules_count(family, change, place):
     prompt, results = tokens(1, 3), []
     for model in both(family, layers=3):
         generate(model, prompt)
@@ -130,7 +130,7 @@ def test_later_changes_to_the_modules_count(family, change, real_place):
     assert_close(*results)
 
 
-def test_a_change_between_layers_that_they_cannot_see_counts(family, real_place):
+def test_a_change_between_layers_that_they_cannot_see_counts(family, place):
     prompt, results = tokens(1, 3), []
     for model in both(family, layers=3):
         first = layers_of(model)[0]
@@ -144,7 +144,7 @@ def test_a_change_between_layers_that_they_cannot_see_counts(family, real_place)
     assert_close(*results)
 
 
-def test_gradients_are_the_plain_models_where_they_are_asked_for(family, real_place):
+def test_gradients_are_the_plain_models_where_they_are_asked_for(family, place):
     (plain, ours), gradients = both(family), []
     embeddings = torch.randn(1, 4, 48, requires_grad=True)
     with torch.enable_grad():
@@ -165,13 +165,13 @@ def test_torch_compile_sees_the_plain_layers(family):
     assert_close(torch.compile(ours, backend="eager")(prompt).logits, plain(prompt).logits)
 
 
-def test_cross_attention(real_place):
+def test_cross_attention(place):
     (plain, ours), prompt = both("gpt2", add_cross_attention=True), tokens(1, 4)
     options = {"encoder_hidden_states": torch.randn(1, 5, 48)}
     assert_close(step(ours, prompt, **options)[0], step(plain, prompt, **options)[0])
 
 
-def test_the_call_that_speech_apps_make(real_place):
+def test_the_call_that_speech_apps_make(place):
     plain, prompt = plain_model("gpt2").half().float(), tokens(1, 4)
     engine = deepspeed.init_inference(
         model=copy.deepcopy(plain).half(),
@@ -188,7 +188,7 @@ def test_the_call_that_speech_apps_make(real_place):
 
 
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
-def test_half_weights_stay_so_in_a_float32_model_until_they_must_change(half, real_place):
+def test_half_weights_stay_so_in_a_float32_model_until_they_must_change(half, place):
     rounded, other = plain_model("gpt2").to(half), plain_model("gpt2")
     ours, plain = inject(rounded).module, copy.deepcopy(rounded).float()
     assert storage_bytes(ours) < 0.7 * storage_bytes(plain)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ..support.places import run_in
+from ..support.places import CUDA, PLACES, run_in
 
 
 @pytest.fixture(autouse=True)
@@ -9,16 +9,14 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["host", "emulator", "cuda"])
-def place(request, monkeypatch):
-    yield from run_in(request.param, monkeypatch, "inference_calls")
+@pytest.fixture(params=PLACES)
+def place(request):
+    yield from run_in(request.param, "inference_calls")
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", CUDA])
 def device(request):
-    """For ops that only move values."""
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs an NVIDIA GPU")
+    """The default device, for tests of ops that only move values and so count no native call."""
     with torch.device(request.param):
         yield request.param
 

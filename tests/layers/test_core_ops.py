@@ -5,7 +5,7 @@ import torch
 from _deepwheel import ops
 from torch.nn import functional
 
-from ..support.places import run_in
+from ..support.places import PLACES, run_in
 from .bert import assert_near
 
 core, spatial = ops.load("inference_core_ops"), ops.load("spatial_inference")
@@ -68,9 +68,9 @@ def test_a_plain_product(device):
     assert_near(out, x.double() @ weights.double().t())
 
 
-@pytest.fixture(params=["host", "emulator", "cuda"])
-def quantizer_place(request, monkeypatch):
-    yield from run_in(request.param, monkeypatch, "quantizer_calls")
+@pytest.fixture(params=PLACES)
+def quantizer_place(request):
+    yield from run_in(request.param, "quantizer_calls")
 
 
 @pytest.mark.parametrize(("tokens", "outputs"), [(1, 2), (3, 31), (40, 300)])

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from _deepwheel.native import executor, library
@@ -18,14 +20,18 @@ def _reader(request, monkeypatch):
         monkeypatch.setattr(parameter_table, "_reader", lambda: parameter_table._read_in_python)
 
 
+# Windows has no simulated CUDA runtime, so there the emulator is given host tensors.
+EMULATED_KINDS = FUSED_KINDS if sys.platform == "win32" else ()
+
+
 def _case(kind, place, *marks):
     return pytest.param((kind, place), id=f"{kind.name}-{place}", marks=marks)
 
 
 @pytest.fixture(
     params=[_case(kind, "host") for kind in CPU_KINDS + FUSED_KINDS]
-    + [_case(kind, "emulator", emulator.needs_no_gpu) for kind in FUSED_KINDS]
-    + [_case(kind, "cuda", emulator.needs_gpu) for kind in FUSED_KINDS]
+    + [_case(kind, "emulator", emulator.needs_no_gpu) for kind in EMULATED_KINDS]
+    + [_case(kind, "cuda", pytest.mark.cuda) for kind in FUSED_KINDS]
 )
 def kind(request, monkeypatch):
     """Each optimizer in each place where it runs. The test's tensors are made there."""

@@ -35,7 +35,7 @@ BAD_TENSORS = {
     "float64": (lambda: torch.ones(8).double(), "is torch.float64"),
     "integer": (lambda: torch.ones(8).int(), "is torch.int32"),
     "meta": (lambda: torch.ones(8, device="meta"), "is on the meta device"),
-    "sparse": (lambda: torch.ones(8).to_sparse(), "is not dense"),
+    "sparse": (lambda: torch.ones(8, device="cpu").to_sparse(), "is not dense"),
     "wrapper": (lambda: Wrapper(8), "is a Wrapper"),
     "freed": (lambda: freed(8), "has had its storage freed"),
     "view of freed": (lambda: freed(8, offset=100_000), "has had its storage freed"),

@@ -2,7 +2,7 @@ import pytest
 import torch
 from _deepwheel.native import executor, library
 
-from ..support.places import run_in
+from ..support.places import PLACES, run_in
 
 
 @pytest.fixture(autouse=True)
@@ -10,21 +10,16 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["host", "emulator", "cuda"])
-def place(request, monkeypatch):
-    yield from run_in(request.param, monkeypatch, "quantizer_calls")
+@pytest.fixture(params=PLACES)
+def place(request):
+    yield from run_in(request.param, "quantizer_calls")
 
 
-@pytest.fixture(params=["host", "cuda"])
-def real_place(request, monkeypatch):
-    yield from run_in(request.param, monkeypatch, "quantizer_calls")
-
-
-@pytest.fixture(params=["host", "emulator", "cuda", "portable"])
+@pytest.fixture(params=[*PLACES, "portable"])
 def any_place(request, monkeypatch):
-    """Also the plain torch form, which other devices get."""
+    """Like `place`, but also with the plain torch code that other devices get."""
     if request.param != "portable":
-        yield from run_in(request.param, monkeypatch, "quantizer_calls")
+        yield from run_in(request.param, "quantizer_calls")
         return
     calls = library.info().quantizer_calls
     monkeypatch.setattr(executor, "is_supported", lambda device: False)

@@ -94,7 +94,12 @@ def follow_and_resume(folder, stage, **settings):
 
 
 def on_one_rank(folder, backend="gloo"):
-    join(folder, backend=backend)
+    import deepspeed
+
+    if backend:
+        join(folder, backend=backend)
+    else:
+        deepspeed.init_distributed()
     for stage in range(4):
         follow_and_resume(folder / str(stage), stage)
     for is_quantized in (False, True):

@@ -163,7 +163,7 @@ def test_error_feedback(place, op, kind):
     )
 
 
-def test_deepspeeds_own_callers(real_place):
+def test_deepspeeds_own_callers(place):
     from deepspeed.runtime.zero.partition_parameters import CUDAQuantizer
 
     values, quantizer = torch.randn(48_000).half(), CUDAQuantizer()

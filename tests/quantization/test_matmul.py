@@ -42,15 +42,15 @@ def test_few_rows(any_place, name, has_zero, monkeypatch):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("is_widened", [False, True])
 @pytest.mark.parametrize(("inputs", "outputs"), [(96, 75), (33, 200), (16, 8)])
-def test_many_rows_by_tiles(real_place, inputs, outputs, dtype, is_widened, monkeypatch):
+def test_many_rows_by_tiles(place, inputs, outputs, dtype, is_widened, monkeypatch):
     monkeypatch.setattr(matmul, "TILE_VALUES", dict.fromkeys(matmul.TILE_VALUES, 1000))
-    monkeypatch.setattr(matmul, "_working_dtype", lambda x: torch.float32 if is_widened else dtype)
+    monkeypatch.setattr(matmul, "working_dtype", lambda x: torch.float32 if is_widened else dtype)
     layer = OptimizedLinear(inputs, outputs, quantization_config=config(), dtype=dtype)
     for shape in ((3, 40, inputs), (inputs,)):
         check_both_ways(layer, torch.randn(shape, dtype=dtype))
 
 
-def test_the_limit_of_few_rows_on_several_threads(real_place):
+def test_the_limit_of_few_rows_on_several_threads(place):
     layer = OptimizedLinear(2112, 150, quantization_config=config(), dtype=torch.float32)
     for rows in (1, 5, 6, 7, 16, 17, 32, 33):
         check_both_ways(layer, torch.randn(2112, rows).t())
@@ -86,7 +86,7 @@ def test_matmul_fp8_uses_the_scales_that_it_is_given(any_place, rows):
 
 
 @pytest.mark.parametrize("rows", [2, 100])
-def test_lora_with_a_bias_under_autocast_and_in_place_changes(real_place, rows):
+def test_lora_with_a_bias_under_autocast_and_in_place_changes(place, rows):
     lora = LoRAConfig(lora_r=4, lora_alpha=6)
     layer = OptimizedLinear(40, 24, True, lora, config(), torch.empty(0).device, torch.float32)
     down, up = layer.lora_weight_1.weight, layer.lora_weight_2.weight
@@ -109,7 +109,7 @@ def test_lora_with_a_bias_under_autocast_and_in_place_changes(real_place, rows):
     assert x.grad.any()
 
 
-def test_backward_keeps_no_weight(real_place):
+def test_backward_keeps_no_weight(place):
     for lora in (None, LoRAConfig(lora_r=2)):
         layer = OptimizedLinear(512, 256, False, lora, QuantizationConfig(), torch.empty(0).device)
         x, saved = torch.randn(60, 512).bfloat16().requires_grad_(), []

@@ -124,7 +124,7 @@ def test_zeros_stay_small_and_what_is_not_finite_stays_so(any_place, name, has_z
 
 
 @pytest.mark.parametrize("name", ["e2m1", "e4m3"])
-def test_stochastic_rounding_is_unbiased_and_follows_the_seed(real_place, name):
+def test_stochastic_rounding_is_unbiased_and_follows_the_seed(place, name):
     top, each = FORMATS[name][2], quantizer(8)
     values = torch.tensor([top, -top * 0.93, 1.2, -2.1, 0.6, 1.01, 3.9, 4]).repeat(20_000, 1)
 

@@ -37,7 +37,7 @@ def saved(thing, weights_only=True):
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda layer: saved(layer, weights_only=False)])
-def test_a_copy_is_equal_and_apart(real_place, make, clone):
+def test_a_copy_is_equal_and_apart(place, make, clone):
     layer = make()
     expected, other = output(layer), clone(layer)
     assert vars(other.weight).keys() == vars(layer.weight).keys()
@@ -47,7 +47,7 @@ def test_a_copy_is_equal_and_apart(real_place, make, clone):
     assert torch.equal(output(other), expected)
 
 
-def test_moves_and_casts_leave_the_bytes(real_place, make):
+def test_moves_and_casts_leave_the_bytes(place, make):
     layer, device = make(), torch.empty(0).device
     before, exact = layer.weight.data.clone(), weight_of(layer.weight)
     layer.to("cpu").float().cpu().to(device, torch.float16).bfloat16()
@@ -60,7 +60,7 @@ def test_moves_and_casts_leave_the_bytes(real_place, make):
 
 @pytest.mark.parametrize("how", ["copy", "assign", "built on meta", "moved to meta"])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32])
-def test_loading_bytes_or_floats(real_place, make, how, dtype):
+def test_loading_bytes_or_floats(place, make, how, dtype):
     source, device = make(), torch.empty(0).device
     state = saved(source.state_dict())
     if dtype != torch.uint8:

@@ -4,8 +4,8 @@ import pytest
 from deepspeed.linear import LoRAConfig, OptimizedLinear
 
 from ..inference.models import plain_model
-from ..support.emulator import needs_gpu
 from ..support.processes import in_fresh_process
+from ..training.runs import CUDA_BACKEND
 from . import runs
 
 
@@ -13,9 +13,9 @@ def test_one_rank_follows_plain_torch_and_resumes(tmp_path):
     in_fresh_process(runs.on_one_rank, tmp_path, DS_ACCELERATOR="cpu")
 
 
-@needs_gpu
+@pytest.mark.cuda
 def test_one_rank_on_cuda(tmp_path):
-    in_fresh_process(runs.on_one_rank, tmp_path, "nccl", DS_ACCELERATOR="cuda")
+    in_fresh_process(runs.on_one_rank, tmp_path, CUDA_BACKEND, DS_ACCELERATOR="cuda")
 
 
 def test_two_ranks_share_the_base(tmp_path):

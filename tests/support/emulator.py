@@ -1,4 +1,4 @@
-"""The stand-in for NVIDIA's driver, in this process."""
+"""Loads the stand-in for NVIDIA's driver into this process."""
 
 import ctypes
 import functools
@@ -7,7 +7,6 @@ import os
 import pytest
 import torch
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 needs_no_gpu = pytest.mark.skipif(
     torch.cuda.is_available(), reason="the real driver holds the emulator's name"
 )
@@ -15,7 +14,7 @@ needs_no_gpu = pytest.mark.skipif(
 
 @functools.cache
 def path():
-    """EMULATOR names one that is built already, where there is no compiler."""
+    """Builds the emulator, unless the variable EMULATOR names one that is built already."""
     if given := os.environ.get("EMULATOR"):
         return given
     from tools import native, paths, targets

@@ -13,6 +13,7 @@ from tools.targets import find_target
 from .processes import run
 
 NEWEST, OLDEST = wheels.RELEASES[0].version, wheels.RELEASES[-1].version
+OLDEST_WITH_LINEAR = "0.16.7"  # of the listed releases, the first with deepspeed.linear
 VERSIONS = [release.version for release in wheels.RELEASES]
 
 

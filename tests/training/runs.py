@@ -8,6 +8,9 @@ import torch
 from ..support.reference import Lamb, Lion
 from ..support.releases import warm_up_as_zero_does
 
+# With no backend named, DeepSpeed gets our process group.
+CUDA_BACKEND = "nccl" if torch.distributed.is_nccl_available() else None
+
 STEPS, BATCH = 6, 4
 ADAMW = {"lr": 3e-3, "eps": 1e-6, "weight_decay": 0.1}
 LION = {"lr": 5e-4, "betas": (0.9, 0.99), "weight_decay": 0.1}
@@ -82,6 +85,7 @@ def engine_for(name, seed=0):
     }
     engine = deepspeed.initialize(model=model(seed), config=config)[0]
     assert type(engine.basic_optimizer).__name__ == class_name
+    assert engine.device.type == os.environ.get("DS_ACCELERATOR", engine.device.type)
     return engine
 
 
