@@ -1,6 +1,7 @@
 """Tiny random models, plain and injected, on any release of transformers."""
 
 import copy
+import functools
 from contextlib import contextmanager
 from unittest import mock
 
@@ -30,6 +31,19 @@ def randomized(model):
     return model.eval()
 
 
+def drawn_on_cpu(make):
+    """Decorates a maker of random values, so that every device gets the same ones."""
+
+    @functools.wraps(make)
+    def on_default_device(*arguments, **settings):
+        device = torch.empty(0).device
+        with torch.device("cpu"):
+            return make(*arguments, **settings).to(device)
+
+    return on_default_device
+
+
+@drawn_on_cpu
 def plain_model(family, attention=None, layers=2, width=48, positions=128, **settings):
     settings = {**_COMMON, **settings}
     if attention:
@@ -62,6 +76,7 @@ def layers_of(model):
     return model.transformer.h if hasattr(model, "transformer") else model.model.layers
 
 
+@drawn_on_cpu
 def tokens(batch, length):
     return torch.randint(1, VOCABULARY, (batch, length))
 

@@ -16,6 +16,8 @@ from ..support.places import CUDA
 from . import models
 from .models import assert_close, both, from_release, generate, pairs_in, step, tokens, with_pairs
 
+TOO_LONG = pytest.mark.needs_hardware("its length")
+
 
 def mapped(cache, change):
     return with_pairs(cache, [(change(keys), change(values)) for keys, values in pairs_in(cache)])
@@ -28,7 +30,7 @@ def saved_and_loaded(cache):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(each, marks=TOO_LONG) for each in (1, 2, 3))])
 def test_random_uses_of_caches_equal_one_pass(family, seed, place):
     """Every cache that was ever made stays in the pool, and may be used again."""
     (plain, ours), choose = both(family, positions=512), random.Random(seed)
@@ -107,6 +109,7 @@ def test_two_models_and_four_threads_are_independent(place):
     assert_close(run(1), run(0))
 
 
+@TOO_LONG
 def test_a_cache_takes_what_the_sequence_needs_and_seldom_moves(family, place):
     (_, ours), cache, places = both(family, positions=1024), None, []
     for length in range(1, 700):
@@ -131,6 +134,7 @@ def test_a_cache_is_freed_as_soon_as_it_is_dropped(family, place):
         gc.enable()
 
 
+@TOO_LONG
 def test_memory_is_flat_over_200_generations(place):
     _, ours = both("gpt2", width=256)
 

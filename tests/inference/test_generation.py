@@ -74,6 +74,7 @@ def test_a_helper_model_whose_guesses_get_cropped(family, place):
     )
 
 
+@pytest.mark.needs_hardware("its length")
 def test_1500_new_tokens_after_150(family, place):
     plain, prompt = plain_model(family, positions=1650, width=32), tokens(1, 150)
     result = generate(inject(plain), prompt, 1500)
