@@ -1,5 +1,3 @@
-# `python3 dev.py workflow` makes .github/workflows/release.yml from tools/workflow.yml.in
-# and python/deepwheel/release/matrix.py. Edit those.
 name: release
 
 on:
@@ -16,24 +14,49 @@ defaults:
     shell: bash
 
 env:
-  VERSION: "0.1.0"
+  PYTHON: "3.12"
 
 jobs:
-  build:
+  plan:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 10
     permissions:
       contents: read
+    outputs:
+      version: ${{ steps.plan.outputs.version }}
+      runners: ${{ steps.plan.outputs.runners }}
+      trials: ${{ steps.plan.outputs.trials }}
+      tests: ${{ steps.plan.outputs.tests }}
     steps:
-      - name: Check that the tag is this version
-        if: github.ref_type == 'tag'
-        run: test "$GITHUB_REF_NAME" = "v$VERSION"
       - uses: actions/checkout@v7
         with:
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.12"
+          python-version: ${{ env.PYTHON }}
+      - run: python -m pip install packaging
+      - name: Print the matrix, from the table of releases
+        id: plan
+        run: PYTHONPATH=python python -m tools.workflow | tee -a "$GITHUB_OUTPUT"
+      - name: Check that the tag is this version
+        if: github.ref_type == 'tag'
+        env:
+          VERSION: ${{ steps.plan.outputs.version }}
+        run: test "$GITHUB_REF_NAME" = "v$VERSION"
+
+  build:
+    needs: plan
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@v7
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: ${{ env.PYTHON }}
       - run: python dev.py release
       - uses: actions/upload-artifact@v7
         with:
@@ -42,41 +65,19 @@ jobs:
           if-no-files-found: error
 
   try:
-    needs: build
+    needs: [plan, build]
     strategy:
       fail-fast: false
       matrix:
-        include:
-          - {"runner": "windows-latest", "python": "3.14", "deepspeed": "0.20.3"}
-          - {"runner": "ubuntu-latest", "python": "3.14", "deepspeed": "0.20.3"}
-          - {"runner": "ubuntu-24.04-arm", "python": "3.14", "deepspeed": "0.20.3"}
-          - {"runner": "windows-latest", "python": "3.13", "deepspeed": "0.17.5"}
-          - {"runner": "ubuntu-latest", "python": "3.13", "deepspeed": "0.17.5"}
-          - {"runner": "ubuntu-24.04-arm", "python": "3.13", "deepspeed": "0.17.5"}
-          - {"runner": "windows-latest", "python": "3.12", "deepspeed": "0.17.1"}
-          - {"runner": "ubuntu-latest", "python": "3.12", "deepspeed": "0.17.1"}
-          - {"runner": "ubuntu-24.04-arm", "python": "3.12", "deepspeed": "0.17.1"}
-          - {"runner": "windows-latest", "python": "3.11", "deepspeed": "0.16.7"}
-          - {"runner": "ubuntu-latest", "python": "3.11", "deepspeed": "0.16.7"}
-          - {"runner": "ubuntu-24.04-arm", "python": "3.11", "deepspeed": "0.16.7"}
-          - {"runner": "windows-latest", "python": "3.10", "deepspeed": "0.14.0"}
-          - {"runner": "ubuntu-latest", "python": "3.10", "deepspeed": "0.14.0"}
-          - {"runner": "ubuntu-24.04-arm", "python": "3.10", "deepspeed": "0.14.0"}
-          - {"runner": "windows-latest", "python": "3.9", "deepspeed": "0.13.1"}
-          - {"runner": "ubuntu-latest", "python": "3.9", "deepspeed": "0.13.1"}
-          - {"runner": "ubuntu-24.04-arm", "python": "3.9", "deepspeed": "0.13.1"}
-          - {"runner": "windows-latest", "python": "3.14", "deepspeed": "0.12.6"}
-          - {"runner": "ubuntu-latest", "python": "3.14", "deepspeed": "0.12.6"}
-          - {"runner": "ubuntu-24.04-arm", "python": "3.14", "deepspeed": "0.12.6"}
-          - {"runner": "windows-latest", "python": "3.13", "deepspeed": "0.11.2"}
-          - {"runner": "ubuntu-latest", "python": "3.13", "deepspeed": "0.11.2"}
-          - {"runner": "ubuntu-24.04-arm", "python": "3.13", "deepspeed": "0.11.2"}
+        include: ${{ fromJSON(needs.plan.outputs.trials) }}
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 45
     permissions:
       contents: read
     env:
       DEEPSPEED: ${{ matrix.deepspeed }}
+      VERSION: ${{ needs.plan.outputs.version }}
+      TESTS: ${{ needs.plan.outputs.tests }}
     steps:
       - uses: actions/checkout@v7
         with:
@@ -92,17 +93,16 @@ jobs:
       - run: >-
           python -m pip install "deepspeed==$DEEPSPEED+dw.$VERSION" pytest
           --only-binary deepspeed --extra-index-url ./dist/simple/
-      - run: >-
-          python -m pytest -k "not emulator"
-          "tests/compat/test_commands.py"
-          "tests/training/test_engine.py::test_every_optimizer_follows_torch_and_resumes"
-          "tests/disk/test_training.py::test_a_run_follows_torch_and_resumes[float32]"
+      - run: |
+          read -ra tests <<< "$TESTS"
+          python -m pytest -m "not cuda" "${tests[@]}"
 
   from-source:
+    needs: plan
     strategy:
       fail-fast: false
       matrix:
-        runner: ["windows-latest", "ubuntu-latest", "ubuntu-24.04-arm"]
+        runner: ${{ fromJSON(needs.plan.outputs.runners) }}
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 60
     permissions:
@@ -113,7 +113,7 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.12"
+          python-version: ${{ env.PYTHON }}
       - run: python -m pip install torch --index-url https://download.pytorch.org/whl/cpu
       - run: python -m pip install .
       - run: deepwheel install
@@ -136,7 +136,7 @@ jobs:
           GH_TOKEN: ${{ github.token }}
           GH_REPO: ${{ github.repository }}
         run: >-
-          gh release create "v$VERSION" --verify-tag --generate-notes
+          gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes
           dist/*.whl dist/*.whl.metadata dist/*.tar.gz dist/SHA256SUMS
 
   index:
@@ -149,7 +149,7 @@ jobs:
     steps:
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.12"
+          python-version: ${{ env.PYTHON }}
       - name: Fetch every release, so that earlier pins keep working
         env:
           GH_TOKEN: ${{ github.token }}
@@ -165,7 +165,7 @@ jobs:
         env:
           PAGE: ${{ steps.pages.outputs.base_url }}
         run: |
-          python -m pip install "files/v$VERSION/deepwheel-$VERSION"-*linux*x86_64.whl
+          python -m pip install "files/$GITHUB_REF_NAME"/deepwheel-*linux*x86_64.whl
           deepwheel index files --page-url "$PAGE" \
             --base-url "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/releases/download/"
           mkdir site

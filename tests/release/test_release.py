@@ -1,6 +1,7 @@
 """`dev.py release`, and the workflow that runs it."""
 
 import io
+import json
 import os
 import sys
 import tarfile
@@ -10,13 +11,16 @@ import pytest
 import yaml
 
 from deepwheel.release.matrix import PLATFORMS, PYTHONS
-from tools import conda, release, workflow
+from tools import conda, release
 from tools.paths import BUILD, ROOT
 
 from ..support.installs import VERSIONS, whole_release
 from ..support.machine import require_x86_linux
 from ..support.processes import run
 from .made_up import library_needing, wheel_of
+
+pytestmark = pytest.mark.slow(group="packaging")
+WORKFLOW = ROOT / ".github/workflows/release.yml"
 
 
 @pytest.fixture(autouse=True)
@@ -64,21 +68,20 @@ def test_a_wheel_that_would_not_do_stops_the_release(tmp_path, monkeypatch):
     assert not (tmp_path / "dist").exists()
 
 
-def test_the_workflow_is_not_stale():
-    assert workflow.PATH.read_text(encoding="utf-8") == workflow.text(), "run `dev.py workflow`"
-
-
 def test_the_workflow_passes_actionlint():
     programs = conda.install_programs(["actionlint ==1.7.12", "shellcheck"], BUILD / "actionlint")
-    result = run(programs / "actionlint", "-shellcheck", programs / "shellcheck", workflow.PATH)
+    result = run(programs / "actionlint", "-shellcheck", programs / "shellcheck", WORKFLOW)
     assert result.stdout == ""
 
 
 def test_the_workflow_tries_everything_and_may_write_little():
-    whole = yaml.safe_load(workflow.text())
+    whole = yaml.safe_load(WORKFLOW.read_bytes())
+    printed = run(sys.executable, "-m", "tools.workflow").stdout
+    outputs = dict(line.split("=", 1) for line in printed.splitlines())
+    assert outputs.keys() == whole["jobs"]["plan"]["outputs"].keys()
+    assert "plan.outputs.trials" in whole["jobs"]["try"]["strategy"]["matrix"]["include"]
     for platform in PLATFORMS:
-        rows = whole["jobs"]["try"]["strategy"]["matrix"]["include"]
-        rows = [each for each in rows if each["runner"] == platform.runner]
+        rows = [each for each in json.loads(outputs["trials"]) if each["runner"] == platform.runner]
         assert {each["python"] for each in rows} == set(PYTHONS)
         assert {each["deepspeed"] for each in rows} == set(VERSIONS)
     writes = {
