@@ -1,4 +1,4 @@
-"""From conda-forge: CPython of any version, for Linux or Windows, and other programs."""
+"""Installs programs from conda-forge, such as any CPython for Linux or Windows."""
 
 from __future__ import annotations
 

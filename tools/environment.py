@@ -1,4 +1,4 @@
-"""The virtual environments under build/. Standard library only."""
+"""Makes the virtual environments under build/, and runs commands in them. Standard library only."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .paths import BUILD, ROOT
+from .stages import stage
 
 REQUIREMENTS = ROOT / "requirements-dev.txt"
 SHARED_RESULTS = "DEEPWHEEL_SHARED_RESULTS"  # a variable that names a folder; see once.py
 
 
 def run(*command: str | Path, **variables: str) -> None:
-    """Ends the task if the command fails, which has then said why."""
+    """Runs a command in the checkout, and ends the task if it fails."""
     words = list(map(str, command))
     # The tests start hundreds of processes, and each would compile all that it imports.
     variables = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", **variables}
@@ -41,7 +42,7 @@ class Environment:
         run(self.python, "-m", name, *arguments)
 
     def tool(self, name: str, *arguments: str) -> None:
-        """With the checkout's release tooling, and not that of an earlier install."""
+        """Runs a module of tools/ with the checkout's own deepwheel, not an installed one."""
         run(self.python, "-m", f"tools.{name}", *arguments, PYTHONPATH=str(ROOT / "python"))
 
     def install(self, *arguments: str | Path) -> None:
@@ -60,11 +61,13 @@ class Environment:
 
 
 def development() -> Environment:
+    """Returns build/env, with requirements-dev.txt installed."""
     environment = Environment(BUILD / "env")
     environment.create()
     installed, wanted = environment.folder / REQUIREMENTS.name, REQUIREMENTS.read_bytes()
     if not installed.exists() or installed.read_bytes() != wanted:
-        print("Installing the development environment into build/env", flush=True)
-        environment.install("--quiet", "-r", REQUIREMENTS)
+        with stage("Install the development environment into build/env"):
+            environment.install("--quiet", "uv")
+            environment.module("uv", "pip", "install", "--quiet", "-r", REQUIREMENTS)
         installed.write_bytes(wanted)
     return environment

@@ -6,19 +6,24 @@ import argparse
 import os
 import subprocess
 import sys
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import includes, native, wine
+from . import changes, includes, native, wine
 from .paths import ROOT
+from .stages import stage
 from .targets import LINUX, LINUX_ARM, WINDOWS, Target
 
 SCRIPTS = Path(sys.executable).parent
+_DIFFER_ON_WINDOWS = ("fiber", "memory", "layer_windows")
 
 
-def passes(program: str, *arguments: str | Path) -> bool:
-    command = [SCRIPTS / program, *arguments]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, errors="replace")
+def passes(program: str, *arguments: str | Path, **variables: str) -> bool:
+    command, env = [SCRIPTS / program, *arguments], {**os.environ, **variables}
+    result = subprocess.run(
+        command, cwd=ROOT, env=env, capture_output=True, text=True, errors="replace"
+    )
     if result.returncode:
         print(result.stdout + result.stderr, flush=True)
     return result.returncode == 0
@@ -31,7 +36,7 @@ def includes_run_one_way() -> bool:
 
 
 def zig_headers(target: Target) -> list[str]:
-    """Makes clang-tidy see what zig compiles against, whatever this machine has."""
+    """Returns flags that show clang-tidy zig's system headers, whatever this machine has."""
     lib = native.package_folder("ziglang") / "lib"
     cpu = target.zig_triple.partition("-")[0]
     if target.is_windows:
@@ -53,15 +58,26 @@ def zig_headers(target: Target) -> list[str]:
 
 
 def tidy_jobs() -> list[tuple[Target, native.Unit]]:
-    """Every unit for Linux, and for the other targets those whose code differs there."""
+    """Lists every unit for Linux, and for the other targets those whose code differs there."""
     tests = (*native.test_units(), *native.file_test_units(), *native.emulator_units())
     jobs = [(LINUX, unit) for unit in (*native.library_units(LINUX), *tests)]
     jobs += [(LINUX_ARM, unit) for unit in native.library_units(LINUX_ARM) if unit.variant]
     jobs += [
         (WINDOWS, unit) for unit in native.library_units(WINDOWS) if "platform" in unit.source.parts
     ]
-    jobs += [(WINDOWS, unit) for unit in tests if unit.source.stem in ("fiber", "layer_windows")]
+    jobs += [(WINDOWS, unit) for unit in tests if unit.source.stem in _DIFFER_ON_WINDOWS]
+    if sys.platform == "linux":  # Elsewhere its headers are not installed.
+        jobs.append((LINUX, native.cuda_runtime_unit()))
     return [*jobs, (WINDOWS, wine.PROCESS_PRNG)]
+
+
+def is_affected(unit: native.Unit, files: Collection[str] | None) -> bool:
+    """Whether a change to the files can alter clang-tidy's verdict. None stands for all files."""
+    if files is None or changes.changes_every_unit(files):
+        return True
+    forced = [Path(flag) for flag in unit.flags if flag.endswith(".h")]  # by -include
+    read = set().union(*map(includes.closure, [unit.source, *forced]))
+    return any(ROOT / each in read for each in files)
 
 
 def tidy(job: tuple[Target, native.Unit]) -> bool:
@@ -70,29 +86,44 @@ def tidy(job: tuple[Target, native.Unit]) -> bool:
     return passes("clang-tidy", "--quiet", unit.source, "--", *flags)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="dev.py lint")
-    parser.add_argument("--fix", action="store_true", help="reformat, and apply ruff's fixes")
-    fix = parser.parse_args().fix
+def _quick_checks(fix: bool) -> dict[str, bool]:
     cpp = [
         path
         for folder in ("include", "src", "tests")
         for suffix in ("h", "cpp", "cu")
         for path in native.sources(f"{folder}/**/*.{suffix}")
     ]
-    results = {
+    return {
         "ruff check": passes("ruff", "check", *(["--fix"] if fix else [])),
         "ruff format": passes("ruff", "format", *([] if fix else ["--diff"])),
         "clang-format": passes("clang-format", *(["-i"] if fix else ["-n", "-Werror"]), *cpp),
         "mypy": passes("mypy"),
-        "imports": passes("lint-imports"),
+        "imports": passes("lint-imports", PYTHONPATH=str(ROOT / "python")),
         "includes": includes_run_one_way(),
     }
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results["clang-tidy"] = all(list(pool.map(tidy, tidy_jobs())))
-    for name, passed in results.items():
-        print(f"{name:14}{'ok' if passed else 'FAILED'}")
-    return 0 if all(results.values()) else 1
+
+
+def run(changed: Collection[str] | None, *, fix: bool = False) -> bool:
+    """Runs every linter on all code, but clang-tidy only on the units that the changes affect."""
+    jobs = [(target, unit) for target, unit in tidy_jobs() if is_affected(unit, changed)]
+    with stage(f"Lint, with clang-tidy on {len(jobs)} of {len(tidy_jobs())} units"):
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            quick = pool.submit(_quick_checks, fix)
+            if fix:
+                quick.result()  # clang-tidy must not read a file that is being rewritten.
+            is_tidy = all(list(pool.map(tidy, jobs)))
+        results = {**quick.result(), "clang-tidy": is_tidy}
+        for name, passed in results.items():
+            print(f"{name:14}{'ok' if passed else 'FAILED'}")
+    return all(results.values())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="dev.py lint")
+    parser.add_argument("--fix", action="store_true", help="reformat, and apply ruff's fixes")
+    parser.add_argument("--all", action="store_true", help="give clang-tidy unchanged files too")
+    options = parser.parse_args()
+    return not run(None if options.all else changes.changed(), fix=options.fix)
 
 
 if __name__ == "__main__":

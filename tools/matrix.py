@@ -6,9 +6,9 @@ import argparse
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +22,7 @@ from .paths import BUILD, ROOT
 from .targets import LINUX, WINDOWS
 
 FOLDER, PAGE = BUILD / "matrix", ROOT / "docs/compatibility.md"
-WORK, RESULTS = FOLDER / "environments", FOLDER / "results.json"
+RESULTS = FOLDER / "results.json"
 NOT_RUN, FAILED = "not run", "FAILED"
 Outcomes = dict[str, str]  # by check
 
@@ -32,9 +32,11 @@ def _wheel(row: Row) -> Path:
 
 
 class _Environment:
-    def __init__(self, first: Row) -> None:
+    """A Python from conda-forge, into which one row after another is installed."""
+
+    def __init__(self, first: Row, folder: Path) -> None:
         self._is_wine, self._deepspeed = first.system == "Wine", ""
-        self._home = WORK / f"{first.system}-{first.python}"
+        self._home = folder / "python"
         if self._is_wine:
             self._python = wine.install_python(first.python, self._home)
         else:
@@ -53,10 +55,10 @@ class _Environment:
         )
 
     def install(self, row: Row) -> None:
-        """The wheel's own requirements bring whatever the row does not pin."""
+        """Installs the row's pins and our wheel, whose requirements bring the rest."""
         wheel = [] if row.deepspeed == self._deepspeed else [_wheel(row)]
         where = wine.uv_target(row.python, self._home) if self._is_wine else ("-p", self._python)
-        uv = (sys.executable, "-m", "uv", "pip", "install", "-q", "--cache-dir", WORK / "cache")
+        uv = (sys.executable, "-m", "uv", "pip", "install", "-q")
         run(*uv, *where, *row.requirements, *wheel)
         if wheel and self._is_wine:  # Only Windows' pip makes the commands.
             again = ("pip", "install", "--force-reinstall", "--no-deps")
@@ -64,21 +66,11 @@ class _Environment:
         self._deepspeed = row.deepspeed
 
     def check(self, row: Row) -> Outcomes:
-        report = WORK / f"{row.name}.xml"
+        report = self._home.with_name(f"{row.name}.xml")
         tests = [test for tests in row.checks.values() for test in tests]
+        options = ("-q", "-p", "no:cacheprovider", "-o", "addopts=", "-o", "junit_family=xunit1")
         result = self._module(
-            *(
-                "pytest",
-                "-q",
-                "-p",
-                "no:cacheprovider",
-                "-o",
-                "addopts=",
-                "-o",
-                "junit_family=xunit1",
-                "-k",
-                "not emulator",
-            ),
+            *("pytest", *options, "-m", "not cuda"),
             f"--junitxml={wine.windows_path(report) if self._is_wine else report}",
             *tests,
         )
@@ -89,7 +81,7 @@ class _Environment:
 
 
 def outcomes(row: Row, junit: bytes) -> Outcomes:
-    """A check passes if each of its tests had a case that passed, and none that failed."""
+    """Reads pytest's report. A check passes if each of its tests passed a case and failed none."""
     cases = {
         f"{case.get('classname', '').replace('.', '/')}.py::{case.get('name')}": case
         for case in ElementTree.fromstring(junit).iter("testcase")
@@ -110,15 +102,19 @@ def outcomes(row: Row, junit: bytes) -> Outcomes:
     return {check: outcome(tests) for check, tests in row.checks.items()}
 
 
-def _try_in_turn(rows: list[Row]) -> dict[str, Outcomes]:
-    environment, results = _Environment(rows[0]), {}
-    for row in rows:
-        start = time.monotonic()
-        environment.install(row)
-        results[row.name] = found = environment.check(row)
-        failed = ", ".join(check for check, outcome in found.items() if outcome == FAILED)
-        verdict = f"{FAILED}: {failed}" if failed else "passed"
-        print(f"{row.name}: {verdict} ({time.monotonic() - start:.0f} s)", flush=True)
+def try_in_turn(rows: list[Row]) -> dict[str, Outcomes]:
+    """Checks rows that have the same system and Python, in one temporary environment."""
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    results = {}
+    with tempfile.TemporaryDirectory(dir=FOLDER) as folder:
+        environment = _Environment(rows[0], Path(folder))
+        for row in rows:
+            start = time.monotonic()
+            environment.install(row)
+            results[row.name] = found = environment.check(row)
+            failed = ", ".join(check for check, outcome in found.items() if outcome == FAILED)
+            verdict = f"{FAILED}: {failed}" if failed else "passed"
+            print(f"{row.name}: {verdict} ({time.monotonic() - start:.0f} s)", flush=True)
     return results
 
 
@@ -150,14 +146,9 @@ def _write_page(results: dict[str, Outcomes]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="dev.py matrix")
     parser.add_argument("words", nargs="*", help="only rows whose name has one, such as ds0.11.2")
-    parser.add_argument("--corners", action="store_true", help="the oldest and newest; no table")
     options = parser.parse_args()
-    chosen = [
-        row
-        for row in ROWS
-        if (row.is_corner or not options.corners)
-        and any(word.lower() in row.name for word in options.words or [""])
-    ]
+    words = [word.lower() for word in options.words or [""]]
+    chosen = [row for row in ROWS if any(word in row.name for word in words)]
     if not chosen:
         parser.error(f"no row has that name. They are {', '.join(row.name for row in ROWS)}")
     by_environment: dict[tuple[str, str], list[Row]] = {}
@@ -167,20 +158,18 @@ def main() -> None:
 
     os.environ.pop("PYTHONPATH", None)  # The checks must see only what is installed.
     results: dict[str, Outcomes] = {}
-    shutil.rmtree(WORK, ignore_errors=True)
-    WORK.mkdir(parents=True)
-    try:
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
-            longest_first = sorted(by_environment.values(), key=len, reverse=True)
-            for found in pool.map(_try_in_turn, longest_first):
-                results.update(found)
-    finally:
-        shutil.rmtree(WORK, ignore_errors=True)
+    with (
+        # A dozen releases of torch would stay in uv's own cache, and take 45 GB.
+        tempfile.TemporaryDirectory(dir=BUILD) as os.environ["UV_CACHE_DIR"],
+        ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool,
+    ):
+        longest_first = sorted(by_environment.values(), key=len, reverse=True)
+        for found in pool.map(try_in_turn, longest_first):
+            results.update(found)
 
-    if not options.corners:
-        earlier = json.loads(RESULTS.read_bytes()) if options.words and RESULTS.exists() else {}
-        RESULTS.write_text(json.dumps({**earlier, **results}), encoding="utf-8")
-        _write_page({**earlier, **results})
+    earlier = json.loads(RESULTS.read_bytes()) if options.words and RESULTS.exists() else {}
+    RESULTS.write_text(json.dumps({**earlier, **results}), encoding="utf-8")
+    _write_page({**earlier, **results})
     if any(FAILED in each.values() for each in results.values()):
         raise SystemExit(f"Some checks failed. Their output is in {FOLDER}.")
 

@@ -18,7 +18,7 @@ EXPORTS = Path("src/api/exports.map")
 
 
 def package_folder(name: str) -> Path:
-    """Where a build requirement lies, without the cost of importing it."""
+    """Returns a build requirement's folder, without the cost of importing it."""
     spec = importlib.util.find_spec(name)
     if spec is None or not spec.submodule_search_locations:
         raise SystemExit(f"{name} is missing: install build-system.requires of pyproject.toml")
@@ -128,7 +128,7 @@ class Compiler:
         return self.link(place, [*library_units(self.target), _device_code(self.target)], *flags)
 
     def emulator(self) -> Path:
-        """It has the driver's name, so once it is loaded the library takes it for the driver."""
+        """Builds the emulator under the driver's name, so that the library takes it for that."""
         if self.target.is_windows:
             return self.link("nvcuda.dll", emulator_units(), "-shared")
         # Lets tests/emulator/memory.cpp see each address that a kernel uses.
@@ -143,11 +143,11 @@ class Compiler:
         return self.link("libruntime.so", [cuda_runtime_unit()], "-shared", *beside_the_emulator)
 
     def test_program(self) -> Path:
-        """The native tests, linked to the library and the emulator that lie beside them."""
+        """Builds the C++ tests, linked to the library and the emulator that lie beside them."""
         return self._program("tests", test_units(), self.library(), self.emulator())
 
     def file_test_program(self, *, is_standalone: bool = False) -> Path:
-        """Standalone, it holds the file engine's own sources, and needs no kernel built."""
+        """Builds the file engine's C++ tests. Standalone, they need no CPU kernel built."""
         units = [*file_test_units(), Unit(Path("tests/native/harness.cpp"))]
         if not is_standalone:
             return self._program("file_tests", units, self.library())

@@ -1,4 +1,4 @@
-"""NVIDIA's run-time compiler, from its PyPI package. It needs no toolkit, driver or GPU."""
+"""Compiles CUDA with NVRTC, from its PyPI package. That needs no toolkit, driver or GPU."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _output(program: ctypes.c_void_p, kind: str) -> bytes:
 
 
 def compile_image(name: str, files: Mapping[str, str], image: str, flags: Sequence[str]) -> bytes:
-    """A cubin for sm_N, or PTX for compute_N. Includes are looked up in `files`, not on disk."""
+    """Returns a cubin for sm_N, or PTX for compute_N. Includes come from `files`, not the disk."""
     nvrtc, program = _library(), ctypes.c_void_p()
     options = [f"--gpu-architecture={image}", *flags]
     headers = (len(files), _strings(files.values()), _strings(files))

@@ -15,7 +15,7 @@ from .environment import SHARED_RESULTS
 
 
 def once(build: Callable[..., Path]) -> Callable[..., Path]:
-    """The first process to ask builds it, and the others wait for that."""
+    """Decorates a build, so that the first process to call it does the work and the others wait."""
 
     def shared(*args: Any) -> Path:
         if not (folder := os.environ.get(SHARED_RESULTS)):

@@ -41,7 +41,7 @@ def _output_of(tool: str, *arguments: str | Path) -> str:
 
 
 def _audited_tag(wheel: Path) -> str:
-    """The most widely usable one that its libraries allow."""
+    """Returns the most widely usable manylinux tag that the wheel's libraries allow."""
     return str(json.loads(_output_of("auditwheel", "show", "--json", wheel))["overall_tag"])
 
 

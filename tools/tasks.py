@@ -1,4 +1,4 @@
-"""What dev.py runs. Standard library only: each task sets up the environment that it needs."""
+"""The tasks of dev.py. Standard library only: each sets up the environment that it needs."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from collections.abc import Callable
 
 from .environment import SHARED_RESULTS, Environment, development, run
 from .paths import BUILD, ROOT
+from .stages import stage
 
 
 def _with_our_wheels() -> Environment:
     environment = development()
-    environment.tool("wheels", "--install")
+    with stage("Build for this platform"):
+        environment.tool("wheels", "--install")
     return environment
 
 
@@ -30,10 +32,8 @@ def demo(arguments: list[str]) -> None:
 
 
 def test(arguments: list[str]) -> None:
-    """run the tests; further arguments go to pytest"""
-    workers = str(min(os.cpu_count() or 1, 4))
-    in_parallel = ("-p", "xdist.plugin", "-n", workers, "--dist", "loadgroup", "--durations", "15")
-    _with_our_wheels().module("pytest", *(arguments or in_parallel))
+    """run the tests; --all adds every slow group, and other arguments go to pytest"""
+    _with_our_wheels().tool("suite", *arguments)
 
 
 def matrix(arguments: list[str]) -> None:
@@ -42,7 +42,7 @@ def matrix(arguments: list[str]) -> None:
 
 
 def lint(arguments: list[str]) -> None:
-    """run ruff, mypy, clang-format and clang-tidy; --fix reformats"""
+    """run the linters; --fix reformats, and --all gives clang-tidy unchanged files too"""
     development().tool("lint", *arguments)
 
 
@@ -63,11 +63,6 @@ def release(arguments: list[str]) -> None:
     development().tool("release", *arguments)
 
 
-def workflow(arguments: list[str]) -> None:
-    """write .github/workflows/release.yml from the table of releases"""
-    development().tool("workflow", *arguments)
-
-
 def gpu_check(arguments: list[str]) -> None:
     """write dist/gpu-check.zip, which tests and times the wheel on a machine with a GPU"""
     development().tool("gpu_bundle", *arguments)
@@ -75,7 +70,7 @@ def gpu_check(arguments: list[str]) -> None:
 
 TASKS: dict[str, Callable[[list[str]], None]] = {
     task.__name__.replace("_", "-"): task
-    for task in (demo, test, matrix, lint, bench, wheels, release, workflow, gpu_check)
+    for task in (demo, test, matrix, lint, bench, wheels, release, gpu_check)
 }
 
 

@@ -1,4 +1,4 @@
-"""A Windows Python with Windows torch, run by Wine."""
+"""Installs a Windows Python with Windows torch, and runs programs under Wine."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _prefix() -> Path:
 
 
 def _output_of(process: subprocess.Popen[bytes], seconds: int) -> bytes:
-    """Wine's services inherit the pipe, and keep it open for as long as any program runs."""
+    """Reads a program's output until it ends. Wine's services keep the pipe open after that."""
     for _ in range(seconds):
         has_ended = process.poll() is not None
         try:
@@ -74,7 +74,7 @@ def call(
     timeout: int = 2400,
     home: Path = PYTHON_HOME,
 ) -> subprocess.CompletedProcess[str]:
-    """Output goes through a pipe: Python dies under Wine 8 if it goes straight to a file."""
+    """Runs a Windows program. Its output is piped, since Python dies under Wine 8 with a file."""
     _prefix()
     with subprocess.Popen(
         ["wine", *map(str, command)],
@@ -97,15 +97,16 @@ def install_python(version: str, home: Path) -> Path:
 
 
 def uv_target(version: str, home: Path) -> tuple[str | Path, ...]:
-    """For `uv pip install`. pip would read the requirements' markers for this machine."""
+    """Returns uv's options for a Windows Python. pip would read markers for this machine."""
     return (
         *("--python", sys.executable, "--target", home / "Lib/site-packages"),
         *("--python-platform", "x86_64-pc-windows-msvc", "--python-version", version),
     )
 
 
+@once
 def python() -> Path:
-    """With the packages at our pinned versions."""
+    """Installs the tests' Windows Python with our pinned packages, and returns its path."""
     ready, wanted = PYTHON_HOME / "created", repr(PACKAGES).encode() + REQUIREMENTS.read_bytes()
     if not ready.exists() or ready.read_bytes() != wanted:
         shutil.rmtree(PYTHON_HOME, ignore_errors=True)

@@ -28,6 +28,7 @@ def test_a_pretrained_model(name):
     assert torch.equal(actual, plain.generate(**options))
 
 
+@pytest.mark.slow(group="examples")
 def test_the_example():
     require_model(GPT2)
     output = run(

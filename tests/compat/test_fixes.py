@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from packaging.specifiers import SpecifierSet
@@ -33,24 +32,27 @@ def run_check(name):
     symptoms.CHECKS[name]()
 
 
-@pytest.mark.parametrize(("name", "version"), CASES)
-def test_a_fix_repairs_what_is_broken_without_it(name, version, tmp_path):
+def check_fix(name, version, folder, skipped):
     if name in ("no-df", "triton-cache") and not importlib.util.find_spec("triton"):
         pytest.skip("needs triton")
     if name == "quiet-cpu" and has_nvidia_driver():
         pytest.skip("needs a machine with no NVIDIA driver")
 
-    def check(skipped):
-        variables = {"DS_ACCELERATOR": None} if name == "quiet-cpu" else {}
-        variables.update(DEEPWHEEL_SKIP_FIXES=skipped, TRITON_CACHE_DIR=str(tmp_path / skipped))
-        in_fresh_process(run_check, name, path=path, **variables)
+    variables = {"DS_ACCELERATOR": None} if name == "quiet-cpu" else {}
+    variables.update(DEEPWHEEL_SKIP_FIXES=skipped, TRITON_CACHE_DIR=str(folder))
+    in_fresh_process(run_check, name, path=installs.our_wheel(version), **variables)
 
-    path = installs.our_wheel(version)
-    with ThreadPoolExecutor(2) as pool:
-        with_it, without_it = pool.submit(check, skipped=""), pool.submit(check, skipped=name)
-    with_it.result()
+
+@pytest.mark.parametrize(("name", "version"), CASES)
+def test_a_fix_works(name, version, tmp_path):
+    check_fix(name, version, tmp_path, skipped="")
+
+
+@pytest.mark.slow(group="compat")
+@pytest.mark.parametrize(("name", "version"), CASES)
+def test_a_fix_is_needed(name, version, tmp_path):
     with pytest.raises(AssertionError):
-        without_it.result()
+        check_fix(name, version, tmp_path, skipped=name)
 
 
 def import_deepspeed():

@@ -1,38 +1,53 @@
-"""The tests pass on older DeepSpeed releases, and on the transformers releases that apps pin."""
+"""Reruns tests on older releases of DeepSpeed and transformers, and in the matrix's corners."""
 
 import os
 import sys
 
 import pytest
 
+from tools import matrix
+from tools.changes import files_marked
+from tools.matrix_rows import ROWS
+
 from ..support import installs
+from ..support.machine import require_x86_linux
 from ..support.processes import in_fresh_process, run
 from ..training import runs
 
-
-def passes(*arguments, path):
-    run(
-        sys.executable, "-m", "pytest", "-q", *arguments, PYTHONPATH=os.pathsep.join(map(str, path))
-    )
+pytestmark = pytest.mark.rerun
+OLDEST_CORNER, NEWEST_CORNER = (row for row in ROWS if row.is_corner)
 
 
-def test_the_optimizer_tests_pass_on_the_oldest_release():
-    tests = ("tests/optimizers",)
-    quick = ("--ignore", "tests/optimizers/test_limits.py")
-    quick += ("-k", "not DLPack and not emulator")
-    passes(*tests, *quick, path=[installs.our_wheel(installs.OLDEST)])
+def passes(folders, path):
+    """Runs the tests in those folders that are marked by_release, with these packages first."""
+    tests = [each for each in files_marked("by_release") if each.split("/")[1] in folders]
+    command = (sys.executable, "-m", "pytest", "-q", "-m", "by_release and not cuda", *tests)
+    run(*command, PYTHONPATH=os.pathsep.join(map(str, path)))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [OLDEST_CORNER, pytest.param(NEWEST_CORNER, marks=pytest.mark.slow(group="packaging"))],
+    ids=lambda row: row.name,
+)
+def test_a_corner_of_the_matrix(row):
+    require_x86_linux()
+    assert matrix.try_in_turn([row]) == {row.name: dict.fromkeys(row.checks, "passed")}
+
+
+def test_the_optimizers_and_small_ops_on_the_oldest_release():
+    passes(["optimizers", "layers", "disk"], path=[installs.our_wheel(installs.OLDEST)])
 
 
 @pytest.mark.parametrize("version", installs.VERSIONS[1:-1])
 def test_each_release_trains_and_resumes(version, tmp_path):
-    """`dev.py matrix` checks more, and in CI it takes the oldest and the newest."""
     names, path = ["zero2", "zero3"], installs.our_wheel(version)
     in_fresh_process(runs.follow_and_resume, tmp_path, names, path=path)
 
 
 def test_the_quantization_tests_pass_on_the_oldest_release_that_has_them():
-    path = installs.transformers("4.52.1"), installs.our_wheel("0.16.7")
-    passes("tests/quantization", "-k", "not emulator and not portable", path=path)
+    path = installs.transformers("4.52.1"), installs.our_wheel(installs.OLDEST_WITH_LINEAR)
+    passes(["quantization"], path)
 
 
 @pytest.mark.parametrize(
@@ -46,4 +61,4 @@ def test_the_quantization_tests_pass_on_the_oldest_release_that_has_them():
 )
 def test_the_inference_tests_pass(transformers, deepspeed):
     path = installs.transformers(transformers), installs.our_wheel(deepspeed)
-    passes("tests/inference", "-k", "not emulator", path=path)
+    passes(["inference"], path)

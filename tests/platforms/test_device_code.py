@@ -89,6 +89,7 @@ def test_a_bad_architecture_list(typed, message):
         selection.images(typed)
 
 
+@pytest.mark.slow(group="packaging")
 def test_a_narrowed_build(tmp_path):
     variables = {"TORCH_CUDA_ARCH_LIST": "8.6", "DS_BUILD_FUSED_LAMB": "0"}
     run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, **variables)

@@ -26,18 +26,21 @@ def test_on_this_machine(tmp_path):
 
 @linux_only
 @pytest.mark.parametrize("kinds", ["thread", "address,undefined"])
+@pytest.mark.slow(group="files")
 def test_under_sanitizers(kinds, tmp_path):
     compiler = native.sanitizing(require_program("g++"), find_target(), BUILD, kinds)
     # Older ThreadSanitizers cannot cope with the address randomisation of newer kernels.
     check(run("setarch", "-R", compiler.file_test_program(is_standalone=True), tmp_path))
 
 
+@pytest.mark.slow(group="files")
 def test_on_emulated_arm(tmp_path):
     qemu = require_program("qemu-aarch64")
     require(ARM_ROOT.exists(), "libc6-arm64-cross")
     check(run(qemu, "-L", ARM_ROOT, native.zig(LINUX_ARM, BUILD).file_test_program(), tmp_path))
 
 
+@pytest.mark.slow(group="files")
 def test_the_dll_under_wine(tmp_path):
     require_x86_linux()
     require_program("wine")

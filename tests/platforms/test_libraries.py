@@ -14,7 +14,11 @@ HEADERS = "".join(path.read_text() for path in ROOT.glob("include/*.h"))
 API = set(re.findall(r"^DW_API .*?(dw_\w+)\(", HEADERS, re.M))
 
 
-@pytest.mark.parametrize("target", [LINUX, LINUX_ARM], ids=lambda target: target.name)
+@pytest.mark.parametrize(
+    "target",
+    [LINUX, pytest.param(LINUX_ARM, marks=pytest.mark.slow(group="arm"))],
+    ids=lambda target: target.name,
+)
 def test_linux_needs_only_glibc_2_17(target):
     with native.zig(target, BUILD).library().open("rb") as file:
         elf = ELFFile(file)
@@ -31,6 +35,7 @@ def test_linux_needs_only_glibc_2_17(target):
     assert exported == API
 
 
+@pytest.mark.rerun  # That stage builds the DLL.
 def test_windows_needs_only_the_kernel_and_its_c_runtime():
     dll = pefile.PE(data=native.zig(WINDOWS, BUILD).library().read_bytes())
     needed = {entry.dll.decode().lower() for entry in dll.DIRECTORY_ENTRY_IMPORT}

@@ -5,12 +5,14 @@ import json
 import pytest
 
 from tools import native, wheels, wine
+from tools.changes import files_marked
 from tools.paths import BUILD
 from tools.targets import WINDOWS
 
 from ..support.installs import NEWEST, whole_release
 from ..support.machine import require_program, require_x86_linux
 
+pytestmark = pytest.mark.rerun
 SCRIPTS = wine.PYTHON_HOME / "Scripts"
 
 
@@ -44,6 +46,7 @@ def test_the_report_lists_all_our_ops():
     assert (report.count("[YES]"), "FAIL" in report, "Error" in report) == (18, False, False)
 
 
+@pytest.mark.slow(group="packaging")
 def test_windows_builds_the_same_wheel(tmp_path):
     sdist = wine.windows_path(wheels.sdist())
     succeeds(
@@ -53,6 +56,7 @@ def test_windows_builds_the_same_wheel(tmp_path):
     assert wheel.read_bytes() == wheels.deepspeed_wheel(WINDOWS).read_bytes()
 
 
+@pytest.mark.slow(group="packaging")
 def test_an_apps_pin_installs_from_the_index():
     index = wine.windows_path(whole_release() / "simple")
     try:
@@ -65,23 +69,15 @@ def test_an_apps_pin_installs_from_the_index():
         install_the_newest()
 
 
-def test_the_optimizer_and_engine_tests():
-    tests = ("tests/optimizers", "tests/training/test_engine.py")
+def pytest_passes(*arguments, **variables):
+    succeeds(wine.PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments, **variables)
+
+
+def test_what_depends_on_the_system():
+    pytest_passes(*files_marked("by_system"), "-m", "by_system and not cuda", "-k", "not emulator")
+
+
+@pytest.mark.slow(group="kernels")
+def test_the_optimizers_through_the_dlls_cuda_loader():
     emulator = wine.windows_path(native.zig(WINDOWS, BUILD).emulator())
-    succeeds(wine.PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, EMULATOR=emulator)
-
-
-# Wine takes 20 seconds to start a process with torch, so tests that start one are picked out.
-WANTED = {
-    "tests/disk": "not test_training or float32 or writer or torch_fastio",
-    "tests/distributed": "every_collective or trainer or the_launcher",
-    "tests/inference": "not compile",
-    "tests/layers": "host or random_ltd or ragged",
-    "tests/quantization": "not compile and not portable",
-}
-
-
-@pytest.mark.parametrize("folder", WANTED)
-def test_the_rest(folder):
-    tests = (folder, "-k", f"({WANTED[folder]}) and not emulator")
-    succeeds(wine.PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests)
+    pytest_passes("tests/optimizers", "-k", "emulator", EMULATOR=emulator)

@@ -42,6 +42,7 @@ def pips_choice(*arguments):
 
 
 @pytest.mark.parametrize("release", ["0.11.2", "0.12.6", "0.13.1", "0.17.5"])
+@pytest.mark.slow(group="packaging")
 def test_every_windows_python_gets_the_same_file(release, tmp_path):
     require_x86_linux()
     where = ("--index-url", whole_release() / "simple", "--platform", "win_amd64")
@@ -53,6 +54,7 @@ def test_every_windows_python_gets_the_same_file(release, tmp_path):
     assert found == {f"file://{whole_release() / name}"}
 
 
+@pytest.mark.slow(group="packaging")
 def test_an_apps_pin_gets_our_wheel_and_not_pypis_sdist(serve, tmp_path):
     require_x86_linux()
     address, asked = serve(whole_release())
@@ -67,6 +69,7 @@ def test_an_apps_pin_gets_our_wheel_and_not_pypis_sdist(serve, tmp_path):
     assert [path for path in asked if path.endswith(".whl")] == []  # The metadata was enough.
 
 
+@pytest.mark.slow(group="packaging")
 def test_the_nvshmem_extras(tmp_path):
     require_x86_linux()
 

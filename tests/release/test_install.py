@@ -6,6 +6,8 @@ import sys
 import venv
 from pathlib import Path
 
+import pytest
+
 from tools import wheels
 from tools.paths import ROOT
 from tools.targets import find_target
@@ -44,6 +46,7 @@ def check_install(environment, site, **where):
     return output.stdout + output.stderr
 
 
+@pytest.mark.slow(group="packaging")
 def test_with_pip_from_git(tmp_path):
     git, clone, environment = require_program("git"), tmp_path / "clone", tmp_path / "my env"
     shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".git", "build", "dist"))

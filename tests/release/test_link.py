@@ -74,6 +74,7 @@ def link_fails(tmp_path, output, refused):
 
 
 @pytest.mark.parametrize(("cuda", "pins"), [(11, []), (12, ["nvidia-nvshmem-cu12==3.4.5"])])
+@pytest.mark.slow(group="packaging")
 def test_the_real_nvshmem_loads_only_after_linking(tmp_path, output, cuda, pins):
     require_x86_linux()
     source = (

@@ -52,6 +52,7 @@ def faults_of(library):
 
 
 @pytest.mark.parametrize("component", sorted({each.component for each in LIBRARIES}))
+@pytest.mark.slow(group="packaging")
 def test_the_real_wheels_have_these_files_in_these_folders(component):
     rows = [each for each in LIBRARIES if each.component == component and each.folders]
     with ThreadPoolExecutor(4) as pool:
@@ -76,6 +77,7 @@ def pins_of(package, versions, extras=("",)):
 
 
 @pytest.mark.parametrize("torch", ["2.1.2", "2.4.1", "2.7.1", "2.9.1", "2.11.0", "2.16.0"])
+@pytest.mark.slow(group="packaging")
 def test_no_range_fights_a_pin_of_torchs(torch):
     pins = dict(pins_of("torch", f"=={torch}"))
     assert len(pins) > 10

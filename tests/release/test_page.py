@@ -18,7 +18,7 @@ from ..support.processes import run
 from .environments import UV, another_deepspeed, lend_torch
 from .made_up import wheel_of
 
-pytestmark = pytest.mark.xdist_group("browser")
+pytestmark = [pytest.mark.slow(group="packaging"), pytest.mark.xdist_group("browser")]
 
 
 @pytest.fixture(scope="module")

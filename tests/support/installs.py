@@ -38,7 +38,7 @@ def _unpacked(version, target):
 
 @once
 def whole_release():
-    """What `dev.py release` writes."""
+    """Returns a folder with all that `dev.py release` writes."""
     folder = _empty_folder("release")
     release.release(folder)
     return folder
@@ -46,7 +46,7 @@ def whole_release():
 
 @once
 def packages(name, *requirements):
-    """With what they require, but for torch. Kept from one run to the next."""
+    """Installs packages and what they need, but for torch, into a folder that later runs reuse."""
     folder = BUILD / "installs" / name
     ready, overrides = folder / "requirements.txt", folder / "overrides.txt"
     if not ready.exists() or ready.read_text() != "\n".join(requirements):
@@ -65,7 +65,7 @@ def transformers(version, *more):
 
 @once
 def checkout(version):
-    """The sdist, with op_builder and accelerator beside the package."""
+    """Unpacks the sdist, which has op_builder and accelerator beside the package."""
     folder = _empty_folder(f"{version}-source")
     with tarfile.open(wheels.sdist(version)) as archive:
         archive.extractall(folder, filter="data")
@@ -74,7 +74,7 @@ def checkout(version):
 
 @once
 def stock(version):
-    """The package as a plain `pip install` leaves it."""
+    """Returns a folder with stock DeepSpeed, as a plain `pip install` leaves it."""
     folder = _empty_folder(f"{version}-stock")
     shutil.copytree(checkout(version) / "deepspeed", folder / "deepspeed")
     return folder

@@ -1,6 +1,8 @@
 import re
 import sys
 
+import pytest
+
 from ..support.machine import require_model
 from ..support.processes import run
 
@@ -12,6 +14,7 @@ def test_the_demo_learns():
     assert "25/25" in output.stderr
 
 
+@pytest.mark.slow(group="examples")
 def test_distilgpt2_follows_plain_torch():
     require_model("distilbert/distilgpt2")
     output = run(sys.executable, "examples/finetune_distilgpt2.py", "--steps", "8").stdout
@@ -22,6 +25,7 @@ def test_distilgpt2_follows_plain_torch():
     assert ours[7] < ours[0] - 0.5  # The eighth batch is the first one again.
 
 
+@pytest.mark.slow(group="examples")
 def test_lora_over_fp8_follows_bfloat16():
     require_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     output = run(sys.executable, "examples/finetune_lora_fp8.py", "--steps", "4").stdout
@@ -32,6 +36,7 @@ def test_lora_over_fp8_follows_bfloat16():
     assert our_bytes <= 0.52 * plain_bytes
 
 
+@pytest.mark.slow(group="examples")
 def test_training_from_disk_learns_and_watches_its_memory(tmp_path):
     small = ("--layers", "4", "--width", "1024", "--folder", tmp_path)
     output = run(sys.executable, "examples/train_from_disk.py", *small).stdout

@@ -40,6 +40,7 @@ def three_steps(folder, is_stock, first):
 
 
 @linux_only
+@pytest.mark.slow(group="compat")
 @pytest.mark.xdist_group("stock")
 @pytest.mark.parametrize("stock_saves", [True, False])
 def test_a_checkpoint_resumes_to_the_same_losses(tmp_path, stock_saves):

@@ -1,0 +1,94 @@
+"""Finds what has changed since the last full run, and so which slow checks must run again.
+
+A slow group's result depends on few files. While those are as they were when `dev.py test --all`
+last passed, the group is left out.
+"""
+
+from __future__ import annotations
+
+import functools
+import shutil
+import subprocess
+from collections.abc import Collection
+
+from .paths import ROOT
+
+RECORD = ROOT / ".ci/last-full-run"  # the commit on which `dev.py test --all` passed
+
+# Each entry is the start of a path. A group's own test files count too.
+_TOOLCHAIN = ("requirements-dev.txt", "tools/native.py", "tools/ninja_build.py", "tools/targets.py")
+_CPP = (*_TOOLCHAIN, "include/", "src/api/", "src/core/", "src/platform/", "tests/native/harness")
+_RUNTIME = "python/deepwheel/runtime/"
+
+GROUPS = {
+    # The C++ tests under ASan and UBSan, under qemu's old x86 processors, and under Wine
+    "kernels": (*_CPP, "src/", "tests/native/", "tests/emulator/", "tools/wine.py"),
+    # The Arm build, and the C++ tests under qemu
+    "arm": (*_CPP, "src/cpu/", "src/math/", "tests/native/", "tools/selection.py"),
+    # The file engine with injected faults: under sanitizers, under Wine and on Arm
+    "files": (*_CPP, "src/io/", "tests/files/", "tools/wine.py"),
+    # That each fix is still needed, and the exchange of checkpoints with a compiled stock DeepSpeed
+    "compat": (
+        *("requirements-dev.txt", "python/deepwheel/release/matrix.py", "tests/compat/"),
+        *(f"{_RUNTIME}compat/", f"{_RUNTIME}ops/whole_step.py", "tests/training/runs.py"),
+    ),
+    # The install from git, the whole release, its page, NVIDIA's wheels and the newest Python
+    "packaging": (
+        *("requirements-dev.txt", "pyproject.toml", "tools/", "tests/release/", ".github/"),
+        *("python/deepwheel/cli.py", "python/deepwheel/release/", f"{_RUNTIME}nvidia/"),
+    ),
+    # The examples, and the rehearsal of the GPU check
+    "examples": ("requirements-dev.txt", "bench/", "examples/", "tools/gpu_"),
+}
+
+
+def _git(*arguments: str) -> list[str] | None:
+    """Returns what git prints, split at NULs, or None where there is no git or no such history."""
+    if not (git := shutil.which("git")):
+        return None
+    result = subprocess.run([git, *arguments], cwd=ROOT, capture_output=True, encoding="utf-8")
+    return None if result.returncode else [each for each in result.stdout.split("\0") if each]
+
+
+def changed_since(commit: str) -> set[str] | None:
+    """Returns the files that differ from a commit, new and deleted ones too, or None if unknown."""
+    tracked = _git("diff", "-z", "--name-only", "--no-renames", "--relative", commit, "--")
+    new = _git("ls-files", "-z", "--others", "--exclude-standard")
+    return None if tracked is None or new is None else {*tracked, *new}
+
+
+@functools.cache
+def changed() -> set[str] | None:
+    """Returns the files that have changed since the last full run, or None if that is unknown."""
+    commit = RECORD.read_text(encoding="utf-8").strip() if RECORD.exists() else ""
+    return changed_since(commit) if commit else None
+
+
+def files_marked(marker: str) -> list[str]:
+    """Returns the test files that use a pytest marker, such as `by_system` or `slow(group=...)`."""
+    text = f"pytest.mark.{marker}".encode()
+    files = (path for path in ROOT.glob("tests/**/test_*.py") if text in path.read_bytes())
+    return sorted(path.relative_to(ROOT).as_posix() for path in files)
+
+
+def groups_for(files: Collection[str] | None) -> list[str]:
+    """Returns the slow groups that depend on any of the files. None stands for all files."""
+    if files is None:
+        return list(GROUPS)
+    inputs = {
+        group: (*paths, *files_marked(f'slow(group="{group}")')) for group, paths in GROUPS.items()
+    }
+    return [group for group in GROUPS if any(each.startswith(inputs[group]) for each in files)]
+
+
+def changes_every_unit(files: Collection[str]) -> bool:
+    """Whether the files change clang-tidy's rules or flags."""
+    rules = (*_TOOLCHAIN, "tools/lint.py")
+    return any(each in rules or each.endswith(".clang-tidy") for each in files)
+
+
+def clean_commit() -> str | None:
+    """Returns the commit that the working tree is, or None if it has changes or no history."""
+    head, files = _git("rev-parse", "HEAD"), changed_since("HEAD")
+    is_clean = files is not None and files <= {RECORD.relative_to(ROOT).as_posix()}
+    return head[0].strip() if head and is_clean else None
