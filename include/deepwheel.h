@@ -29,11 +29,13 @@ enum { DW_ABI_VERSION = 6 };
 typedef int32_t dw_status;
 enum { DW_OK, DW_BAD_ARGUMENT, DW_OUT_OF_MEMORY, DW_FAILED };
 
+/* The element types of arrays. */
 enum { DW_FLOAT32, DW_FLOAT16, DW_BFLOAT16, DW_INT8, DW_BOOL };
 
+/* The CPU instruction sets. DW_ISA_DEFAULT picks the widest that this machine has. */
 enum { DW_ISA_DEFAULT, DW_ISA_SSE2, DW_ISA_AVX2, DW_ISA_AVX512, DW_ISA_NEON };
 
-/* Whose threads do the work. */
+/* The thread pool that runs a CPU call: the library's own, or an OpenMP runtime. */
 enum {
   DW_OWN_POOL,
   DW_OPENMP_GNU,  /* the entry is GOMP_parallel */
@@ -65,33 +67,35 @@ typedef struct dw_info {
 DW_API int32_t dw_abi_version(void);
 DW_API void dw_describe(dw_info* info);
 
-/* UTF-8, valid until this thread's next call. */
+/* Returns the message of this thread's last failure: UTF-8, valid until this thread's next call. */
 DW_API const char* dw_last_error(void);
 
-/* CUDA. Only a call that names a GPU, and the two that describe, touch the driver. */
+/* CUDA. Only a call that names a GPU, and the two dw_describe_* calls here, use the driver. */
 
 typedef struct dw_gpu {
-  int32_t capability; /* 86 for 8.6 */
+  int32_t capability; /* compute capability: 86 for 8.6 */
   char name[256];
   char image[16]; /* the device code that it would run; empty if there is none */
 } dw_gpu;
 
-/* The device code in this library, such as "sm_60 sm_70 compute_120". */
+/* Lists the device code in this library, such as "sm_60 sm_70 compute_120". */
 DW_API const char* dw_cuda_images(void);
 DW_API dw_status dw_describe_driver(int32_t* version, int32_t* gpu_count);
 DW_API dw_status dw_describe_gpu(int32_t ordinal, dw_gpu* gpu);
 
 /* Optimizers */
 
+/* The update rules. */
 enum { DW_ADAM, DW_ADAM_ROLLBACK, DW_ADAGRAD, DW_LION, DW_LAMB };
 
+/* The flags of dw_options. */
 enum {
   DW_BIAS_CORRECTION = 1, /* Adam, LAMB */
   DW_DECOUPLED_DECAY = 2, /* Adam: AdamW instead of an L2 penalty */
   DW_EPS_INSIDE_ROOT = 4  /* LAMB */
 };
 
-/* The settings of one parameter group. A rule ignores those that it has no use for. */
+/* The hyperparameters of one parameter group. A rule ignores those that it has no use for. */
 typedef struct dw_options {
   double lr;
   double beta1;
@@ -99,12 +103,12 @@ typedef struct dw_options {
   double eps;
   double weight_decay;
   double grad_scale; /* multiplies each gradient as it is read */
-  double min_trust;
+  double min_trust;  /* LAMB: the bounds of the trust ratio */
   double max_trust;
   int64_t flags;
 } dw_options;
 
-/* One parameter and all that goes with it: dense arrays of `size` values each. */
+/* One parameter with its gradient and optimizer state: dense arrays of `size` values each. */
 typedef struct dw_parameter {
   void* param;
   const void* grad;
@@ -120,6 +124,7 @@ typedef struct dw_parameter {
   uint8_t copy_type;
 } dw_parameter;
 
+/* One optimizer step over many parameters. */
 typedef struct dw_step {
   int64_t rule;
   const dw_parameter* parameters;
@@ -130,10 +135,11 @@ typedef struct dw_step {
   void* workspace; /* LAMB on a GPU: dw_optimizer_workspace() bytes */
 } dw_step;
 
+/* Returns the size in bytes of dw_step's workspace for these parameters. */
 DW_API int64_t dw_optimizer_workspace(const dw_parameter* parameters, int64_t count);
 
-/* Checks every argument first: after DW_BAD_ARGUMENT nothing has changed.
- * Parameters that share memory are updated one after another. */
+/* Runs an optimizer step. It checks every argument first: after DW_BAD_ARGUMENT nothing has
+ * changed. Parameters that share memory are updated one after another. */
 DW_API dw_status dw_optimizer_step(const dw_step* step, const dw_executor* executor);
 
 /* Python lists of tensors, with the two functions that read them. The library links to neither
@@ -151,10 +157,9 @@ typedef struct dw_tensor_lists {
   int64_t gpu; /* as in dw_executor */
 } dw_tensor_lists;
 
-/* Fills in `count` parameters, several times faster than Python can. Returns 0, perhaps with a
- * Python exception set, unless all tensors are dense, on that device and fit together. Needs the
- * GIL.
- */
+/* Fills in `count` parameters from the lists, several times faster than Python can. Needs the GIL.
+ * Returns 0, perhaps with a Python exception set, unless all tensors are dense, are on that device
+ * and fit together. */
 DW_API int32_t dw_read_parameters(const dw_tensor_lists* lists, dw_parameter* parameters);
 
 /* Inference. Arithmetic is in float32, whatever the types in memory. */
@@ -171,6 +176,7 @@ typedef struct dw_view {
   int64_t strides[4];
 } dw_view;
 
+/* The functions of a row: activations, norms and softmax. */
 enum {
   DW_IDENTITY,
   DW_GELU_TANH,
@@ -182,8 +188,10 @@ enum {
   DW_SOFTMAX
 };
 
+/* The roles of a term: its place in dw_rowwise's formula. */
 enum { DW_INPUT, DW_GAIN, DW_SHIFT, DW_SHIFT_GAIN };
 
+/* One operand of dw_rowwise: a view times a factor. */
 typedef struct dw_term {
   dw_view view; /* the last stride is 0 or 1 */
   double factor;
@@ -192,14 +200,16 @@ typedef struct dw_term {
 
 enum { DW_MAX_TERMS = 6 };
 
-/* Which values are dropped depends only on the seed, the row's number and the column. */
+/* Dropout. Its mask depends only on the seed, the row's number and the column. */
 typedef struct dw_dropout {
   double ratio;
   int64_t seed;
 } dw_dropout;
 
-/* output = dropout(function(input)) * gain + shift * shift_gain, along the last dimension. Each of
- * the four is the sum of the terms with that role, and is left out if there are none.
+/* A fused row-wise operation, along the last dimension:
+ *   output = dropout(function(input)) * gain + shift * shift_gain
+ * Each of the four operands is the sum of the terms with that role. The input needs a term, and the
+ * others are left out if they have none.
  * An output may be the very same view as a term, but may overlap none in any other way. */
 typedef struct dw_rowwise {
   int64_t shape[4];
@@ -214,8 +224,9 @@ typedef struct dw_rowwise {
 
 DW_API dw_status dw_map_rows(const dw_rowwise* rowwise, const dw_executor* executor);
 
-/* For y = dropout(function(input + bias)), turns y's gradient into the input's. A layer norm's
- * result is multiplied by `gain`. Arrays are dense, and [rows, width] unless they say otherwise. */
+/* The backward pass of y = dropout(function(input + bias)): it turns y's gradient into the input's.
+ * A layer norm's result is multiplied by `gain`. Arrays are dense, and [rows, width] unless they
+ * say otherwise. */
 typedef struct dw_backward {
   int64_t rows;
   int64_t width;
@@ -230,13 +241,14 @@ typedef struct dw_backward {
   void* gain;    /* for DW_LAYER_NORM: [width] */
   void* carried; /* optional: added to the output */
   void* output;  /* may be `gradient` */
-  /* Optional, float32: each task's share of the bias's gradient, [tasks, width]. For a norm it is
-   * [tasks, 2, width]: those of its shift and its gain. */
+  /* Optional, float32: each task's partial sum of the bias's gradient, [tasks, width]. For a norm
+   * it is [tasks, 2, width]: the gradients of its shift and its gain. */
   void* sums;
 } dw_backward;
 
 DW_API dw_status dw_backward_rows(const dw_backward* backward, const dw_executor* executor);
 
+/* The weights of a linear layer. */
 typedef struct dw_matrix {
   dw_values weights; /* [outputs, inputs]; may be int8 */
   dw_values scales;  /* optional: [outputs] */
@@ -245,7 +257,8 @@ typedef struct dw_matrix {
   int64_t inputs;
 } dw_matrix;
 
-/* output[rows, outputs] = input[rows, inputs] * weights' * scales + bias. Meant for few rows. */
+/* A matmul, meant for few rows:
+ *   output[rows, outputs] = input[rows, inputs] * transpose(weights) * scales + bias */
 typedef struct dw_matmul_job {
   dw_matrix matrix;
   dw_values input;
@@ -257,35 +270,37 @@ DW_API dw_status dw_matmul(const dw_matmul_job* job, const dw_executor* executor
 
 enum { DW_MAX_HEAD_SIZE = 256, DW_MAX_LAYERS = 128 };
 
+/* The attention heads. Fewer key heads than query heads give grouped-query attention (GQA). */
 typedef struct dw_heads {
   int64_t queries;
   int64_t keys; /* divides queries */
   int64_t size;
-  double scale; /* of the scores */
+  double scale; /* multiplies the scores */
 } dw_heads;
 
-/* The new tokens of each sequence, and what they may see. */
+/* The new tokens of each sequence, with their attention mask and RoPE tables. */
 typedef struct dw_tokens {
   int64_t batch;
   int64_t count;
-  int64_t past; /* positions that the cache holds already */
+  int64_t past; /* positions that the KV cache holds already */
   int64_t is_causal;
   int64_t cache_type;
   dw_view mask; /* optional: [batch, queries, count, past + count], added or bool */
-  dw_view cos;  /* optional: [batch, 1, count, size]; turns each head's two halves */
+  dw_view cos;  /* optional RoPE: [batch, 1, count, size]; rotates each head's two halves */
   dw_view sin;
-  /* Optional, with one layer: [batch, keys, past, size], to be copied into the cache first. */
+  /* Optional, with one layer: [batch, keys, past, size], to be copied into the KV cache first. */
   dw_view old_keys;
   dw_view old_values;
 } dw_tokens;
 
-/* One layer's cache. The new keys and values go after the past ones. */
+/* One layer's KV cache. The new keys and values go after the past ones. */
 typedef struct dw_kv_cache {
   void* keys; /* [batch, keys, capacity, size] */
   void* values;
   int64_t capacity;
 } dw_kv_cache;
 
+/* Attention of the new tokens to the KV cache, after their keys and values are appended to it. */
 typedef struct dw_attention {
   dw_heads heads;
   dw_tokens tokens;
@@ -296,6 +311,7 @@ typedef struct dw_attention {
 
 DW_API dw_status dw_attend(const dw_attention* attention, const dw_executor* executor);
 
+/* A layer norm or an RMS norm. */
 typedef struct dw_norm {
   int64_t function;
   double eps;
@@ -303,26 +319,28 @@ typedef struct dw_norm {
   dw_values shift; /* optional */
 } dw_norm;
 
-/* A decoder layer with its norms in front. A matrix that is absent has no outputs. */
+/* A pre-norm decoder layer: attention, then an MLP. A matrix that is absent has no outputs. */
 typedef struct dw_layer {
   dw_norm attention_norm;
   dw_matrix qkv[3]; /* their outputs, end to end, are the attention's input */
   dw_heads heads;
   dw_matrix projection;
   dw_norm mlp_norm;
-  dw_matrix activated;
-  dw_matrix linear; /* optional: multiplies the activated values */
+  dw_matrix activated; /* the MLP's first matrix, which the activation follows */
+  dw_matrix linear;    /* optional, for a gated MLP: multiplies the activated values */
   int64_t activation;
   dw_matrix down;
 } dw_layer;
 
-/* Remembers a step's launches as a CUDA graph, for as long as the steps that follow have the same
- * layers, rows, input, outputs and workspace. For one thread and one stream at a time. */
+/* A cache of one decode step's launches as a CUDA graph. It holds for as long as the steps that
+ * follow have the same layers, rows, input, outputs and workspace.
+ * For one thread and one stream at a time. */
 typedef struct dw_replay dw_replay;
 
 DW_API dw_replay* dw_create_replay(void); /* null when out of memory */
 DW_API void dw_destroy_replay(dw_replay* replay);
 
+/* One decode step through consecutive layers, each with its own KV cache. */
 typedef struct dw_decoding {
   dw_tokens tokens;
   const dw_layer* layers;
@@ -335,7 +353,7 @@ typedef struct dw_decoding {
   dw_replay* replay; /* optional */
 } dw_decoding;
 
-/* What dw_decode needs for this layer and so many new tokens in all. */
+/* Gives the workspace size that dw_decode needs for this layer and `rows` new tokens in all. */
 DW_API dw_status dw_decode_workspace(const dw_layer* layer, int64_t rows, int64_t* bytes);
 
 /* Runs the new tokens through consecutive layers. */
@@ -344,9 +362,10 @@ DW_API dw_status dw_decode(const dw_decoding* decoding, const dw_executor* execu
 /* Quantizers. A seed that is negative rounds to the nearest, and any other stochastically.
  * A group with an infinity or a NaN comes back as all NaN. No output may overlap an input. */
 
-/* Minifloats, from the lowest bit up, in groups that each have a float32 scale. Addresses and
- * strides are multiples of 4 bytes, or of 2 for 6-bit codes. The dw_values that go with them are
- * aligned to four values. */
+/* An array of packed minifloats (FP4, FP6, FP8 or FP12), in groups that each have a float32 scale.
+ * Codes fill bytes from the lowest bit up.
+ * Addresses and strides are multiples of 4 bytes, or of 2 for 6-bit codes. The dw_values that go
+ * with them are aligned to four values. */
 typedef struct dw_packed {
   void* codes;
   void* scales;
@@ -359,6 +378,7 @@ typedef struct dw_packed {
   int64_t has_zero; /* an exponent of 0 means zero or a subnormal number */
 } dw_packed;
 
+/* Quantization of floats to packed minifloats. */
 typedef struct dw_packing {
   dw_values input;
   dw_packed output;
@@ -367,7 +387,8 @@ typedef struct dw_packing {
 
 DW_API dw_status dw_pack(const dw_packing* packing, const dw_executor* executor);
 
-/* Takes the input as rows of `width` values. An index out of range gives a row of NaN. */
+/* Dequantization of packed minifloats. It takes the input as rows of `width` values, and gathers
+ * those that `indexes` names. An index out of range gives a row of NaN. */
 typedef struct dw_unpacking {
   dw_packed input;
   dw_values output;
@@ -378,8 +399,8 @@ typedef struct dw_unpacking {
 
 DW_API dw_status dw_unpack(const dw_unpacking* unpacking, const dw_executor* executor);
 
-/* Meant for few rows. The weights are [outputs, inputs], or [inputs, outputs] if transposed, and
- * the last of the two is a multiple of 4. */
+/* A matmul with packed minifloat weights, meant for few rows. The weights are [outputs, inputs], or
+ * [inputs, outputs] if transposed, and the last of the two is a multiple of 4. */
 typedef struct dw_packed_matmul_job {
   dw_packed weights;
   dw_values input;
@@ -392,10 +413,12 @@ typedef struct dw_packed_matmul_job {
 
 DW_API dw_status dw_packed_matmul(const dw_packed_matmul_job* job, const dw_executor* executor);
 
+/* The flags of dw_integers. */
 enum { DW_ASYMMETRIC = 1, DW_UNSIGNED = 2 };
 enum { DW_MAX_ROUNDED_BITS = 22 };
 
-/* A value is its code times its group's step, plus the group's origin if it is asymmetric. */
+/* An array of int4 or int8 codes, in groups. A value is its code times its group's step (the
+ * scale), plus the group's origin if it is asymmetric. */
 typedef struct dw_integers {
   void* codes;       /* of 4 or 8 bits; the first of a pair is the high nibble */
   float* parameters; /* [groups, 1 or 2] */
@@ -405,7 +428,8 @@ typedef struct dw_integers {
   int64_t flags;
 } dw_integers;
 
-/* With null codes, it rounds the values in place, to any number of bits. */
+/* Quantization of floats to integer codes. With null codes it is fake quantization: it rounds the
+ * values in place, to any number of bits up to DW_MAX_ROUNDED_BITS. */
 typedef struct dw_quantizing {
   dw_values values;
   dw_integers output;
@@ -414,7 +438,7 @@ typedef struct dw_quantizing {
 
 DW_API dw_status dw_quantize(const dw_quantizing* quantizing, const dw_executor* executor);
 
-/* The output is the sum of the input's equal parts. */
+/* Dequantization of integer codes. The output is the sum of the input's equal parts. */
 typedef struct dw_dequantizing {
   dw_integers input;
   int64_t parts;

@@ -1,3 +1,4 @@
+// Argument checks for counts, types, arrays and views.
 #include "api/arrays.h"
 
 #include <string>

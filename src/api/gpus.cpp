@@ -1,3 +1,4 @@
+// The entry points that describe the CUDA driver, the GPUs and the embedded device code.
 #include "api/status.h"
 #include "cuda/driver.h"
 #include "cuda/gpu.h"

@@ -1,3 +1,4 @@
+// The entry points for inference: matmul, attention and whole decode steps.
 #include "cpu/inference.h"
 
 #include <algorithm>
@@ -17,7 +18,7 @@ struct dw_replay : dw::cuda::Replay {};
 namespace dw {
 namespace {
 
-// The workspace starts with room for a stored step.
+// The bytes at the start of the workspace that hold a cuda::Step, for CUDA graph replay.
 constexpr int64_t kStepBytes = divide_up(sizeof(cuda::Step), 16) * 16;
 
 int64_t workspace_bytes(const Layer& layer, int64_t rows) {
@@ -27,6 +28,7 @@ int64_t workspace_bytes(const Layer& layer, int64_t rows) {
   return kStepBytes + (layer.workspace_floats(rows) * 4);
 }
 
+// Returns a key of all that a CUDA graph of this step depends on. Equal keys can share a graph.
 std::string replay_key(const dw_decoding& given, int32_t gpu) {
   const auto number = [](const void* pointer) { return reinterpret_cast<int64_t>(pointer); };
   const std::array<int64_t, 8> fixed{gpu,

@@ -1,3 +1,4 @@
+// Argument checks for a decoder layer: its matrices, norms, heads, tokens and KV cache.
 #include "api/layers.h"
 
 #include <cmath>

@@ -1,4 +1,5 @@
-// Checks of a decoder layer and its parts.
+// Argument checks for a decoder layer and its parts. Each turns a C struct or value into its
+// checked form, or throws.
 #pragma once
 
 #include "deepwheel.h"

@@ -1,3 +1,4 @@
+// The entry points for an optimizer step: argument checks, and dispatch by rule and device.
 #include "cpu/optimizer.h"
 
 #include <algorithm>
@@ -56,6 +57,7 @@ Operands checked_operands(const dw_parameter& given) {
   };
 }
 
+// Checks a step's parameters, and pairs each with its rule's coefficients.
 template <class Rule>
 std::vector<Update<Rule>> checked_updates(const dw_step& step) {
   const auto parameters = checked_array("parameters", step.parameters, step.parameter_count);
@@ -76,7 +78,8 @@ std::vector<Update<Rule>> checked_updates(const dw_step& step) {
   return updates;
 }
 
-// Weights can be tied by sharing memory. Updating those at once would lose some of the writes.
+// Returns whether any two parameters share memory, as tied weights do. Updating those in parallel
+// would lose some of the writes.
 template <class Rule>
 bool params_overlap(std::span<const Update<Rule>> updates) {
   std::vector<std::pair<uintptr_t, uintptr_t>> ranges;
@@ -91,6 +94,7 @@ bool params_overlap(std::span<const Update<Rule>> updates) {
   return std::ranges::adjacent_find(ranges, overlap) != ranges.end();
 }
 
+// Refuses arrays that are misaligned for their type.
 // On a GPU a misaligned access ends CUDA for the whole process.
 void check_alignment(const Operands& at) {
   const auto check = [](const char* name, const char* array, Dtype type) {
@@ -105,7 +109,7 @@ void check_alignment(const Operands& at) {
   check("copy", at.copy, at.copy_type);
 }
 
-// `first` is the place of updates[0] in the step.
+// Runs the updates on the CPU or the GPU. `first` is the index of updates[0] in the step.
 template <class Rule>
 void update(std::span<const Update<Rule>> updates, size_t first, const dw_step& step,
             const dw_executor& executor) {

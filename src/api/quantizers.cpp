@@ -1,3 +1,4 @@
+// The entry points for the quantizers and the matmul with packed weights.
 #include "cpu/quantizers.h"
 
 #include <algorithm>
@@ -16,6 +17,7 @@ namespace {
 
 constexpr int64_t kMaxGroupSize = int64_t{1} << 30;
 
+// Runs a quantizer entry point: check(*given) makes the job, which goes to the CPU or the GPU.
 template <class Given, class Check>
 dw_status run_checked(const Given* given, const dw_executor* executor, const Check& check) {
   return guarded([&] {
@@ -43,6 +45,7 @@ char* aligned(const char* name, void* address, int64_t unit) {
   return static_cast<char*>(address);
 }
 
+// Checks an array that must be aligned to four values.
 Values in_quads(const char* name, const dw_values& given) {
   const Values values = required_values(name, given);
   aligned(name, values.data, kQuad * bytes_of(values.type));

@@ -1,3 +1,4 @@
+// The entry points for row-wise operations and their backward pass.
 #include <algorithm>
 #include <cmath>
 #include <string>

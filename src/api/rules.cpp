@@ -1,3 +1,4 @@
+// Checks each optimizer's hyperparameters, and computes its coefficients in double precision.
 #include "api/rules.h"
 
 #include <array>
@@ -42,11 +43,13 @@ Gradient gradient(const dw_options& options, bool penalize) {
   return {.scale = scale, .penalty = penalty, .is_plain = scale == 1 && penalty == 0};
 }
 
+// Returns the factor by which decoupled weight decay multiplies a parameter.
 float keep(const dw_options& options) {
   finite("lr", options.lr);
   return finite("lr * weight_decay", 1 - (options.lr * options.weight_decay));
 }
 
+// Returns the bias correction, 1 - beta^step, or 1 if it is turned off.
 double correction(const dw_options& options, const char* name, double beta, int64_t step) {
   if (!has(options, DW_BIAS_CORRECTION)) return 1;
   require(beta < 1, name, beta, "below 1 for bias correction");

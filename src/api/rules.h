@@ -1,4 +1,4 @@
-// From a group's settings and a step count to a rule's coefficients.
+// Computes an optimizer rule's coefficients from a group's hyperparameters and the step count.
 #pragma once
 
 #include "deepwheel.h"
@@ -9,7 +9,7 @@
 
 namespace dw {
 
-// Refuses settings that the rule cannot honour.
+// Returns the rule for one step, or refuses settings that the rule cannot honour.
 template <class Rule>
 Rule make_rule(const dw_options& options, int64_t step);
 

@@ -1,3 +1,4 @@
+// Each thread's last error message.
 #include "api/status.h"
 
 #include <array>
@@ -5,7 +6,7 @@
 
 namespace {
 
-// A fixed buffer: reporting cannot fail, and a thread's exit has nothing to destroy.
+// The message has a fixed buffer, so reporting cannot fail and a thread's exit destroys nothing.
 thread_local std::array<char, 1024> last_error{};
 
 }  // namespace

@@ -1,3 +1,4 @@
+// Turns C++ exceptions into the C interface's status codes and error messages.
 #pragma once
 
 #include <exception>
@@ -11,7 +12,8 @@ namespace dw {
 // Keeps `message` for dw_last_error(), and returns `status`.
 dw_status fail(dw_status status, const char* message) noexcept;
 
-// Every entry point runs inside this, so that no exception reaches C.
+// Runs `body`, and turns an exception into a status. Every entry point that returns a status uses
+// this, so that no exception reaches C.
 template <class Body>
 dw_status guarded(const Body& body) noexcept {
   try {

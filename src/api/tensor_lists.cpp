@@ -1,3 +1,4 @@
+// dw_read_parameters: reads Python lists of tensors through DLPack.
 #include <optional>
 
 #include "api/dlpack.h"
@@ -29,6 +30,8 @@ std::optional<int64_t> size_if_contiguous(const dlpack::Tensor& view) {
   return size;
 }
 
+// Reads one tensor of a list. The result is empty unless it is dense, of a floating-point type and
+// on the right device.
 std::optional<DenseArray> read(const dw_tensor_lists& lists, void* list, int64_t index) {
   const auto& api = *static_cast<const dlpack::ExchangeApi*>(lists.dlpack_exchange_api);
   void* object = lists.get_item(list, index);
@@ -44,6 +47,7 @@ std::optional<DenseArray> read(const dw_tensor_lists& lists, void* list, int64_t
   return DenseArray{.data = data, .size = *size, .type = *type};
 }
 
+// Reads one parameter with its gradient and moments. The result is empty unless they fit together.
 std::optional<dw_parameter> read_row(const dw_tensor_lists& lists, int64_t index) {
   const auto param = read(lists, lists.params, index);
   if (!param) return {};

@@ -1,10 +1,11 @@
+// The element types of arrays, and their sizes.
 #pragma once
 
 #include "core/portable.h"
 
 namespace dw {
 
-// Numbered as in deepwheel.h.
+// An element type, numbered as in deepwheel.h.
 enum class Dtype : uint8_t { kFloat32, kFloat16, kBfloat16, kInt8, kBool };
 
 DW_INLINE constexpr int64_t bytes_of(Dtype type) {

@@ -1,3 +1,4 @@
+// The library's exception type.
 #pragma once
 
 #include <stdexcept>
@@ -19,6 +20,7 @@ class Error : public std::runtime_error {
   dw_status status_;
 };
 
+// Throws the error for a bad argument.
 [[noreturn]] inline void refuse(const std::string& message) {
   throw Error(DW_BAD_ARGUMENT, message);
 }

@@ -1,4 +1,4 @@
-// What code shared by the CPU and CUDA may rely on. NVRTC has no standard library.
+// Integer types and macros for code that the CPU and CUDA share. NVRTC has no standard library.
 #pragma once
 
 #ifdef __CUDACC_RTC__
@@ -22,7 +22,7 @@ using uint64_t = unsigned long long;
 #define DW_INLINE inline
 #define DW_FLATTEN
 #else
-// Forced, since the linker could otherwise give baseline code a copy compiled for AVX.
+// Inlining is forced, since the linker could otherwise give baseline code a copy compiled for AVX.
 #define DW_INLINE [[gnu::always_inline]] inline
 #define DW_FLATTEN [[gnu::flatten]]
 #endif

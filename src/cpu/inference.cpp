@@ -1,4 +1,4 @@
-// Shares the work out among threads. No result depends on how.
+// Spreads row-wise operations, matmuls and attention over threads. No result depends on the split.
 #include "cpu/inference.h"
 
 #include <cstring>
@@ -12,6 +12,7 @@
 namespace dw::cpu {
 namespace {
 
+// Copies one head's old keys or values into the KV cache.
 void copy_past(const View& old, Values to, RowIndex head, int64_t past, int64_t size) {
   const auto bytes = static_cast<size_t>(size * bytes_of(to.type));
   if (old.strides.inner == size) {
@@ -23,6 +24,7 @@ void copy_past(const View& old, Values to, RowIndex head, int64_t past, int64_t 
   }
 }
 
+// Writes one key head's part of the KV cache: the old keys and values, if given, and the new ones.
 void fill_kv_cache(const Attention& attention, const Tokens& tokens, const KvCache& cache,
                    RowIndex at) {
   const int32_t size = attention.heads.size;
@@ -61,8 +63,8 @@ void matmul(const Matmul& job, const dw_executor& executor) {
   });
 }
 
-// A task is one head of keys with all its queries, which then find the cache in the processor's.
-// Where that would leave threads idle, the queries are tasks of their own.
+// A task is one key head with all its queries, which then find that head's KV cache in the
+// processor's cache. Where that would leave threads idle, each query is a task of its own.
 void attend(const Attention& attention, const Tokens& tokens, const KvCache& cache,
             const dw_executor& executor) {
   const auto kernel = with_isa(executor, [](auto isa) { return &attend_query<isa.value>; });

@@ -1,3 +1,4 @@
+// The CPU back end for row-wise operations, matmul, attention and decode steps.
 #pragma once
 
 #include "deepwheel.h"

@@ -1,3 +1,4 @@
+// Detects the processor's instruction sets, and picks one for a call.
 #include "cpu/isa.h"
 
 #include <atomic>

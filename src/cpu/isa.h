@@ -1,4 +1,4 @@
-// Choosing among the instruction sets that the files in kernels/ are compiled for.
+// Run-time dispatch among the instruction sets (ISAs) that the files in kernels/ are compiled for.
 #pragma once
 
 #include <cstdint>
@@ -15,12 +15,13 @@ enum class Isa : std::uint8_t {
   kNeon = DW_ISA_NEON,
 };
 
-// Bit N is set if instruction set N runs on this machine.
+// Returns a mask in which bit N is set if instruction set N runs on this machine.
 std::int32_t usable_isas();
 
+// Returns the widest usable instruction set.
 Isa default_isa();
 
-// Refuses one that would crash here.
+// Returns the executor's instruction set, and refuses one that this processor lacks.
 Isa chosen_isa(const dw_executor& executor);
 
 // Returns pick(tag), where decltype(tag)::value is the chosen instruction set.

@@ -1,3 +1,4 @@
+// Converts a CPU matmul's input to normalized float32 rows, a pass at a time.
 #include "cpu/matmul_input.h"
 
 #include <algorithm>
@@ -11,7 +12,8 @@ namespace {
 
 View rows_of(Values values, int64_t stride) { return {values, {0, 0, stride}, 1}; }
 
-void stage(const MatmulInput& input, const InputRows& rows, const dw_executor& executor) {
+// Fills `rows` from the input, as float32 and with the norm applied.
+void convert_rows(const MatmulInput& input, const InputRows& rows, const dw_executor& executor) {
   Rowwise rowwise{};
   rowwise.shape = {1, 1, rows.count};
   rowwise.width = input.width;
@@ -24,7 +26,7 @@ void stage(const MatmulInput& input, const InputRows& rows, const dw_executor& e
   map_rows(rowwise, executor);
 }
 
-// Passes are of equal size, in whole tiles of three.
+// Returns the rows in each pass. Passes are of equal size, in whole tiles of three rows.
 int64_t rows_per_pass(int64_t rows, int64_t floats_per_row) {
   const int64_t most = std::clamp<int64_t>((1 << 16) / floats_per_row, 18, kMatmulRows);
   return rows <= most ? rows : divide_up(rows, 3 * divide_up(rows, most)) * 3;
@@ -43,11 +45,11 @@ void for_each_pass(const MatmulInput& input, const dw_executor& executor,
   std::vector<float> memory(floats + (kLine / sizeof(float)));
   void* start = memory.data();
   size_t space = memory.size() * sizeof(float);
-  auto* const staged = static_cast<float*>(std::align(kLine, floats * sizeof(float), start, space));
+  auto* const buffer = static_cast<float*>(std::align(kLine, floats * sizeof(float), start, space));
 
   for (int64_t first = 0; first < input.rows; first += per_pass) {
-    const InputRows rows{staged, stride, first, std::min(per_pass, input.rows - first)};
-    stage(input, rows, executor);
+    const InputRows rows{buffer, stride, first, std::min(per_pass, input.rows - first)};
+    convert_rows(input, rows, executor);
     use(rows);
   }
 }

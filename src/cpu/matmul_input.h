@@ -1,4 +1,4 @@
-// Brings a matmul's input into the form that the kernels read.
+// Prepares a CPU matmul's input as the InputRows that the kernels read.
 #pragma once
 
 #include <functional>
@@ -7,9 +7,10 @@
 
 namespace dw::cpu {
 
-// The fewest items that are worth a thread's while, if each has so many values.
+// Returns the grain size: the fewest items worth a thread's while, if each has `values` values.
 int64_t grain_for(int64_t values);
 
+// A matmul's input, [rows, width], and the norm to apply to it.
 struct MatmulInput {
   Values values;
   int64_t rows;
@@ -17,7 +18,7 @@ struct MatmulInput {
   Norm norm;
 };
 
-// Calls use() with the rows, as many at a time as a core's second cache holds.
+// Calls use() with the converted rows, as many at a time as a core's L2 cache holds.
 void for_each_pass(const MatmulInput& input, const dw_executor& executor,
                    const std::function<void(const InputRows&)>& use);
 

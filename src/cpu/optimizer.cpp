@@ -1,4 +1,4 @@
-// Spreads a step over threads. The result does not depend on how many there are.
+// Spreads an optimizer step over threads. The result does not depend on how many there are.
 #include "cpu/optimizer.h"
 
 #include <algorithm>
@@ -16,7 +16,7 @@ namespace {
 
 constexpr int64_t kShortChunk = 32768;
 
-// Longer chunks suit the prefetcher, if there are still enough for every thread.
+// The chunk size for large steps. It suits the prefetcher, if every thread still gets enough.
 constexpr int64_t kLongChunk = 8 * kShortChunk;
 constexpr int64_t kChunksPerThread = 8;
 
@@ -45,7 +45,7 @@ class Chunks {
     return static_cast<size_t>(starts_[tensor]);
   }
 
-  // Calls visit(tensor's index, chunk's index, chunk's operands).
+  // Calls visit(tensor's index, chunk's index, chunk's operands) for every chunk, in parallel.
   template <class Visit>
   void for_each(const dw_executor& executor, const Visit& visit) const {
     // Small tensors go to a thread in runs: they tend to lie side by side in memory.
@@ -93,7 +93,7 @@ template void update(std::span<const Update<Lion>>, const dw_executor&);
 void update(std::span<const Update<Lamb>> updates, float* trust, const dw_executor& executor) {
   const auto measure =
       with_isa(executor, [](auto isa) { return &measure_chunk<decltype(isa)::value>; });
-  // Always the same cuts, since they decide how the sums round.
+  // The chunk size is fixed, since it decides how the sums round.
   const Chunks chunks(updates, kShortChunk);
   std::vector<LambNorms> partial(chunks.count());
   chunks.for_each(executor, [&](size_t tensor, size_t chunk, const Operands& operands) {

@@ -1,3 +1,4 @@
+// The CPU back end for optimizer steps.
 #pragma once
 
 #include <span>
@@ -8,9 +9,11 @@
 
 namespace dw::cpu {
 
+// Runs an optimizer step. It is defined for Adam, AdamRollback, Adagrad and Lion.
 template <class Rule>
 void update(std::span<const Update<Rule>> updates, const dw_executor& executor);
 
+// Runs a LAMB step. `trust` receives each tensor's trust ratio.
 void update(std::span<const Update<Lamb>> updates, float* trust, const dw_executor& executor);
 
 }  // namespace dw::cpu

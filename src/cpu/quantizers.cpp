@@ -1,4 +1,4 @@
-// Shares the work out among threads. No result depends on how.
+// Spreads the quantizers and the packed matmul over threads. No result depends on the split.
 #include "cpu/quantizers.h"
 
 #include "core/sizes.h"
@@ -12,6 +12,7 @@ namespace {
 
 constexpr int64_t kGrainValues = 16384;
 
+// Runs a kernel in parallel over `count` items of `values_each` values.
 template <class Job, class Kernel>
 void share(const Job& job, Kernel kernel, int64_t count, int64_t values_each,
            const dw_executor& executor) {
@@ -19,14 +20,15 @@ void share(const Job& job, Kernel kernel, int64_t count, int64_t values_each,
                             [&](int64_t first, int64_t last) { kernel(job, first, last); });
 }
 
+// Returns whether the FP8 fast path, e4m3_matmul(), can run this job.
 bool has_short_cut(const PackedMatmul& job) {
   return !job.is_transposed && job.rows <= InterleavedRows::kMost && job.weights.format.is_e4m3() &&
          job.inputs % InterleavedRows::kUnit == 0 &&
          job.weights.group_size % InterleavedRows::kUnit == 0;
 }
 
-void take_short_cut(const PackedMatmul& job, const InputRows& staged, const dw_executor& executor) {
-  InterleavedRows rows{staged.data, staged.count, {}};
+void take_short_cut(const PackedMatmul& job, const InputRows& input, const dw_executor& executor) {
+  InterleavedRows rows{input.data, input.count, {}};
   with_isa(executor, [](auto isa) { return &interleave<isa.value>; })(job, rows);
   const auto kernel = with_isa(executor, [](auto isa) { return &e4m3_matmul<isa.value>; });
   platform::parallel_ranges(executor, job.outputs, grain_for(job.inputs / 4),
@@ -49,7 +51,7 @@ void run(const Unpacking& job, const dw_executor& executor) {
 
 void run(const PackedMatmul& job, const dw_executor& executor) {
   const auto kernel = with_isa(executor, [](auto isa) { return &packed_matmul<isa.value>; });
-  // Transposed, a thread reads a piece of every row of weights, and short pieces come slowly.
+  // If transposed, a thread reads a piece of every row of weights, and short pieces load slowly.
   const int64_t grain = job.is_transposed ? 512 : divide_up(grain_for(job.inputs), 4) * 4;
   for_each_pass({job.input, job.rows, job.inputs, {}}, executor, [&](const InputRows& rows) {
     if (has_short_cut(job)) {

@@ -1,3 +1,4 @@
+// Launches the CUDA inference and row-wise kernels, directly or as a CUDA graph.
 #include "cuda/inference.h"
 
 #include <algorithm>
@@ -7,7 +8,7 @@
 namespace dw::cuda {
 namespace {
 
-// Sends a layer's kernels to a Launcher or a Graph.
+// The back end for Layer::run(). It sends a layer's kernels to a Launcher or a Graph.
 template <class Target>
 struct BackEnd {
   Target& target;

@@ -1,3 +1,4 @@
+// The CUDA back end for row-wise operations, matmul, attention and decode steps.
 #pragma once
 
 #include <memory>
@@ -20,10 +21,12 @@ void attend(const Attention& attention, const Tokens& tokens, const KvCache& cac
 void decode(const Decoding& decoding, const Tokens& tokens, const KvCache* caches,
             const dw_executor& executor);
 
+// A cache of one decode step's launches as a CUDA graph.
 class Replay {
  public:
-  // Runs the step as a graph, or returns false. `key` holds all that the graph would depend on,
-  // and `stored` is room on the GPU. Only a key that comes twice running is worth a graph.
+  // Runs the step as a graph, or returns false for the caller to launch it directly. `key` holds
+  // all that the graph depends on, and `stored` is GPU memory for the Step.
+  // A graph is built only once the same key has come twice in a row.
   bool run(const std::string& key, const Decoding& decoding, const Tokens& tokens,
            const KvCache* caches, Step* stored, const dw_executor& executor);
 

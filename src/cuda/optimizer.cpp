@@ -1,4 +1,5 @@
-// Packs a step's tensors into as few launches as their arguments allow.
+// Launches the CUDA optimizer kernels, with a step's tensors packed into as few launches as their
+// arguments allow (multi-tensor apply).
 #include "cuda/optimizer.h"
 
 #include <algorithm>
@@ -20,7 +21,8 @@ struct Launch {
   int32_t blocks;
 };
 
-// A launch has one rule. Tensors that share it go together, wherever they stand in the step.
+// Groups the updates into launches. A launch has one set of coefficients, so tensors that share
+// them go together, wherever they stand in the step.
 template <class Rule>
 std::vector<Launch<Rule>> plan(std::span<const Update<Rule>> updates) {
   std::vector<Launch<Rule>> launches;

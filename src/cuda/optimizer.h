@@ -1,3 +1,4 @@
+// The CUDA back end for optimizer steps.
 #pragma once
 
 #include <span>
@@ -8,15 +9,15 @@
 
 namespace dw::cuda {
 
-// Defined for Adam and Lion.
+// Queues an optimizer step. It is defined for Adam and Lion.
 template <class Rule>
 void update(std::span<const Update<Rule>> updates, const dw_executor& executor);
 
-// `trust` and `workspace` are on the GPU.
+// Queues a LAMB step. `trust` and `workspace` are on the GPU.
 void update(std::span<const Update<Lamb>> updates, float* trust, void* workspace,
             const dw_executor& executor);
 
-// What LAMB needs for a tensor of that size.
+// Returns the workspace that LAMB needs for a tensor of `size` values.
 int64_t workspace_bytes(int64_t size);
 
 }  // namespace dw::cuda

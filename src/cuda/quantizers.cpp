@@ -1,3 +1,4 @@
+// Launches the CUDA kernels of the quantizers and of the matmul with packed weights.
 #include "cuda/quantizers.h"
 
 #include "core/sizes.h"

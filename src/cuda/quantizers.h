@@ -1,3 +1,4 @@
+// The CUDA back end for the quantizers and the matmul with packed weights.
 #pragma once
 
 #include "deepwheel.h"

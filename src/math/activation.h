@@ -5,7 +5,7 @@
 
 namespace dw {
 
-// Numbered as in deepwheel.h.
+// The function applied to a row, numbered as in deepwheel.h.
 enum class Function : uint8_t {
   kIdentity,
   kGeluTanh,
@@ -21,15 +21,17 @@ DW_INLINE constexpr bool needs_whole_row(Function function) {
   return function >= Function::kLayerNorm;
 }
 
-// A peak starts here and not at minus infinity, which less itself would be NaN.
+// The lowest finite float. A running maximum starts here, since -inf - -inf would be NaN.
 constexpr float kLowest = -3.40282347e38F;
 
 DW_INLINE float minus_infinity() { return Lanes<float>::from_bits(0xff800000U); }
 
-// What turns exponentials into shares. A row that is wholly masked gives zeros.
+// Returns softmax's normalizing factor, 1 / the sum of the exponentials. It is 0 for a row that is
+// wholly masked, so that the row gives zeros.
 DW_INLINE float share_of(float total) { return total == 0 ? 0 : 1 / total; }
 
-// (1 + tanh(u)) / 2 is the logistic function of 2u, which for GELU is this cubic in x.
+// The coefficients of GELU's tanh approximation. (1 + tanh(u)) / 2 is sigmoid(2u), and for GELU 2u
+// is the cubic in x that gelu_logit() computes.
 constexpr float kGeluLinear = 1.5957691216F;
 constexpr float kGeluCubic = 0.0713548163F;
 
@@ -38,6 +40,7 @@ DW_INLINE F gelu_logit(F x) {
   return x * fma(x * x, F(kGeluCubic), F(kGeluLinear));
 }
 
+// Returns the derivative of GELU's tanh approximation.
 template <class F>
 DW_INLINE F gelu_tanh_slope(F x) {
   const F share = F(1.0F) / (F(1.0F) + exp(-gelu_logit(x)));
@@ -45,6 +48,7 @@ DW_INLINE F gelu_tanh_slope(F x) {
   return fma(x * share * (F(1.0F) - share), logit_slope, share);
 }
 
+// Applies an element-wise activation: the identity, ReLU, GELU or SiLU.
 template <class F>
 DW_INLINE F activate(Function function, F x) {
   if (function == Function::kIdentity) return x;
@@ -54,13 +58,13 @@ DW_INLINE F activate(Function function, F x) {
   return x / (F(1.0F) + exp(-logit));
 }
 
-// What a norm or softmax knows of its row.
+// The statistics of a row that a norm or softmax needs.
 struct Spread {
-  float center;
-  float factor;
+  float center;  // layer norm: the mean. RMS norm: 0. Softmax: the maximum.
+  float factor;  // a norm: 1 / sqrt(variance + eps). Softmax: 1 / the sum of exponentials.
 };
 
-// A row has max(), and sum(map), which adds up map(value).
+// Returns the statistics for a layer norm or RMS norm. `row.sum(map)` adds up map(value).
 template <class Row>
 DW_INLINE Spread norm_spread(const Row& row, int64_t width, Function function, float eps) {
   const auto count = static_cast<float>(width);
@@ -70,6 +74,7 @@ DW_INLINE Spread norm_spread(const Row& row, int64_t width, Function function, f
   return {mean, 1 / sqrt((squares / count) + eps)};
 }
 
+// Returns the statistics for any function. Softmax also needs `row.max()`.
 template <class Row>
 DW_INLINE Spread spread_of(const Row& row, int64_t width, Function function, float eps) {
   if (!needs_whole_row(function)) return {0, 1};
@@ -83,6 +88,7 @@ DW_INLINE F normalized(Spread spread, F x) {
   return (x - spread.center) * spread.factor;
 }
 
+// Applies any function to values of a row, given the row's statistics.
 template <class F>
 DW_INLINE F apply(Function function, Spread spread, F x) {
   if (!needs_whole_row(function)) return activate(function, x);

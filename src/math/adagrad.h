@@ -1,3 +1,4 @@
+// The Adagrad update rule. element.h describes a rule's interface.
 #pragma once
 
 #include "math/element.h"

@@ -1,3 +1,4 @@
+// The Adam and AdamW update rule, and its rollback. element.h describes a rule's interface.
 #pragma once
 
 #include "math/element.h"
@@ -11,9 +12,9 @@ struct Adam {
   Gradient gradient;
   Average first;
   Average second;
-  float keep;        // what decoupled weight decay leaves of a parameter
+  float keep;        // AdamW's weight decay: 1 - lr * weight_decay, or 1 for Adam
   float rate;        // the learning rate over the first moment's bias correction
-  float root_scale;  // the second moment's bias correction, applied to its root
+  float root_scale;  // 1 / sqrt(the second moment's bias correction)
   float eps;
 
   template <class F>
@@ -37,14 +38,15 @@ struct Adam {
   bool operator==(const Adam& other) const = default;
 };
 
-// Undoes `forward`, given the same gradient.
+// The rule that undoes the Adam step `forward`, given the same gradient.
 struct AdamRollback {
   static constexpr bool kHasMean = true;
   static constexpr bool kHasSquare = true;
 
   Adam forward;
 
-  // Returns the earlier parameter, which an L2 penalty needs already here.
+  // Restores the moments, and returns the earlier parameter. The parameter is restored first, since
+  // an L2 penalty makes the gradient depend on it.
   template <class F>
   DW_INLINE F advance(Element<F>& element) const {
     const F undone = fma(F(forward.rate), forward.direction(element).value(), element.param);

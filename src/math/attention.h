@@ -1,4 +1,4 @@
-// Attention of a few new tokens to a cache, which they join.
+// Attention of a few new tokens to a KV cache: indexing, masks, RoPE and appending to the cache.
 #pragma once
 
 #include "math/activation.h"
@@ -9,19 +9,21 @@ namespace dw {
 constexpr int kMaxHeadSize = 256;
 constexpr int kMaxLayers = 128;
 
+// The attention heads: dw_heads, checked.
 struct Heads {
   int32_t queries;
   int32_t keys;
   int32_t size;
   float scale;
 
+  // Returns the key head that a query head uses, as in grouped-query attention (GQA).
   [[nodiscard]] DW_INLINE int32_t key_of(int32_t query) const { return query / (queries / keys); }
   [[nodiscard]] DW_INLINE int64_t input_width() const {
     return static_cast<int64_t>(queries + (2 * keys)) * size;
   }
 };
 
-// As dw_tokens.
+// The new tokens, with their mask and RoPE tables: dw_tokens, checked.
 struct Tokens {
   int64_t batch;
   int64_t count;
@@ -36,11 +38,12 @@ struct Tokens {
 
   [[nodiscard]] DW_INLINE int64_t rows() const { return batch * count; }
 
-  // How many positions this new token sees.
+  // Returns how many positions a new token attends to.
   [[nodiscard]] DW_INLINE int64_t reach(int64_t token) const {
     return past + (is_causal ? token + 1 : count);
   }
 
+  // Applies the attention mask, which is additive or boolean, to one score.
   [[nodiscard]] DW_INLINE float masked(float score, RowIndex query, int64_t position) const {
     if (!mask) return score;
     const float value = mask.row(query).at(position * mask.column_stride);
@@ -49,24 +52,26 @@ struct Tokens {
   }
 };
 
+// One layer's KV cache. Each array is [batch, key heads, capacity, head size].
 struct KvCache {
   char* keys;
   char* values;
   int64_t capacity;
 };
 
-// What differs between the layers of a step, but not from one step to the next.
-// Heads are indexed by (sequence, head, new token).
+// One layer's attention: what differs between layers, but not from one step to the next.
+// A RowIndex here is (sequence, head, new token).
 struct Attention {
   Heads heads;
   Values input;
   Values output;
 
+  // Returns one column of a query, with RoPE and the scale applied.
   [[nodiscard]] DW_INLINE float query(const Tokens& tokens, RowIndex at, int32_t column) const {
     return with_rope(tokens, at, column) * heads.scale;
   }
 
-  // Puts one column of a new token's key and value into the cache.
+  // Appends one column of a new token's key, with RoPE applied, and of its value to the KV cache.
   DW_INLINE void store(const Tokens& tokens, const KvCache& cache, RowIndex at,
                        int32_t column) const {
     const int64_t index = ((tokens.past + at.inner) * heads.size) + column;
@@ -103,6 +108,7 @@ struct Attention {
     return input.from((row_of(tokens, at) * heads.input_width()) + (at.middle * heads.size));
   }
 
+  // Returns one column of an input head, with RoPE (rotary position embedding) if there are tables.
   [[nodiscard]] DW_INLINE float with_rope(const Tokens& tokens, RowIndex at, int32_t column) const {
     const Values head = input_of(tokens, at);
     if (!tokens.cos) return head.at(column);

@@ -1,4 +1,4 @@
-// dw_backward, checked, and its rule: the gradient of a row's function.
+// The backward pass of row-wise functions: bias, dropout, GELU, layer norm and softmax.
 #pragma once
 
 #include "math/activation.h"
@@ -7,6 +7,7 @@
 
 namespace dw {
 
+// A backward call: dw_backward, checked.
 struct Backward {
   int64_t rows;
   int64_t width;
@@ -31,8 +32,12 @@ struct Backward {
   }
 };
 
-// A team shares out a row's columns: each(visit) calls visit(at), and sum(value) adds up value(at).
-// keep(value) gives a function like `value`, which may answer from memory.
+// The backward pass of one row.
+//
+// A Team is the threads that divide the row's columns among them. It has:
+//   each(visit), which calls visit(at) for all columns;
+//   sum(value), which adds up value(at);
+//   keep(value), which returns a function like `value` that may cache its results.
 // `at` stands for one column or several, and always comes to the same member of the team. It has
 // columns(), load(array, start), store(array, start, value) and add(sums, start, value, is_first).
 template <class Team>
@@ -61,7 +66,7 @@ class BackwardRow {
     }
   }
 
-  // For spread_of().
+  // Adds up map(input) over the row, for norm_spread().
   template <class Map>
   [[nodiscard]] DW_INLINE float sum(const Map& map) const {
     return team_.sum([&](auto at) { return map(input(at)); });
@@ -74,6 +79,7 @@ class BackwardRow {
     return call_.bias == nullptr ? value : value + at.load(call_.bias, 0);
   }
 
+  // Returns the incoming gradient, with the dropout mask applied.
   template <class At>
   [[nodiscard]] DW_INLINE auto gradient(At at) const {
     return call_.dropout.apply(at.load(call_.gradient, start_), key_, at.columns());
@@ -85,12 +91,14 @@ class BackwardRow {
     at.store(call_.output, start_, value);
   }
 
+  // Stores the input's gradient, and adds it to the task's sums for the bias.
   template <class At, class F>
   DW_INLINE void finish(At at, F value) const {
     if (call_.sums != nullptr) at.add(call_.sums, sums_, value, is_first_);
     store(at, value);
   }
 
+  // Runs layer norm's backward pass, and adds to the task's sums for the shift and the gain.
   DW_INLINE void through_norm() const {
     const Spread spread = norm_spread(*this, call_.width, Function::kLayerNorm, call_.eps);
     const auto count = static_cast<float>(call_.width);
@@ -116,6 +124,7 @@ class BackwardRow {
   bool is_first_;
 };
 
+// Runs the backward pass over one task's rows.
 template <class Team>
 DW_INLINE void run_backward_task(const Backward& call, const Team& team, int64_t task) {
   const int64_t last = lesser(call.rows, (task + 1) * call.rows_per_task);

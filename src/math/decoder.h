@@ -1,4 +1,4 @@
-// A decoder layer, as four matmuls and an attention.
+// A transformer decoder layer, as four matmuls and an attention.
 #pragma once
 
 #include "core/sizes.h"
@@ -7,7 +7,7 @@
 
 namespace dw {
 
-// As dw_layer.
+// A decoder layer: dw_layer, checked.
 struct Layer {
   int64_t width;
   Norm attention_norm;
@@ -20,13 +20,13 @@ struct Layer {
   Function activation;
   Matrix down;
 
-  // Every array in the workspace starts on a boundary of four floats.
+  // Returns the workspace's size in floats. Every array in it starts on a boundary of four floats.
   [[nodiscard]] DW_INLINE int64_t workspace_floats(int64_t rows) const {
     return room(rows, heads.input_width()) + room(rows, context_width()) + room(rows, width) +
            room(rows, activated.outputs);
   }
 
-  // The back end has matmul(job) and attend(attention).
+  // Runs the layer on a back end, which has matmul(job) and attend(attention).
   template <class BackEnd>
   DW_INLINE void run(BackEnd& back_end, int64_t rows, Values input, Values output,
                      Values workspace) const {
@@ -53,7 +53,7 @@ struct Layer {
   }
 };
 
-// As dw_decoding, less what only the attention needs.
+// One decode step through consecutive layers: dw_decoding, less what only the attention needs.
 struct Decoding {
   const Layer* layers;
   int64_t layer_count;

@@ -1,14 +1,15 @@
-// What an optimizer rule works on.
+// The building blocks of optimizer update rules.
 //
-// A rule is a plain struct of coefficients with two halves. advance(element) moves the moments on,
-// and moved(param, what advance returned) is the new parameter. F is float on a GPU and a vector of
-// floats on a CPU. Rules use only arithmetic, comparisons, fma, sqrt and select.
+// A rule is a plain struct of coefficients with two methods. advance(element) updates the moments,
+// and moved(param, what advance returned) returns the new parameter. F is float on a GPU and a
+// vector of floats on a CPU. Rules use only arithmetic, comparisons, fma, sqrt and select.
 #pragma once
 
 #include "math/scalar.h"
 
 namespace dw {
 
+// A parameter's value, with its gradient and its first and second moments.
 template <class F>
 struct Element {
   F param;
@@ -17,7 +18,7 @@ struct Element {
   F square;
 };
 
-// A division left for later, so that a CPU need not wait for the root and then for the quotient.
+// A deferred division, so that a CPU need not wait for the square root and then for the quotient.
 template <class F>
 struct Quotient {
   F numerator;
@@ -44,7 +45,7 @@ struct Average {
   bool operator==(const Average& other) const = default;
 };
 
-// The gradient as a rule sees it: scaled, plus an L2 penalty.
+// The adjustment of a gradient before a rule uses it: a scale, plus an L2 penalty.
 struct Gradient {
   float scale;
   float penalty;

@@ -1,15 +1,16 @@
-// float16 and bfloat16 in integer arithmetic, for hardware with no instruction for them.
+// float16 and bfloat16 conversions in integer arithmetic, for hardware with no instruction for
+// them.
 //
-// F is float or a vector of floats, and U its unsigned twin, with a 16-bit code in the low half
-// of each lane. Narrowing rounds to nearest, ties to even, and keeps NaN a NaN.
+// F is float or a vector of floats, and U the unsigned type of the same shape, with a 16-bit code
+// in the low half of each lane. Narrowing rounds to nearest, ties to even, and keeps NaN a NaN.
 #pragma once
 
 #include "core/portable.h"
 
 namespace dw {
 
-// Each back end specializes this with Bits, bits() and from_bits(), and for values under 2^31 with
-// least(), most() and below(a, b, then, otherwise).
+// Bit operations on the lanes of F. Each back end specializes this with Bits, bits() and
+// from_bits(), and for values under 2^31 with least(), most() and below(a, b, then, otherwise).
 template <class F>
 struct Lanes;
 
@@ -18,7 +19,7 @@ DW_INLINE F widen_bfloat16(U code) {
   return Lanes<F>::from_bits(code << 16);
 }
 
-// May turn a NaN that has low bits into a number.
+// Rounds to bfloat16 with no test for NaN, so it may turn a NaN that has low bits into a number.
 template <class F, class U = typename Lanes<F>::Bits>
 DW_INLINE U round_bfloat16(F value) {
   const U bits = Lanes<F>::bits(value);

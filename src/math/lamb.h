@@ -1,10 +1,11 @@
+// The LAMB update rule. element.h describes a rule's interface.
 #pragma once
 
 #include "math/element.h"
 
 namespace dw {
 
-// A tensor's sums of squares.
+// The squared L2 norms of a parameter tensor and of its update direction.
 struct LambNorms {
   double param;
   double direction;
@@ -22,7 +23,7 @@ struct Lamb {
   float eps_inside;
   float eps_outside;
   float weight_decay;
-  float rate;  // with both bias corrections
+  float rate;  // the learning rate, with both bias corrections
   float min_trust;
   float max_trust;
 
@@ -39,12 +40,14 @@ struct Lamb {
     return fma(F(weight_decay), param, step.value());
   }
 
+  // Returns the trust ratio, norm(param) / norm(direction), clamped. It is 1 if either norm is 0.
   [[nodiscard]] DW_INLINE float trust(const LambNorms& sums) const {
     if (sums.param == 0.0 || sums.direction == 0.0) return 1.0F;
     const float ratio = sqrt(static_cast<float>(sums.param / sums.direction));
     return select(ratio > max_trust, max_trust, select(ratio < min_trust, min_trust, ratio));
   }
 
+  // Returns this rule with its learning rate multiplied by a trust ratio.
   [[nodiscard]] DW_INLINE Lamb trusting(float ratio) const {
     Lamb scaled = *this;
     scaled.rate *= ratio;

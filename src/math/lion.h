@@ -1,3 +1,4 @@
+// The Lion update rule. element.h describes a rule's interface.
 #pragma once
 
 #include "math/element.h"
@@ -11,7 +12,7 @@ struct Lion {
   Gradient gradient;
   Average blend;
   Average momentum;
-  float keep;  // what weight decay leaves of a parameter
+  float keep;  // weight decay: 1 - lr * weight_decay
   float rate;
 
   template <class F>
@@ -19,7 +20,7 @@ struct Lion {
     const F grad = gradient.of(element);
     const F blended = blend.next(element.mean, grad);
     element.mean = momentum.next(element.mean, grad);
-    // The sign. Zero stays zero, and NaN stays visible.
+    // Not copysign: the sign of zero must stay zero, and a NaN must stay visible.
     return select(blended > F(0.0F), F(1.0F), select(blended < F(0.0F), F(-1.0F), blended));
   }
 

@@ -1,4 +1,4 @@
-// A matmul of a few rows with weights, and all that is fused with it.
+// A matmul of a few rows with weights, fused with a norm, bias, activation, gate and residual.
 #pragma once
 
 #include "math/activation.h"
@@ -6,13 +6,15 @@
 
 namespace dw {
 
+// The weights of a linear layer: dw_matrix, checked.
 struct Matrix {
   Values weights;  // [outputs, inputs]
   Values scales;
   Values bias;
   int64_t outputs;
 
-  // read(values) gives the one value or several that `sum` stands for.
+  // Applies an output's scale and bias to its dot product. read(values) loads as many values as
+  // `sum` has lanes.
   template <class F, class Read>
   [[nodiscard]] DW_INLINE F finish(F sum, int64_t output, const Read& read) const {
     if (scales) sum = sum * read(scales.from(output));
@@ -20,6 +22,7 @@ struct Matrix {
   }
 };
 
+// A layer norm or an RMS norm: dw_norm, checked.
 struct Norm {
   Function function;  // the identity for none
   float eps;
@@ -29,14 +32,15 @@ struct Norm {
 
 constexpr int kMatrices = 3;
 
-// With x = norm(input): output = activation(x * matrices) * (x * linear) + residual.
+// A fused matmul. With x = norm(input):
+//   output = activation(x * matrices) * (x * linear) + residual
 struct Matmul {
   int64_t rows;
   int64_t inputs;
   Values input;
   Norm norm;
   Matrix matrices[kMatrices];  // NOLINT(*-avoid-c-arrays): their outputs lie end to end
-  Matrix linear;               // optional, beside one matrix of the same shape and type
+  Matrix linear;               // optional gate, beside one matrix of the same shape and type
   Function activation;
   Values residual;  // optional
   Values output;

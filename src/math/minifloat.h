@@ -1,6 +1,6 @@
-// DeepSpeed's floating-point formats of 4 to 12 bits. They have no infinity and no NaN.
+// Minifloats: DeepSpeed's FP4, FP6, FP8 and FP12 formats. They have no infinity and no NaN.
 //
-// F is float or a vector of floats, and U its unsigned twin.
+// F is float or a vector of floats, and U the unsigned type of the same shape.
 #pragma once
 
 #include "math/noise.h"
@@ -12,27 +12,30 @@ constexpr uint32_t kSignBit = 0x80000000U;
 constexpr uint32_t kInfinityBits = 0x7f800000U;
 constexpr uint32_t kNanBits = 0x7fc00000U;
 
-// As bits, the largest magnitude is an infinity or a NaN if any value is.
+// Returns abs(value) as bits. Their maximum over an array is infinity or NaN if any value is.
 template <class F, class U = typename Lanes<F>::Bits>
 DW_INLINE U magnitude_bits(F value) {
   return Lanes<F>::bits(value) & U(~kSignBit);
 }
 
+// The scale of one group, in both directions.
 struct GroupScale {
-  float factor;  // multiplies the values on their way in
-  float scale;   // is stored, and multiplies them on their way out
+  float factor;  // multiplies the values when they are quantized
+  float scale;   // is stored, and multiplies them when they are dequantized
 };
 
+// A minifloat format, with its encoder and decoder.
 struct Minifloat {
   int32_t exponent_bits;
   int32_t mantissa_bits;
-  // An exponent of 0 means zero or a subnormal number. Otherwise it is an exponent like the rest.
+  // If set, an exponent of 0 means zero or a subnormal number. Otherwise it is a normal exponent.
   bool has_zero;
 
   [[nodiscard]] DW_INLINE int32_t bits() const { return 1 + exponent_bits + mantissa_bits; }
   [[nodiscard]] DW_INLINE int32_t dropped_bits() const { return 23 - mantissa_bits; }
 
-  // The float that code 0 would be as a normal number. Each later code adds 2^dropped_bits to it.
+  // Returns the float32 bits of code 0, read as a normal number. Each later code adds
+  // 2^dropped_bits to them.
   [[nodiscard]] DW_INLINE uint32_t lowest_bits() const {
     return (128U - (1U << (exponent_bits - 1))) << 23;
   }
@@ -41,6 +44,7 @@ struct Minifloat {
     return lowest_bits() + (((1U << (bits() - 1)) - 1) << dropped_bits());
   }
 
+  // Returns the scale that maps a group's largest magnitude to the format's largest value.
   [[nodiscard]] DW_INLINE GroupScale scale_for(uint32_t largest_bits) const {
     using L = Lanes<float>;
     if (largest_bits >= kInfinityBits) return {0, L::from_bits(kNanBits)};
@@ -51,6 +55,7 @@ struct Minifloat {
     return {lesser(highest / largest, 0x1p126F), greater(largest / highest, 0x1p-126F)};
   }
 
+  // Returns the code of value * factor, rounded by an offset from Rounding::offset().
   // Subnormal numbers are squeezed into the lowest binade, and then round like all others.
   template <class F, class U = typename Lanes<F>::Bits>
   [[nodiscard]] DW_INLINE U encode(F value, float factor, U offset) const {
@@ -62,7 +67,7 @@ struct Minifloat {
     return (steps >> dropped_bits()) | ((L::bits(value) & U(kSignBit)) >> (32 - bits()));
   }
 
-  // Bits above the code are ignored.
+  // Returns a code's value, before its group's scale. Bits above the code are ignored.
   template <class F, class U = typename Lanes<F>::Bits>
   [[nodiscard]] DW_INLINE F decode(U code) const {
     using L = Lanes<F>;
@@ -73,28 +78,29 @@ struct Minifloat {
                         ((code << (32 - bits())) & U(kSignBit)));
   }
 
-  // The usual format has a short cut through float16, which hardware converts.
+  // FP8 E4M3, the usual format, has a fast path through float16, which hardware converts.
   [[nodiscard]] DW_INLINE bool is_e4m3() const { return exponent_bits == 4 && mantissa_bits == 3; }
   [[nodiscard]] DW_INLINE float e4m3_gain() const { return has_zero ? 256.0F : 1.0F; }
 
-  // Each 16-bit half holds a code, with its sign extended by at least one bit. It becomes a float16
-  // that is its value divided by the gain.
+  // Converts pairs of E4M3 codes to float16s, each of which is its code's value / e4m3_gain().
+  // Each 16-bit half of `pair` holds a code, with its sign extended by at least one bit.
   template <class U>
   [[nodiscard]] DW_INLINE U e4m3_as_float16(U pair) const {
     return ((pair << 7) & U(0xbf80bf80U)) + U(has_zero ? 0U : 0x20002000U);
   }
 };
 
-// Four codes fill a whole number of bytes. These move them to and from 16 bits each.
+// A quad is four codes, which fill a whole number of bytes in every format.
 constexpr int kQuad = 4;
 
+// Packs four codes, given in 16 bits each, into 4 * `bits` bits.
 DW_INLINE uint64_t pack_quad(uint64_t codes, int32_t bits) {
   constexpr uint64_t kEven = 0x0000ffff0000ffffU;
   const uint64_t pairs = (codes & kEven) | (((codes >> 16) & kEven) << bits);
   return (pairs & 0xffffffffU) | ((pairs >> 32) << (2 * bits));
 }
 
-// Leaves other codes' bits above each one.
+// Spreads four packed codes to 16 bits each. It leaves other codes' bits above each one.
 DW_INLINE uint64_t unpack_quad(uint64_t packed, int32_t bits) {
   constexpr uint64_t kEven = 0x0000ffff0000ffffU;
   const uint64_t pairs = (packed & 0xffffffffU) | ((packed >> (2 * bits)) << 32);

@@ -1,11 +1,11 @@
-// Rounding to evenly spaced levels, in groups that share a step.
+// Integer quantization: rounding to evenly spaced levels, in groups that share a step (the scale).
 #pragma once
 
 #include "math/minifloat.h"
 
 namespace dw {
 
-// Of a group's values. A NaN counts as both infinities.
+// The minimum and maximum of a group's values. A NaN counts as both infinities.
 template <class F>
 struct Extent {
   F low;
@@ -26,14 +26,15 @@ struct Extent {
   }
 };
 
-// A value is level * step + origin.
+// The quantization levels of one group. A value is level * step + origin.
 struct Grid {
-  float factor;
+  float factor;  // 1 / step
   float step;
   float origin;
-  float lowest;
+  float lowest;  // the range of levels
   float highest;
 
+  // Quantizes a value, rounding by an offset from Rounding::offset().
   // A NaN goes to the lowest level. Its group's step is NaN too.
   template <class F, class U = typename Lanes<F>::Bits>
   [[nodiscard]] DW_INLINE F level(F value, U offset) const {
@@ -51,7 +52,8 @@ struct Grid {
   }
 };
 
-// Codes of 4 or 8 bits, with no gaps between groups. The first of a pair is the high nibble.
+// An array of int4 or int8 codes: dw_integers, checked.
+// There are no gaps between groups. The first of a pair of int4 codes is the high nibble.
 struct IntegerGroups {
   char* codes;
   float* parameters;  // for each group its step and, if asymmetric, its origin
@@ -61,6 +63,7 @@ struct IntegerGroups {
   bool is_asymmetric;
   bool is_unsigned;
 
+  // Returns a group's stored step and origin, which is all that Grid::value() needs.
   [[nodiscard]] DW_INLINE Grid grid_of(int64_t group) const {
     const float* const found = parameters + (is_asymmetric ? 2 * group : group);
     return {0, found[0], is_asymmetric ? found[1] : 0.0F, 0, 0};
@@ -71,7 +74,7 @@ struct IntegerGroups {
     if (is_asymmetric) parameters[(2 * group) + 1] = grid.origin;
   }
 
-  // `code` has the level in its low bits.
+  // Returns the level in the low bits of `code`, sign-extended unless the codes are unsigned.
   [[nodiscard]] DW_INLINE float level_of(int32_t code) const {
     const int32_t sign = is_unsigned ? 0 : 1 << (bits - 1);
     return static_cast<float>(((code & ((1 << bits) - 1)) ^ sign) - sign);
@@ -89,7 +92,8 @@ DW_INLINE uint8_t byte_of(float first, float second) {
   return static_cast<uint8_t>((byte_of(first) << 4) | (byte_of(second) & 0xf));
 }
 
-// With no codes to write, the values are replaced by those of their levels.
+// A job that quantizes floats to integers: dw_quantizing, checked.
+// With no codes to write it is fake quantization: each value is replaced by that of its level.
 struct Quantizing {
   Values values;
   IntegerGroups output;
@@ -97,6 +101,7 @@ struct Quantizing {
 
   [[nodiscard]] DW_INLINE bool is_in_place() const { return output.codes == nullptr; }
 
+  // Chooses a group's levels from its minimum and maximum.
   [[nodiscard]] DW_INLINE Grid grid_for(Extent<float> extent) const {
     const float largest = greater(extent.high, -extent.low);
     const auto half = static_cast<float>(1 << (output.bits - 1));
@@ -116,6 +121,7 @@ struct Quantizing {
   }
 };
 
+// A job that dequantizes integers: dw_dequantizing, checked.
 // The input's groups fall into equal parts, and the output is their sum.
 struct Dequantizing {
   IntegerGroups input;

@@ -1,4 +1,4 @@
-// dw_rowwise, checked.
+// The fused row-wise operation: a sum of inputs, a function, dropout, a gain and a shift.
 #pragma once
 
 #include "math/activation.h"
@@ -7,9 +7,10 @@
 
 namespace dw {
 
-// Numbered as in deepwheel.h.
+// A term's place in dw_rowwise's formula, numbered as in deepwheel.h.
 enum class Role : uint8_t { kInput, kGain, kShift, kShiftGain };
 
+// One operand: a view times a factor.
 struct Term {
   View view;
   float factor;
@@ -18,6 +19,7 @@ struct Term {
 
 constexpr int kMaxTerms = 6;
 
+// A row-wise job: dw_rowwise, checked.
 struct Rowwise {
   RowIndex shape;
   int64_t width;
@@ -46,7 +48,8 @@ struct Rowwise {
     return {above / shape.middle, above % shape.middle, row % shape.inner};
   }
 
-  // What follows the function. sum_of(role) gives one value or several, like `value`.
+  // Applies the gain and the shift. sum_of(role) adds up a role's terms, for the columns of
+  // `value`.
   template <class Value, class SumOf>
   [[nodiscard]] DW_INLINE Value finish(Value value, const SumOf& sum_of) const {
     if (has(Role::kGain)) value = value * sum_of(Role::kGain);

@@ -1,4 +1,4 @@
-// The vocabulary of the rules, for a single float.
+// Math functions and bit operations on a single float, with the names that vectors use too.
 #pragma once
 
 #include "core/portable.h"
@@ -23,7 +23,7 @@ DW_INLINE T select(bool condition, T then, T otherwise) {
   return condition ? then : otherwise;
 }
 
-// Both give the first if either is NaN.
+// lesser() and greater() are min and max. Both return `a` if either argument is NaN.
 template <class T>
 DW_INLINE T lesser(T a, T b) {
   return select(b < a, b, a);

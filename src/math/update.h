@@ -1,4 +1,4 @@
-// One tensor's share of a step, checked and ready for a back end.
+// One tensor's part of an optimizer step, checked and ready for a back end.
 #pragma once
 
 #include "core/dtype.h"
@@ -6,6 +6,7 @@
 
 namespace dw {
 
+// The arrays of one parameter: dw_parameter, checked.
 struct Operands {
   char* param;
   const char* grad;
@@ -18,7 +19,7 @@ struct Operands {
   Dtype state_type;
   Dtype copy_type;
 
-  // At most `count` values, from `start` on.
+  // Returns the operands for at most `count` values, from `start` on.
   [[nodiscard]] DW_INLINE Operands slice(int64_t start, int64_t count) const {
     Operands part = *this;
     part.size = size - start < count ? size - start : count;
@@ -31,6 +32,7 @@ struct Operands {
   }
 };
 
+// One parameter's arrays, with the rule that updates them.
 template <class Rule>
 struct Update {
   Rule rule;

@@ -1,4 +1,4 @@
-// Arrays whose type is known only at run time, a value at a time.
+// Scalar access to arrays and strided views whose element type is known only at run time.
 #pragma once
 
 #include "core/dtype.h"
@@ -6,7 +6,8 @@
 
 namespace dw {
 
-// float16 has instructions on every card. bfloat16 has none before 8.0, and hardly needs them.
+// Converts a float16 or bfloat16 code to a float. Every GPU has instructions for float16. bfloat16
+// has none before compute capability 8.0, and hardly needs them.
 DW_INLINE float widen(uint32_t code, Dtype type) {
   if (type == Dtype::kBfloat16) return widen_bfloat16<float>(code);
 #ifdef __CUDA_ARCH__
@@ -18,6 +19,7 @@ DW_INLINE float widen(uint32_t code, Dtype type) {
 #endif
 }
 
+// Rounds a float to a float16 or bfloat16 code.
 DW_INLINE uint32_t narrow(float value, Dtype type) {
   if (type == Dtype::kBfloat16) return narrow_bfloat16(value);
 #ifdef __CUDA_ARCH__
@@ -29,6 +31,7 @@ DW_INLINE uint32_t narrow(float value, Dtype type) {
 #endif
 }
 
+// read() and write() move one T. On a CPU the address may be unaligned, but on a GPU it may not.
 #ifdef __CUDACC_RTC__
 template <class T>
 DW_INLINE T read(const char* from) {
@@ -53,12 +56,14 @@ DW_INLINE void write(char* to, T value) {
 }
 #endif
 
+// A dense array, as a pointer and an element type.
 struct Values {
   char* data;  // null if absent
   Dtype type;
 
   DW_INLINE explicit operator bool() const { return data != nullptr; }
 
+  // Returns the array that starts at `index`.
   [[nodiscard]] DW_INLINE Values from(int64_t index) const {
     return {data + (index * bytes_of(type)), type};
   }
@@ -69,7 +74,7 @@ struct Values {
     return widen(read<uint16_t>(data + (index * 2)), type);
   }
 
-  // For the floating types.
+  // Stores one value. The type must be a floating-point one.
   DW_INLINE void set(int64_t index, float value) const {
     if (type == Dtype::kFloat32) {
       write(data + (index * 4), value);
@@ -79,13 +84,14 @@ struct Values {
   }
 };
 
+// Three numbers over the row dimensions of a View: an index, a shape or strides.
 struct RowIndex {
   int64_t outer;
   int64_t middle;
   int64_t inner;
 };
 
-// Rows, indexed in three dimensions. A stride of 0 broadcasts.
+// A strided view of rows, indexed in three dimensions. A stride of 0 broadcasts.
 struct View {
   Values values;
   RowIndex strides;

@@ -1,3 +1,4 @@
+// Typed test arrays, with reference float16 and bfloat16 conversions in double precision.
 #include "arrays.h"
 
 #include <algorithm>
@@ -32,7 +33,7 @@ int exponent(double value, uint8_t type) {
   return value == 0 ? lowest : std::max(std::ilogb(value), lowest);
 }
 
-// `value` must be one of the type's own.
+// Returns the 16-bit code of `value`, which the type must represent exactly.
 uint16_t encode(double value, uint8_t type) {
   const auto [mantissa_bits, bias] = layout(type);
   const int infinity = ((2 * bias) + 1) << mantissa_bits;

@@ -7,16 +7,17 @@
 
 namespace test {
 
-// The nearest value of that type, ties to even.
+// Returns the nearest value of that type, ties to even.
 double rounded(double value, uint8_t type);
 
-// The gap between that type's values around `value`.
+// Returns the gap between that type's values around `value`: one unit in the last place (ULP).
 double spacing(double value, uint8_t type);
 
+// Returns the value of a float16 or bfloat16 code.
 double decode(uint16_t code, uint8_t type);
 
-// Ends where its allocation ends, so that ASan sees any overrun. `shift` values lie before it,
-// which misalign it and must stay as they are.
+// An array of float32, float16 or bfloat16. Under ASan it ends where its allocation ends, so that
+// any overrun shows. `shift` values lie before it, which misalign it and must stay as they are.
 class Array {
  public:
   Array(uint8_t type, size_t size, size_t shift = 0);

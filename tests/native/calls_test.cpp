@@ -1,4 +1,4 @@
-// What holds for a call as a whole: refusals, threads, shared memory.
+// Tests of an optimizer call as a whole: bad arguments, threads and shared memory.
 #include <cmath>
 #include <functional>
 #include <string>

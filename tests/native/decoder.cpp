@@ -1,3 +1,4 @@
+// The double-precision reference for decoder layers: matmul, norms, RoPE and attention.
 #include "decoder.h"
 
 #include <algorithm>
@@ -24,7 +25,7 @@ Doubles slice(const Doubles& values, int64_t index, int64_t size) {
 
 void append(Doubles& to, const Doubles& more) { to.insert(to.end(), more.begin(), more.end()); }
 
-// The right side repeats, or is left out if it is empty.
+// Applies `operation` element-wise. `right` repeats, and an empty one leaves `left` as it is.
 template <class Operation>
 Doubles combine(Doubles left, const Doubles& right, Operation operation) {
   for (size_t i = 0; i < left.size() && !right.empty(); ++i) {
@@ -73,7 +74,7 @@ dw_values Store::random(int64_t type, int64_t size, double spread, double centre
     for (int8_t& code : codes) code = static_cast<int8_t>(127 * draw());
     return {codes.data(), type};
   }
-  // Shifted, so that nothing may count on more than a value's own alignment.
+  // A random shift keeps kernels from counting on more than a value's own alignment.
   Array& array = floats_.emplace_back(static_cast<uint8_t>(type), size, random_() % 2);
   for (size_t i = 0; i < array.size(); ++i) array.set(i, centre + (spread * draw()));
   return {array.data(), type};
@@ -220,7 +221,8 @@ void Decoder::check(const dw_decoding& step, const dw_executor& executor) {
   length_ += step.tokens.count;
 }
 
-// Checks the new keys and values, and then attends to the cache as it was rounded.
+// Returns a layer's expected output. It checks the new keys and values, and then attends to the KV
+// cache as the library rounded it.
 Doubles Decoder::expected_layer(size_t index, const dw_tokens& tokens, const Doubles& input) {
   const dw_layer& layer = layers[index];
   const dw_heads heads = layer.heads;

@@ -1,4 +1,4 @@
-// Conversions to and from the 16-bit types, through steps that compute something exact.
+// Tests of the float16 and bfloat16 conversions, through optimizer steps whose result is exact.
 #include <bit>
 #include <cmath>
 
@@ -11,7 +11,7 @@ constexpr std::array<uint8_t, 2> kHalves{DW_FLOAT16, DW_BFLOAT16};
 
 bool same(double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); }
 
-// Lion with these settings copies the gradient into the mean.
+// Returns options with which Lion copies the gradient into the first moment.
 dw_options copying() {
   dw_options options = kOptions;
   options.lr = options.beta2 = options.weight_decay = 0;
@@ -30,7 +30,8 @@ const Case kWiden("every 16-bit value widens exactly", [](const auto& executor) 
   }
 });
 
-// Each value's upper midpoint, the floats on either side of it, and NaNs that rounding could lose.
+// Returns hard cases for rounding: values' upper midpoints, the floats on either side of them, and
+// NaNs that rounding could lose.
 std::vector<float> hard_to_round(uint8_t type) {
   std::vector<float> values{HUGE_VALF, -HUGE_VALF, 1e38F, 1e-44F};
   for (const uint32_t nan : {0x7fffffffU, 0xffffffffU, 0x7f800001U}) {

@@ -1,3 +1,4 @@
+// The test runner's list of cases, and its reporting.
 #include "harness.h"
 
 #include <cstdio>

@@ -29,7 +29,7 @@ struct Case {
 // Runs the tests of that kind, and prints a line for each.
 int failures_on(const char* where, Where kind, const dw_executor& executor);
 
-// Ends the current test.
+// Fails the current test, and ends it.
 [[noreturn]] void fail(const std::string& problem,
                        std::source_location where = std::source_location::current());
 

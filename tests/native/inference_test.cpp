@@ -1,4 +1,4 @@
-// The inference kernels against double precision, and what their entry points refuse.
+// Tests of the inference kernels against double precision, and of their argument checks.
 #include <array>
 #include <memory>
 #include <string>
@@ -44,7 +44,7 @@ const Case kRows("each function of rows, with its terms", [](const auto& executo
   expect(store.stayed_in_bounds(), "no stray writes");
 });
 
-// The slope of each result, by differences, without the kernel's own formulas.
+// Returns the input's gradient by central differences, so without the kernel's own formulas.
 Doubles expected_gradient(int64_t function, Doubles row, const Doubles& gradient) {
   Doubles result(row.size());
   for (size_t i = 0; i < row.size(); ++i) {
@@ -119,7 +119,7 @@ const Case kLayers("GPT-2 and Llama layers, a step at a time", [](const auto& ex
            Design{false, DW_FLOAT32, DW_FLOAT32, 1, 5},
            Design{false, DW_BFLOAT16, DW_BFLOAT16, 2, 8, 3},
            Design{false, DW_FLOAT16, DW_INT8, 1, 3},
-           Design{true, DW_FLOAT32, DW_FLOAT32, 1, 6, 600},  // several chunks of the cache
+           Design{true, DW_FLOAT32, DW_FLOAT32, 1, 6, 600},  // several chunks of the KV cache
            Design{true, DW_FLOAT16, DW_FLOAT16, 3, 18},
        }) {
     Decoder decoder(design);
@@ -157,7 +157,7 @@ const Case kRefusals("a bad step is refused before any write", [](const auto& ex
   }
 });
 
-// The launches that the last of three steps takes.
+// Runs three decode steps, and returns the number of launches in the last.
 int64_t launches_when_settled(Decoder& decoder, int64_t count, dw_replay* replay,
                               const dw_executor& executor) {
   int64_t before = 0;

@@ -1,3 +1,4 @@
+// Runs the native tests on each usable instruction set, and then on the emulated GPU.
 #include <array>
 #include <cstdio>
 
@@ -6,7 +7,7 @@
 
 constexpr std::array kIsaNames{"default", "sse2", "avx2", "avx512", "neon"};
 
-// With --cpu, leaves out the emulator.
+// The argument --cpu leaves out the emulator.
 int main(int argc, char** /*argv*/) {
   dw_info info{};
   dw_describe(&info);

@@ -1,4 +1,4 @@
-// Parameters with random contents, and the call that steps them.
+// Fixtures for optimizer tests: parameters with random contents, and the call that steps them.
 #pragma once
 
 #include <algorithm>
@@ -82,7 +82,7 @@ struct Parameter {
 
 using Model = std::vector<Parameter>;
 
-// A call whose arguments a test may spoil before it runs.
+// An optimizer call, whose arguments a test may spoil before it runs.
 struct Call {
   Call(int64_t which_rule, Model& model, std::vector<dw_options> options = {kOptions})
       : rule(which_rule), groups(std::move(options)), trust(model.size()) {
@@ -117,7 +117,7 @@ inline bool runs_on(const dw_executor& executor, int64_t rule) {
   return executor.gpu == DW_CPU || (rule != DW_ADAGRAD && rule != DW_ADAM_ROLLBACK);
 }
 
-// Every run sees the same values.
+// Returns a generator with a fixed seed, so that every run sees the same values.
 inline std::mt19937 seeded(unsigned seed) { return std::mt19937(seed); }
 
 }  // namespace test

@@ -1,4 +1,4 @@
-// The quantizers against their definitions, in buffers that end where their values do.
+// Tests of the quantizers against their definitions, in buffers that end where their values do.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -34,6 +34,7 @@ Array random_array(int64_t type, int64_t size) {
 
 dw_values values_of(Array& array) { return {array.data(), array.type()}; }
 
+// A buffer of packed minifloats, with a reference decoder that reads it bit by bit.
 struct PackedArray {
   PackedArray(Widths widths, bool has_zero, int64_t groups, int64_t group_size)
       : bits(1 + widths.exponent + widths.mantissa),

@@ -1,4 +1,4 @@
-// Each rule against its formula in double.
+// Tests of each optimizer rule against its formula in double precision.
 #include <cmath>
 #include <string>
 
@@ -78,7 +78,7 @@ Values lamb(Values v, const dw_options& o, int64_t step, double trust) {
   return v;
 }
 
-// Correctly rounded, give or take float arithmetic.
+// Expects a value to be correctly rounded, give or take the error of float arithmetic.
 void expect_near(const Array& array, size_t i, double expected, const char* name) {
   if (std::abs(array.at(i) - expected) <= (spacing(expected, array.type()) / 2) + 1e-6) return;
   fail(std::string(name) + "[" + std::to_string(i) + "] of " + std::to_string(array.size()) +

@@ -1,4 +1,4 @@
-// Softmax runs over a chunk of positions at a time, rescaling what came before.
+// The CPU attention kernel. It uses online softmax, over one chunk of the KV cache at a time.
 #include "cpu/kernels/attention.h"
 
 #include "cpu/kernels/dots.h"
@@ -11,11 +11,13 @@ constexpr int64_t kChunk = 256;
 using Head = std::array<float, kMaxHeadSize>;
 using Scores = std::array<float, kChunk>;
 
+// The state of an online softmax: the running maximum, and the sum of exponentials.
 struct Softmax {
   float peak = kLowest;
   float total = 0;
 
-  // Turns scores into weights, and returns the factor for the earlier ones.
+  // Replaces each score by exp(score - maximum), and returns the factor that rescales earlier
+  // chunks' sums to the new maximum.
   DW_INLINE float weigh(Scores& scores, size_t count) {
     const float before = peak;
     Floats peaks(peak);
@@ -34,7 +36,7 @@ struct Softmax {
   }
 };
 
-// The weights past the last position are zeros.
+// Adds the weighted rows of `values` to `context`. Weights past the last position must be zeros.
 template <class Format>
 DW_FLATTEN void add_values(Head& context, const Scores& weights, const Rows values) {
   for (int64_t step = 0; step < values.steps(); ++step) {

@@ -1,3 +1,4 @@
+// The interface of the CPU attention kernel.
 #pragma once
 
 #include "cpu/isa.h"
@@ -5,7 +6,7 @@
 
 namespace dw::cpu {
 
-// For one query, once the cache holds the new tokens.
+// Computes attention for one query. The KV cache must already hold the new tokens.
 template <Isa kIsa>
 void attend_query(const Attention& attention, const Tokens& tokens, const KvCache& cache,
                   RowIndex at);

@@ -1,10 +1,11 @@
+// The CPU kernel for the backward pass of row-wise functions.
 #include "cpu/kernels/rowwise.h"
 #include "cpu/kernels/wide.h"
 
 namespace dw::cpu {
 namespace {
 
-// The columns of one block.
+// The columns of one block: the `at` of BackwardRow.
 template <class Format, class Extent>
 struct Columns {
   int64_t index;
@@ -26,6 +27,7 @@ struct Columns {
   }
 };
 
+// BackwardRow's Team on a CPU: one thread, which takes a block at a time.
 template <class Format>
 struct OneThread {
   int64_t width;
@@ -56,8 +58,9 @@ struct OneThread {
 };
 
 template <class Format>
-DW_FLATTEN void run_task(const Backward call, int64_t task) {  // A copy, which no store can alias.
-  KeptRow kept;                                                // NOLINT(*-member-init)
+// Runs one task. `call` is a copy, so that no store can alias it.
+DW_FLATTEN void run_task(const Backward call, int64_t task) {
+  KeptRow kept;  // NOLINT(*-member-init)
   run_backward_task(call, OneThread<Format>{call.width, &kept}, task);
 }
 

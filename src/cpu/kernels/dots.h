@@ -1,4 +1,4 @@
-// Dot products of rows in memory with a few vectors of floats.
+// Dot products of rows in memory with a few vectors of floats: the core of matmul and attention.
 #pragma once
 
 #include <atomic>
@@ -8,8 +8,9 @@
 
 namespace dw::cpu::inline DW_ISA {
 
-// Rows are read as four streams, each a quarter of them. A core fetches that a fifth faster than
-// one stream or than neighbouring rows, and prefetch instructions only slow it down.
+// A row-major matrix, read as four streams that each cover a quarter of its rows. A core fetches
+// that a fifth faster than one stream or than neighbouring rows, and prefetch instructions only
+// slow it down.
 struct Rows {
   const char* data;
   int64_t count;
@@ -17,7 +18,7 @@ struct Rows {
 
   [[nodiscard]] DW_INLINE int64_t steps() const { return divide_up(count, kBlockVectors); }
 
-  // May be up to three past the last row.
+  // Returns the row that a stream reads at a step. It may be up to three past the last row.
   [[nodiscard]] DW_INLINE int64_t index(size_t stream, int64_t step) const {
     return (static_cast<int64_t>(stream) * steps()) + step;
   }
@@ -41,6 +42,7 @@ struct Rows {
   }
 };
 
+// A job for dot_all(): the dot product of every row with every input.
 struct Dots {
   Rows rows;
   const float* inputs;  // each is padded with zeros to a whole vector
@@ -50,7 +52,7 @@ struct Dots {
   int64_t sum_stride;
 };
 
-// The sum of each vector's lanes. Together they need far fewer shuffles than one by one.
+// Returns each vector's horizontal sum. Four together need far fewer shuffles than one by one.
 DW_INLINE std::array<float, kBlockVectors> lane_sums(const Block& block) {
   using Four = float __attribute__((vector_size(16)));
   const auto [a, b, c, d] = block;
@@ -62,10 +64,12 @@ DW_INLINE std::array<float, kBlockVectors> lane_sums(const Block& block) {
   return {sums[0], sums[2], sums[1], sums[3]};
 }
 
-// Twelve sums and their operands fill sixteen registers, and twice as many fill thirty-two.
+// The most inputs in a register tile. Twelve sums and their operands fill sixteen registers, and
+// twice as many fill thirty-two.
 constexpr size_t kMostInputs = kThisIsa == Isa::kAvx512 ? 6 : 3;
 
-// Each sum is added up in the same order, whichever tile it falls in.
+// Computes the dot products of one step's four rows with kInputs inputs. Each sum is added up in
+// the same order, whichever tile it falls in.
 template <class Format, size_t kInputs>
 DW_INLINE void dot_tile(const Dots& dots, int64_t step, int64_t first_input) {
   const float* const inputs = dots.inputs + (first_input * dots.input_stride);
@@ -76,7 +80,7 @@ DW_INLINE void dot_tile(const Dots& dots, int64_t step, int64_t first_input) {
       return Floats::load_unaligned(inputs + (static_cast<int64_t>(input) * dots.input_stride) +
                                     column);
     };
-    // With sixteen, a third input is read anew for each stream. Held, it would push out a sum.
+    // With sixteen registers, holding a third input would spill a sum, so each stream reloads it.
     constexpr size_t kHeld = kInputs == 3 && kMostInputs == 3 ? 2 : kInputs;
     std::array<Floats, kHeld> held{};
     DW_UNROLL
@@ -103,7 +107,7 @@ DW_INLINE void dot_tile(const Dots& dots, int64_t step, int64_t first_input) {
   }
 }
 
-// Each row comes from memory once: later inputs find it in the cache.
+// Computes all the dot products. Each row comes from memory once: later inputs find it in cache.
 template <class Format>
 DW_FLATTEN void dot_all(const Dots dots) {
   for (int64_t step = 0; step < dots.rows.steps(); ++step) {

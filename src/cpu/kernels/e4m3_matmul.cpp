@@ -1,6 +1,9 @@
-// Decoding is most of this matmul's work, so it is cut down to shifts and masks, at twice the
-// speed of a conversion. Each byte of a lane goes to a vector of its own, with its exponent left
-// in the low bits of the float's. The input makes up for both the order and the size.
+// The CPU matmul for FP8 E4M3 weights and very few rows.
+//
+// Decoding is most of its work, so it is cut down to shifts and masks, at twice the speed of a
+// conversion. Each byte of a lane goes to a vector of its own, with its exponent left in the low
+// bits of the float's. So the weights come out permuted and too small, and interleave() permutes
+// and scales the input to match.
 #include <cmath>
 
 #include "cpu/kernels/minifloats.h"
@@ -11,9 +14,10 @@ namespace {
 
 static_assert(InterleavedRows::kUnit % kBlockSize == 0);
 
-// The weights come out smaller by this power of two.
+// Returns the power of two by which tiny_weights() are too small.
 DW_INLINE int shortfall(bool has_zero) { return has_zero ? 120 : 119; }
 
+// Decodes a block of E4M3 codes, in interleaved order and divided by 2^shortfall().
 template <bool kHasZero>
 DW_INLINE Block tiny_weights(const char* codes) {
   using Halves = xsimd::batch<int16_t, DW_XSIMD_ARCH>;
@@ -28,6 +32,7 @@ DW_INLINE Block tiny_weights(const char* codes) {
   });
 }
 
+// Computes one output for kRows input rows.
 template <bool kHasZero, size_t kRows>
 DW_INLINE void matmul_row(const PackedMatmul& job, const InterleavedRows& rows, int64_t first_row,
                           int64_t output) {

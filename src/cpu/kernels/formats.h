@@ -1,4 +1,4 @@
-// Moving values between memory, at any address, and float vectors.
+// SIMD loads and stores: conversions between memory, at any alignment, and vectors of floats.
 //
 // A format has bytes(), load() and store(), and moves a Block at a time.
 #pragma once
@@ -12,14 +12,15 @@
 
 namespace dw::cpu::inline DW_ISA {
 
-// With AVX2 a block of 16-bit values is one cache line, which is then read or written in one go.
-// Arrays a power of two apart evict each other from AMD's L1 cache, so coming back costs a miss.
+// A block is four vectors. With AVX2 a block of 16-bit values is one cache line, which is then read
+// or written in one go. Arrays a power of two apart evict each other from AMD's L1 cache, so coming
+// back to a line costs a miss.
 constexpr size_t kBlockVectors = 4;
 constexpr int64_t kBlockSize = kBlockVectors * kLanes;
 
 using Block = std::array<Floats, kBlockVectors>;
 
-// {make(0), make(1), ...}, unrolled so that it can live in registers.
+// Returns {make(0), ..., make(3)}, unrolled so that it can live in registers.
 template <class Make>
 DW_INLINE auto per_vector(const Make& make) {
   static_assert(kBlockVectors == 4);
@@ -38,7 +39,7 @@ DW_INLINE Codes truncate(Bits bits) {
   return __builtin_convertvector(__builtin_bit_cast(WideCodes, bits), Codes);
 }
 
-// Of lanes that are all under 256.
+// Packs a block's lanes into one byte each. All must be under 256.
 DW_INLINE auto low_bytes(const std::array<Bits, kBlockVectors>& lanes) {
 #if defined(__AVX2__) && !defined(__AVX512BW__)
   const __m256i mixed = _mm256_packus_epi16(_mm256_packus_epi32(lanes[0], lanes[1]),
@@ -51,7 +52,7 @@ DW_INLINE auto low_bytes(const std::array<Bits, kBlockVectors>& lanes) {
 #endif
 }
 
-// The index of each lane, in one vector of the block that starts at `first`.
+// Returns the column of each lane, in one vector of the block that starts at `first`.
 DW_INLINE Bits columns_of(int64_t first, size_t vector) {
   constexpr std::array<uint32_t, 16> kCounts{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   const int64_t start = first + (static_cast<int64_t>(vector) * kLanes);
@@ -81,7 +82,7 @@ struct Float32Coding {
 
 struct Bfloat16Coding {
   DW_INLINE static Floats widen(Codes codes) { return widen_bfloat16<Floats>(extend(codes)); }
-  // As narrow_bfloat16(), with the processor's own test for NaN.
+  // Rounds as narrow_bfloat16() does, but with the processor's own test for NaN.
   DW_INLINE static Codes narrow(Floats values) {
     const Floats quiet = Lanes<Floats>::from_bits(Bits(0x7fc00000U));
     return truncate(round_bfloat16(xsimd::select(xsimd::isnan(values), quiet, values)));
@@ -114,7 +115,7 @@ struct Float16Coding {
   }
 };
 
-// Only read.
+// The conversion from int8. It has no narrow(), since int8 arrays are only read.
 struct Int8Coding {
   DW_INLINE static Floats widen(Bytes bytes) {
     using Wide = float __attribute__((vector_size(kLanes * 4)));
@@ -127,7 +128,7 @@ using Float16 = Plain<Float16Coding, Codes>;
 using Bfloat16 = Plain<Bfloat16Coding, Codes>;
 using Int8 = Plain<Int8Coding, Bytes>;
 
-// Returns use(format). With kOrInt8 false, the type is a floating one.
+// Returns use(format) for the format of `type`. Unless kOrInt8, it must be a floating-point type.
 template <bool kOrInt8, class Use>
 DW_INLINE auto with_format(Dtype type, const Use& use) {
   if (type == Dtype::kFloat32) return use(Float32{});
@@ -137,8 +138,8 @@ DW_INLINE auto with_format(Dtype type, const Use& use) {
   return type == Dtype::kFloat16 ? use(Float16{}) : use(Bfloat16{});
 }
 
-// bfloat16 without shuffles: even values go to one vector and odd ones to the next.
-// Only for element-wise work whose operands all have this format. Every NaN then comes from a
+// A bfloat16 format without shuffles: even values go to one vector and odd ones to the next.
+// It is only for element-wise work whose operands all have this format. Every NaN then comes from a
 // bfloat16 or is the processor's own, so rounding cannot carry it into another value.
 struct InterleavedBfloat16 {
   using L = Lanes<Floats>;
@@ -162,7 +163,8 @@ struct InterleavedBfloat16 {
   }
 };
 
-// Only for values whose NaNs have no low bits, such as those computed from bfloat16 alone.
+// A bfloat16 format whose store() skips the test for NaN. It is only for values whose NaNs have no
+// low bits, such as those computed from bfloat16 alone.
 struct QuickBfloat16 {
   DW_INLINE static constexpr int64_t bytes() { return 2; }
   DW_INLINE static Block load(const char* from) { return Bfloat16::load(from); }
@@ -183,7 +185,8 @@ struct QuickBfloat16 {
   }
 };
 
-// Decides at run time. It serves the rare mixes of types, which would multiply the code's size.
+// A format whose type is chosen at run time. It serves the rare mixes of types, for which templates
+// would multiply the code's size.
 struct AnyFormat {
   Dtype type;
 
@@ -205,7 +208,7 @@ struct AnyFormat {
 
 enum Level : uint8_t { kIntoL2 = 2, kIntoL1 = 3 };
 
-// Past the array's end this is harmless: a prefetch never faults.
+// Prefetches the cache line at array + bytes. That may be past the end: a prefetch never faults.
 template <Level kLevel>
 DW_INLINE void prefetch(const char* array, int64_t bytes) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(array) + static_cast<uintptr_t>(bytes);
@@ -213,6 +216,7 @@ DW_INLINE void prefetch(const char* array, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), /*write=*/0, kLevel);
 }
 
+// Prefetches into L2 the block that lies kDistance bytes after `index`.
 template <int64_t kDistance = 1024, class Format>
 DW_INLINE void prefetch_ahead(Format format, const char* array, int64_t index) {
   constexpr int64_t kLine = 64;
@@ -225,7 +229,7 @@ DW_INLINE Block zero_block() {
   return per_vector([](size_t) { return Floats(0.0F); });
 }
 
-// How much of a block exists: all of it, or the ragged end of an array.
+// The extent of a full block. Whole and Partial say how much of a block exists.
 struct Whole {
   template <class Format>
   DW_INLINE Block load(Format format, const char* array, int64_t index) const {
@@ -237,6 +241,7 @@ struct Whole {
   }
 };
 
+// The extent of an array's last, incomplete block.
 // Lanes past the end read as zero and are not written.
 struct Partial {
   int64_t count;

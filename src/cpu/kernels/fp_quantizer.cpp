@@ -1,10 +1,12 @@
+// The FP quantizer's CPU kernels: packing floats as minifloats, and unpacking them.
 #include "cpu/kernels/minifloats.h"
 #include "cpu/kernels/quantizers.h"
 
 namespace dw::cpu {
 namespace {
 
-// Magnitudes order as their bits do, so 16-bit values are compared twice as many at a time.
+// Returns the float32 bits of the largest magnitude (absmax). Magnitudes order as their bits do, so
+// 16-bit values are compared without widening, twice as many at a time.
 template <class Format>
 DW_INLINE uint32_t largest_bits(const char* values, int64_t size) {
   using Word = std::conditional_t<Format::bytes() == 2, int16_t, int32_t>;
@@ -28,6 +30,7 @@ DW_INLINE uint32_t largest_bits(const char* values, int64_t size) {
   return Lanes<float>::bits(widen(static_cast<uint32_t>(found), type));
 }
 
+// Quantizes one group, and stores its scale and codes.
 template <class Format, int32_t kBits>
 DW_INLINE void pack_group(const Packing& job, Minifloat format, Rounding rounding, int64_t group) {
   const int64_t size = job.output.group_size;

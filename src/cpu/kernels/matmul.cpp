@@ -1,3 +1,4 @@
+// The CPU matmul kernel for few rows, with its fused bias, activation, gate and residual.
 #include "cpu/kernels/matmul.h"
 
 #include "cpu/kernels/dots.h"
@@ -10,14 +11,16 @@ constexpr int64_t kSums = kMatmulRows * 64;
 
 using Sums = std::array<float, kSums>;
 
-// As many as there is room for, since long streams are fast.
+// Returns the outputs in one piece: as many as Sums has room for, since long streams are fast.
 DW_INLINE int64_t columns_for(const InputRows& rows) { return kSums / rows.count / 16 * 16; }
 
+// A range of one matrix's outputs.
 struct Piece {
   int64_t first;  // in its matrix
   int64_t count;
 };
 
+// Computes the dot products of a piece's rows of weights with all input rows.
 void find_sums(const Matrix& matrix, int64_t inputs, const InputRows& rows, Piece piece,
                float* sums) {
   const Values weights = matrix.weights.from(piece.first * inputs);
@@ -29,6 +32,7 @@ void find_sums(const Matrix& matrix, int64_t inputs, const InputRows& rows, Piec
                          columns_for(rows)});
 }
 
+// Computes and stores a piece's outputs, which start at `first_column` of the job's output.
 void matmul_piece(const Matmul& job, const Matrix& matrix, const InputRows& rows, Piece piece,
                   int64_t first_column) {
   // NOLINTBEGIN(cppcoreguidelines-pro-type-member-init): only what was written is read.

@@ -1,3 +1,4 @@
+// The interface of the CPU matmul kernel.
 #pragma once
 
 #include "cpu/isa.h"
@@ -7,7 +8,8 @@ namespace dw::cpu {
 
 constexpr int64_t kMatmulRows = 48;
 
-// Up to kProductRows rows of the input, past the norm, each padded with zeros to 16 floats.
+// Up to kMatmulRows rows of a matmul's input, as float32 and with the norm applied. Each is padded
+// with zeros to a multiple of 16 floats.
 struct InputRows {
   float* data;
   int64_t stride;
@@ -15,6 +17,7 @@ struct InputRows {
   int64_t count;
 };
 
+// Computes the output columns from `first` up to `last`, for these rows.
 template <Isa kIsa>
 void matmul_columns(const Matmul& job, const InputRows& rows, int64_t first, int64_t last);
 

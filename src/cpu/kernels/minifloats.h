@@ -1,4 +1,4 @@
-// Moving minifloats between their packed bytes and vectors.
+// SIMD loads, stores and decoding of packed minifloats.
 #pragma once
 
 #include "cpu/kernels/formats.h"
@@ -8,7 +8,7 @@ namespace dw::cpu::inline DW_ISA {
 
 using CodeBlock = std::array<Bits, kBlockVectors>;
 
-// For two vectors' worth of codes, as bytes and as 16 bits each.
+// Two vectors' worth of codes, as bytes and as 16 bits each.
 using BytePairs = int8_t __attribute__((vector_size(kLanes * 2)));
 using CodePairs = int16_t __attribute__((vector_size(kLanes * 4)));
 
@@ -21,7 +21,7 @@ DW_INLINE void with_bits(int32_t bits, const Use& use) {
   use(std::integral_constant<int32_t, 12>{});
 }
 
-// A block of codes in memory.
+// Loads and stores a block of kBits-bit codes, with one code in each 32-bit lane.
 template <int32_t kBits>
 struct PackedCodes {
   static constexpr int64_t kBytes = kBlockSize * kBits / 8;
@@ -61,6 +61,7 @@ struct PackedCodes {
   }
 };
 
+// The decoder for any format of kBits bits.
 template <int32_t kBits>
 struct AnyMinifloat {
   static constexpr int32_t kCodeBits = kBits;
@@ -73,6 +74,7 @@ struct AnyMinifloat {
   }
 };
 
+// The fast decoder for FP8 E4M3, through the processor's float16 conversion.
 template <bool kHasZero>
 struct E4m3 {
   static constexpr int32_t kCodeBits = 8;
@@ -90,7 +92,7 @@ struct E4m3 {
   }
 };
 
-// Calls use(decoder). A decoder's load() gives values that its gain() must multiply.
+// Calls use(decoder) with the format's decoder. Its load() gives values that gain() must multiply.
 template <class Use>
 DW_INLINE void with_decoder(const Minifloat& format, const Use& use) {
 #if defined(__AVX2__) || defined(__aarch64__)
@@ -99,7 +101,7 @@ DW_INLINE void with_decoder(const Minifloat& format, const Use& use) {
   with_bits(format.bits(), [&](auto bits) { use(AnyMinifloat<bits.value>{format}); });
 }
 
-// Calls body(index, block, Whole or Partial) for each block of so many codes.
+// Decodes `count` codes, and calls body(index, block, Whole or Partial) for each block.
 template <class Decoder, class Body>
 DW_INLINE void for_each_decoded(const Decoder& decoder, const char* codes, int64_t count,
                                 const Body& body) {
@@ -115,7 +117,8 @@ DW_INLINE void for_each_decoded(const Decoder& decoder, const char* codes, int64
   body(index, decoder.load(padded.data()), Partial{count - index});
 }
 
-// Calls body(offset, codes, count, scale) for each group's share of so many values.
+// Splits `count` values at group boundaries.
+// Calls body(offset, codes, count, scale) for each part.
 template <class Body>
 DW_INLINE void for_each_share(const Packed& packed, int64_t first, int64_t count,
                               const Body& body) {
@@ -127,7 +130,7 @@ DW_INLINE void for_each_share(const Packed& packed, int64_t first, int64_t count
   }
 }
 
-// `first` and `count` are multiples of four.
+// Dequantizes `count` values, from `first` on, into `to`. Both numbers are multiples of four.
 template <class Format>
 DW_FLATTEN void unpack(const Packed packed, int64_t first, int64_t count, char* to) {
   with_decoder(packed.format, [&](const auto decoder) {

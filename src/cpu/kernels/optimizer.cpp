@@ -1,3 +1,4 @@
+// The CPU optimizer kernels: SIMD loops that apply a rule to one chunk of a tensor.
 #include "cpu/kernels/optimizer.h"
 
 #include <array>
@@ -32,8 +33,8 @@ struct Arrays {
         [&](size_t i) { return Element<Floats>{params[i], grads[i], means[i], squares[i]}; });
   }
 
-  // The processor's own prefetcher stops at each page, and the long chain through sqrt and
-  // divide keeps it from running ahead to the next loads.
+  // Prefetches every array. The processor's own prefetcher stops at each page, and the long chain
+  // through sqrt and divide keeps it from running ahead to the next loads.
   DW_INLINE void prefetch(int64_t index) const {
     prefetch_ahead(param, at.param, index);
     prefetch_ahead(grad, at.grad, index);
@@ -49,7 +50,8 @@ struct Arrays {
   }
 };
 
-// The mixes of types that DeepSpeed passes get code of their own.
+// Returns body(arrays), with the operands' formats. The mixes of types that DeepSpeed passes get
+// code of their own, and the rest use AnyFormat.
 template <class Rule, class AllBfloat16, class Body>
 DW_INLINE auto with_arrays(const Operands& operands, const Body& body) {
   const auto run = [&]<class Param, class Grad, class State>(Param param, Grad grad, State state) {
@@ -69,11 +71,12 @@ DW_INLINE auto with_arrays(const Operands& operands, const Body& body) {
              AnyFormat{operands.state_type});
 }
 
-// Two short loops over a tile, not one long one: a processor looks ahead only so far, and would
-// sit out the chain from load through root and quotient to store.
+// Applies a rule to a chunk, in two short loops over each tile: moments, then parameters.
+// A processor looks ahead only so far, so one long loop would stall on the chain from load through
+// sqrt and divide to store.
 template <class Rule, class Arrays>
 DW_INLINE void update_arrays(const Rule& rule, const Arrays& arrays) {
-  // float32 waits for memory instead, and does best with its four streams kept in step.
+  // float32 is limited by memory instead, and does best with its four streams kept in step.
   constexpr int64_t kTileBlocks = std::is_same_v<decltype(arrays.param), Float32> ? 1 : 4;
   using Step = decltype(rule.advance(std::declval<Element<Floats>&>()));
   // NOLINTNEXTLINE(*-member-init): each is written before it is read.
@@ -107,6 +110,7 @@ DW_INLINE void update_arrays(const Rule& rule, const Arrays& arrays) {
   }
 }
 
+// Converts the updated parameter into `operands.copy`.
 void write_copy(const Operands operands) {
   for_each_block(operands.size, [&](int64_t index, auto extent) {
     const Block params = extent.load(AnyFormat{operands.param_type}, operands.param, index);

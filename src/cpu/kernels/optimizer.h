@@ -1,3 +1,4 @@
+// The interface of the CPU optimizer kernels.
 #pragma once
 
 #include "cpu/isa.h"
@@ -6,10 +7,11 @@
 
 namespace dw::cpu {
 
-// A value's result does not depend on where in the chunk it lies.
+// Applies a rule to one chunk. A value's result does not depend on where in the chunk it lies.
 template <Isa kIsa, class Rule>
 void update_chunk(const Rule& rule, const Operands& operands);
 
+// Runs LAMB's first pass: returns the chunk's sums of squares, and writes nothing.
 template <Isa kIsa>
 LambNorms measure_chunk(const Lamb& rule, const Operands& operands);
 

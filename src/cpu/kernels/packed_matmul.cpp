@@ -1,4 +1,5 @@
-// Four rows of weights at a time are decoded into a tile that stays in the first cache.
+// The CPU matmul with packed minifloat weights. It dequantizes four rows of weights at a time, into
+// a tile that stays in the L1 cache.
 #include "cpu/kernels/dots.h"
 #include "cpu/kernels/minifloats.h"
 #include "cpu/kernels/quantizers.h"
@@ -13,7 +14,7 @@ constexpr int64_t kTileWidth = 1024;
 struct Tile {
   alignas(64) std::array<float, (kTileRows * kTileWidth) + kLanes> values;
 
-  // Rows that are missing become zeros, as does one vector after the last.
+  // Dequantizes rows of weights. Missing rows become zeros, as does one vector after the last.
   void fill(const Packed& weights, int64_t first, int64_t stride, int64_t rows, int64_t width) {
     for (int64_t row = 0; row < rows; ++row) {
       unpack<Float32>(weights, first + (row * stride), width,
@@ -24,7 +25,7 @@ struct Tile {
   }
 };
 
-// The outputs are at most kTileRows.
+// Computes `count` outputs, at most kTileRows, for weights of [outputs, inputs].
 void matmul_several(const PackedMatmul& job, const InputRows& rows, int64_t first, int64_t count) {
   Tile tile;
   std::array<float, kMatmulRows * kTileRows> sums;
@@ -50,11 +51,12 @@ void matmul_several(const PackedMatmul& job, const InputRows& rows, int64_t firs
 
 constexpr int64_t kTransposedSums = kMatmulRows * 256;
 
+// Returns the most outputs that one call of transposed_matmul() takes.
 DW_INLINE int64_t transposed_width(const InputRows& rows) {
   return lesser(kTileWidth, kTransposedSums / rows.count / kBlockSize * kBlockSize);
 }
 
-// Rows of weights lie too far apart for the processor to foresee.
+// Prefetches part of a row of weights. Rows lie too far apart for the hardware prefetcher.
 DW_INLINE void prefetch_row(const Packed& weights, int64_t first, int64_t width) {
   const char* const codes = weights.codes_at(weights.place_of(first));
   for (int64_t byte = 0; byte < width * weights.format.bits() / 8; byte += 64) {
@@ -62,6 +64,7 @@ DW_INLINE void prefetch_row(const Packed& weights, int64_t first, int64_t width)
   }
 }
 
+// Computes `width` outputs, for weights of [inputs, outputs].
 void transposed_matmul(const PackedMatmul& job, const InputRows& rows, int64_t first,
                        int64_t width) {
   constexpr int64_t kRowsAhead = 8;

@@ -1,3 +1,4 @@
+// The CPU kernels for integer quantization and dequantization.
 #include "cpu/kernels/formats.h"
 #include "cpu/kernels/quantizers.h"
 
@@ -9,6 +10,7 @@ using Levels = std::array<float, kBlockSize>;
 DW_INLINE int64_t count_of(Whole /*span*/) { return kBlockSize; }
 DW_INLINE int64_t count_of(Partial span) { return span.count; }
 
+// Returns the minimum and maximum of `size` values.
 DW_INLINE Extent<float> extent_of(Values values, int64_t size) {
   const AnyFormat format{values.type};
   auto lanes = Extent<Floats>::of(Floats(values.at(0)));

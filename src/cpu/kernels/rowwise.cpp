@@ -1,3 +1,4 @@
+// The CPU kernel for row-wise operations: sums, activations, norms, softmax and dropout.
 #include "cpu/kernels/rowwise.h"
 
 #include <algorithm>
@@ -7,7 +8,7 @@
 namespace dw::cpu {
 namespace {
 
-// The terms in order of their roles, at the start of one row.
+// A job's terms, sorted by role, each with a pointer to the current row.
 class Terms {
  public:
   DW_INLINE explicit Terms(const Rowwise& rowwise) {
@@ -24,7 +25,7 @@ class Terms {
     for (size_t i = 0; i < firsts_.back(); ++i) starts_[i] = terms_[i].view.row(at);
   }
 
-  // The role must have a term.
+  // Returns the sum of a role's terms for one block. The role must have a term.
   template <class Types, class Extent>
   [[nodiscard]] DW_INLINE Wide sum_of(Role role, int64_t index, Extent extent) const {
     const auto values = [&](size_t i) {
@@ -45,6 +46,7 @@ class Terms {
   std::array<size_t, kRoles + 1> firsts_{};
 };
 
+// Loads and stores for operands of any types, chosen at run time.
 struct MixedTypes {
   DW_INLINE static Wide load(Values row, int64_t stride, int64_t index, auto extent) {
     if (stride == 0) return row.at(0);
@@ -57,7 +59,8 @@ struct MixedTypes {
   }
 };
 
-// With half the bytes to move, it is the type whose time goes on instructions.
+// Loads and stores for operands that are all dense bfloat16, with factors of 1. With half the bytes
+// to move, bfloat16 is limited by instructions rather than memory.
 struct AllBfloat16 {
   static bool fits(const Rowwise& rowwise) {
     const auto is_dense = [](const View& view) {
@@ -76,7 +79,7 @@ struct AllBfloat16 {
   }
 };
 
-// A row for spread_of(), whose values are read(index, extent).
+// A row with SIMD reductions, for spread_of(). Its values are read(index, extent).
 template <class Read>
 struct Row {
   int64_t width;
@@ -97,7 +100,8 @@ struct Row {
   }
 };
 
-// Sums and norms have loops of their own, whose few values all stay in registers.
+// Sum, Normalize and AnyFunction are the kinds of map_range(). Sums and norms have loops of their
+// own, whose few values all stay in registers.
 struct Sum {
   static constexpr bool kMayReread = false;
   DW_INLINE static Spread spread(const auto&... /*arguments*/) { return {0, 1}; }

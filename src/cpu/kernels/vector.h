@@ -1,4 +1,4 @@
-// The vector types of the instruction set that this file is being compiled for.
+// The SIMD vector types of the instruction set that this file is being compiled for.
 //
 // Each .cpp file in this folder is compiled once for each set. The linker keeps one copy of an
 // inline function, so all that these files define is private to them or names the set.
@@ -23,8 +23,8 @@
 #define DW_XSIMD_ARCH xsimd::neon64
 #endif
 
-// For loops over an optional array. Clang would turn its null test into the mask of a vector
-// load, and such a load from no memory takes hundreds of cycles.
+// Turns off auto-vectorization, for a loop over an optional array. Clang would turn its null test
+// into the mask of a vector load, and such a load from no memory takes hundreds of cycles.
 #ifdef __clang__
 #define DW_ONE_BY_ONE _Pragma("clang loop vectorize(disable)")
 #else
@@ -50,7 +50,7 @@ struct dw::Lanes<dw::cpu::Floats> {
   DW_INLINE static Bits bits(Floats value) { return xsimd::bitwise_cast<uint32_t>(value); }
   DW_INLINE static Floats from_bits(Bits bits) { return xsimd::bitwise_cast<float>(bits); }
 
-  // SSE2 and AVX2 have no unsigned comparison.
+  // Reinterprets lanes as signed, since SSE2 and AVX2 have no unsigned comparison.
   DW_INLINE static auto as_signed(Bits value) { return xsimd::bitwise_cast<int32_t>(value); }
 
   DW_INLINE static Bits below(Bits a, Bits b, Bits then, Bits otherwise) {

@@ -1,4 +1,5 @@
-// A block that the rules can take for one value. Their branches then cost a quarter as much.
+// Wide, a block of four vectors that the rules in math/ treat as one value, and helpers for rows.
+// A rule's branches then run once for a block, and so cost a quarter as much.
 #pragma once
 
 #include <functional>
@@ -67,7 +68,8 @@ struct dw::Lanes<dw::cpu::Wide> {
 
 namespace dw::cpu::inline DW_ISA {
 
-// A row's passes each start on another array, which the processor does not foresee.
+// The prefetch distance for rows, in bytes. Each pass over a row starts on another array, which the
+// hardware prefetcher does not foresee.
 constexpr int64_t kRowAhead = 4096;
 
 DW_INLINE Wide load_row(auto format, const char* array, int64_t index, auto extent) {
@@ -80,7 +82,7 @@ DW_INLINE void store_row(auto format, char* array, int64_t index, auto extent, W
   extent.store(format, array, index, values.vectors);
 }
 
-// With `filler` in the lanes past the end.
+// Returns `values` with `filler` in the lanes past the end.
 DW_INLINE Wide padded(Wide values, Whole /*extent*/, float /*filler*/) { return values; }
 
 DW_INLINE Wide padded(Wide values, Partial extent, float filler) {
@@ -100,10 +102,11 @@ DW_INLINE float sum_blocks(int64_t width, const Value& value) {
   return xsimd::reduce_add((a + b) + (c + d));
 }
 
-// The start of a row that is read more than once, kept as floats.
+// A cache, as floats, of the start of a row that is read more than once.
 class KeptRow {  // NOLINT(*-member-init): only what was filled is read.
  public:
-  // The rest of the row comes from value(index, extent) each time.
+  // Caches the row's first kMost values, and returns a function like `value` that reads them. The
+  // rest of the row comes from value(index, extent) each time.
   template <class Value>
   DW_INLINE auto keep(int64_t width, Value value) {
     const int64_t kept = lesser(width, kMost);

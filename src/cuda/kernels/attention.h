@@ -1,5 +1,7 @@
-// A block for each head of queries in each sequence. It fills the part of the cache that it reads,
-// so blocks that share keys write the same values there, and none waits for another.
+// The CUDA attention kernel, with one block for each query head of each sequence.
+//
+// A block fills the part of the KV cache that it reads. So blocks that share a key head write the
+// same values there, and none waits for another.
 #pragma once
 
 #include "cuda/kernels/device.h"
@@ -9,6 +11,7 @@ namespace dw::cuda {
 
 static_assert(kMaxHeadSize <= kThreads);
 
+// One block's work on its query head. Width is OneValue or FourValues.
 template <class Width>
 class HeadBlock {
  public:
@@ -24,6 +27,7 @@ class HeadBlock {
         keys_(attention.keys(tokens, cache, key_at(0))),
         values_(attention.values(tokens, cache, key_at(0))) {}
 
+  // Writes this head's part of the KV cache: the old keys and values, if given, and the new ones.
   DW_INLINE void fill(const KvCache& cache) const {
     if (tokens_.old_keys && group_ < groups_) {
       copy_past(tokens_.old_keys, keys_);
@@ -34,13 +38,14 @@ class HeadBlock {
     }
   }
 
-  // Softmax runs over kThreads positions at a time, rescaling what came before.
+  // Computes one token's attention by online softmax: it takes kThreads positions at a time, and
+  // rescales the earlier sums when the maximum rises.
   DW_INLINE void attend(int64_t token) const {
     __shared__ Array<float, kMaxHeadSize> query;
     __shared__ Array<float, kThreads> weights;
     const RowIndex at{sequence_, head_, token};
     if (this_thread() < size_) query[this_thread()] = attention_.query(tokens_, at, this_thread());
-    __syncthreads();  // for the cache too
+    __syncthreads();  // This also publishes fill()'s writes to the KV cache.
 
     Floats context{};
     float peak = kLowest;
@@ -69,6 +74,7 @@ class HeadBlock {
     return {sequence_, attention_.heads.key_of(head_), token};
   }
 
+  // Copies this head's old keys or values into the KV cache.
   DW_INLINE void copy_past(const View& old, Values to) const {
     constexpr int kInFlight = 4;
     for (int64_t first = group_; first < tokens_.past; first += int64_t{kInFlight} * groups_) {
@@ -100,6 +106,7 @@ class HeadBlock {
     return sum;
   }
 
+  // Rescales `context` by `factor`, and adds the weighted values of this group's positions.
   DW_INLINE void add_values(Floats& context, float factor, const Array<float, kThreads>& weights,
                             int64_t first, int count) const {
     if (group_ >= groups_) return;
@@ -115,6 +122,7 @@ class HeadBlock {
     }
   }
 
+  // Adds up the groups' contexts, and stores the sum times softmax's normalizing factor.
   DW_INLINE void store(const Floats& context, float share, Values output) const {
     __shared__ Array<float, kThreads * Width::kCount> of_groups;
     DW_UNROLL
@@ -148,6 +156,7 @@ DW_INLINE void attend(const Attention& attention, const Tokens& tokens, const Kv
   for (int64_t token = 0; token < tokens.count; ++token) block.attend(token);
 }
 
+// Runs the kernel. It loads four values at a time where sizes and alignment allow.
 DW_INLINE void attend(const AttentionLaunch& launch) {
   __shared__ Tokens tokens;
   __shared__ KvCache cache;

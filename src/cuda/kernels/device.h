@@ -1,4 +1,4 @@
-// What every kernel builds on.
+// Helpers for all CUDA kernels: loads and stores, thread indexes, and warp and block reductions.
 #pragma once
 
 #include "core/dtype.h"
@@ -13,10 +13,11 @@
 
 namespace dw::cuda {
 
-// Ways to move values between memory and floats. load() and unpack() are apart, so that a thread
-// can start all its loads before it waits for one.
+// OneValue and FourValues move values between global memory and floats, at scalar and vector width.
+// load() and unpack() are separate, so that a thread can start all its loads before it waits for
+// one.
 
-enum class Use : uint8_t { kOnce, kAgain };  // What is used once streams past the cache.
+enum class Use : uint8_t { kOnce, kAgain };  // A cache hint: kOnce makes a streaming load.
 
 template <Use kUse, class T>
 DW_INLINE T fetch(const char* array, int64_t index) {
@@ -57,6 +58,7 @@ struct OneValue {
 struct FourValues {
   static constexpr int kCount = 4;
 
+  // Returns whether the array is aligned for loads and stores of four values.
   DW_INLINE static bool fits(const char* array, Dtype type) {
     const auto mask = static_cast<uint64_t>((kCount * bytes_of(type)) - 1);
     return (reinterpret_cast<uint64_t>(array) & mask) == 0;
@@ -133,7 +135,7 @@ DW_INLINE int this_lane() { return this_thread() % kWarpSize; }
 
 constexpr int kWarps = kThreads / kWarpSize;
 
-// As block_reduce(), for one warp.
+// Warp reduction: combines a warp's values. Every lane must call it, and gets the result.
 template <class T, class Combine>
 DW_INLINE T warp_reduce(T value, const Combine& combine) {
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
@@ -142,7 +144,8 @@ DW_INLINE T warp_reduce(T value, const Combine& combine) {
   return value;
 }
 
-// Combines a block's values, in a fixed order. Every thread must call it, and every thread gets it.
+// Block reduction: combines a block's values in a fixed order.
+// Every thread must call it, and gets the result.
 template <class T, class Combine>
 DW_INLINE T block_reduce(T value, const Combine& combine) {
   __shared__ Array<T, kWarps> of_warps;

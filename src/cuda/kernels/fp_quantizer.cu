@@ -1,9 +1,11 @@
+// The FP quantizer's CUDA kernels: packing, unpacking, and matmuls with packed weights.
 #include "cuda/kernels/packed_matmul.h"
 
 namespace dw::cuda {
 namespace {
 
-// A warp takes a group, and reads it twice: the second time from the cache.
+// Quantizes one group with one warp. It reads the group twice, for the maximum and then to encode,
+// the second time from the cache.
 DW_INLINE void pack_group(const Packed& packed, Values input, Rounding rounding, int64_t group) {
   constexpr int kStride = kWarpSize * kQuad;
   const Minifloat format = packed.format;
@@ -42,6 +44,7 @@ DW_INLINE void pack_group(const Packed& packed, Values input, Rounding rounding,
   }
 }
 
+// Dequantizes this block's piece of one output row: at most kValuesPerBlock values.
 DW_INLINE void unpack_piece(const Unpacking& job, const Packed& packed, Dtype type) {
   constexpr int64_t kStride = int64_t{kThreads} * kQuad;
   const auto pieces = static_cast<int>(divide_up(job.width, kValuesPerBlock));

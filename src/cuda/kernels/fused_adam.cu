@@ -1,3 +1,4 @@
+// The CUDA kernel of FusedAdam.
 #include "cuda/kernels/optimizer.h"
 #include "math/adam.h"
 

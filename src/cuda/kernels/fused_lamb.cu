@@ -1,10 +1,12 @@
-// Three launches, and no atomics: the sums come out the same on every run.
+// The CUDA kernels of FusedLamb. A step is three launches with no atomics, so the sums come out the
+// same on every run.
 #include "core/sizes.h"
 #include "cuda/kernels/optimizer.h"
 #include "math/lamb.h"
 
 namespace dw::cuda {
 
+// Sums the squares of the parameter and of its update direction over each chunk.
 DW_KERNEL(lamb_measure, Tensors<Lamb>) {
   const Lamb rule = arguments.rule;
   const Operands at = this_blocks_chunk(arguments).operands;
@@ -21,7 +23,7 @@ DW_KERNEL(lamb_measure, Tensors<Lamb>) {
   if (threadIdx.x == 0) arguments.norms[blockIdx.x] = sums;
 }
 
-// One block for each tensor.
+// Adds up the chunks' sums into a trust ratio, with one block for each tensor.
 DW_KERNEL(lamb_trust, Tensors<Lamb>) {
   const Slot slot = arguments.slots[blockIdx.x];
   const int64_t blocks = divide_up(slot.operands.size, kChunkSize);
@@ -34,6 +36,7 @@ DW_KERNEL(lamb_trust, Tensors<Lamb>) {
   if (threadIdx.x == 0) arguments.trust[slot.index] = arguments.rule.trust(sums);
 }
 
+// Updates the parameters and moments, with each tensor's trust ratio.
 DW_KERNEL(lamb_update, Tensors<Lamb>) {
   const Chunk chunk = this_blocks_chunk(arguments);
   update(arguments.rule.trusting(arguments.trust[chunk.index]), chunk.operands);

@@ -1,3 +1,4 @@
+// The CUDA kernel of FusedLion.
 #include "cuda/kernels/optimizer.h"
 #include "math/lion.h"
 

@@ -1,3 +1,5 @@
+// The CUDA matmul kernel for few rows (GEMV), with its fused norm, activation, gate and residual.
+//
 // A block takes kWeightRows rows of weights, and its threads split their columns. So a thread keeps
 // its share of the input in registers, and has a load from every row in flight at once.
 #pragma once
@@ -20,7 +22,8 @@ struct Tile {
   Array<Spread, kRows> spreads;
 };
 
-// Blocks that share weights are neighbours, so that the later ones find them in the cache.
+// Returns this block's tile. Blocks that share weights are neighbours, so that the later ones find
+// them in the cache.
 template <int kRows>
 DW_INLINE Tile<kRows> this_tile(const Matmul& job) {
   const auto row_groups = static_cast<int>(divide_up(job.rows, kRows));
@@ -57,6 +60,7 @@ DW_INLINE Tile<kRows> this_tile(const Matmul& job) {
   return tile;
 }
 
+// Loads input values at `column`, and applies the norm if there is one.
 template <class Width>
 DW_INLINE Array<float, Width::kCount> normed_input(const Norm& norm, Values input, Spread spread,
                                                    int64_t column) {
@@ -71,10 +75,11 @@ DW_INLINE Array<float, Width::kCount> normed_input(const Norm& norm, Values inpu
   return x;
 }
 
-// Indexed by row * kWeightRows + the row of weights.
+// A thread's partial dot products, indexed by input row * kWeightRows + the row of weights.
 template <int kRows>
 using Sums = Array<float, kRows * kWeightRows>;
 
+// Accumulates this thread's columns of the tile's dot products.
 template <class Width, int kRows, class Load, class Unpack>
 DW_INLINE void add_up(const Matmul& job, const Tile<kRows>& tile, Sums<kRows>& sums,
                       const Load& load, const Unpack& unpack) {
@@ -96,7 +101,7 @@ DW_INLINE void add_up(const Matmul& job, const Tile<kRows>& tile, Sums<kRows>& s
   }
 }
 
-// A constant type leaves the loop with no branch on it.
+// As above, for weights of the given type. A constant type leaves the loop with no branch on it.
 template <class Width, int kRows>
 DW_INLINE void add_up(const Matmul& job, const Tile<kRows>& tile, Sums<kRows>& sums, Dtype type) {
   if (type == Dtype::kInt8) {
@@ -110,7 +115,7 @@ DW_INLINE void add_up(const Matmul& job, const Tile<kRows>& tile, Sums<kRows>& s
   }
 }
 
-// Sums each of kCount values over the warp. Partners swap halves, so the work halves at each
+// Warp reduction of kCount values at once. Partners swap halves, so the work halves at each
 // distance. Lane L ends with the sum of value L * kCount / kWarpSize.
 template <int kCount, int kDistance, int kSize>
 DW_INLINE float warp_sums(Array<float, kSize>& values) {
@@ -132,6 +137,7 @@ DW_INLINE float warp_sums(Array<float, kSize>& values) {
   }
 }
 
+// Reduces the sums over the block, applies scale, bias, activation, gate and residual, and stores.
 template <int kRows>
 DW_INLINE void store_sums(const Matmul& job, const Tile<kRows>& tile, Sums<kRows>& sums) {
   constexpr int kCount = kRows * kWeightRows;

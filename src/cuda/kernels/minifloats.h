@@ -1,4 +1,4 @@
-// Moving minifloats between their packed bytes and registers, four at a time.
+// Loads and stores of packed minifloats on a GPU, a quad (four codes) at a time.
 #pragma once
 
 #include "cuda/kernels/device.h"
@@ -9,7 +9,7 @@ namespace dw::cuda {
 
 using Quad = Array<float, kQuad>;
 
-// The bytes of 8-bit codes are aligned to 4, and those of the others only to 2 or 1.
+// Loads four packed codes. A quad of 8-bit codes is aligned to 4 bytes, and others only to 2 or 1.
 DW_INLINE uint64_t load_quad(const char* from, int32_t bits) {
   const auto byte = [&](int index) { return uint64_t{fetch<Use::kAgain, uint8_t>(from, index)}; };
   const auto half = [&](int index) { return uint64_t{fetch<Use::kAgain, uint16_t>(from, index)}; };
@@ -19,6 +19,7 @@ DW_INLINE uint64_t load_quad(const char* from, int32_t bits) {
   return half(0) | (half(1) << 16) | (half(2) << 32);
 }
 
+// Stores the low bits of `packed` as `count` values of type T.
 template <class T>
 DW_INLINE void store_pieces(char* to, uint64_t packed, int count) {
   DW_UNROLL
@@ -39,7 +40,7 @@ DW_INLINE void store_quad(char* to, uint64_t packed, int32_t bits) {
   }
 }
 
-// After 6-bit codes, a scale is aligned only to 2.
+// Loads a group's scale. After 6-bit codes, a scale is aligned only to 2 bytes.
 DW_INLINE float load_scale(const Packed& packed, int64_t group) {
   const char* const from = packed.scale_at(group);
   const auto half = [&](int index) { return uint32_t{fetch<Use::kAgain, uint16_t>(from, index)}; };
@@ -47,7 +48,8 @@ DW_INLINE float load_scale(const Packed& packed, int64_t group) {
                                                            : fetch<Use::kAgain, uint32_t>(from, 0));
 }
 
-// Loading and decoding are apart, so that a thread can start all its loads before it waits.
+// Four codes and their scale, not yet decoded. Loading and decoding are separate, so that a thread
+// can start all its loads before it waits.
 struct LoadedQuad {
   uint64_t codes;
   float scale;
@@ -61,7 +63,7 @@ struct LoadedQuad {
     return format.is_e4m3() ? scale * format.e4m3_gain() : scale;
   }
 
-  // The factor has yet to multiply them.
+  // Decodes the four values. The caller must multiply them by factor().
   [[nodiscard]] DW_INLINE Quad values(const Minifloat& format) const {
     Quad quad{};
     const uint64_t apart = unpack_quad(codes, format.bits());
@@ -79,7 +81,8 @@ struct LoadedQuad {
   }
 };
 
-// Calls run(packed, type). For the usual settings both are constants, so that loops do not branch.
+// Calls run(packed, type). For E4M3 with a 16-bit type, the format and the type are compile-time
+// constants, so that loops do not branch on them.
 template <class Run>
 DW_INLINE void with_constants(Packed packed, Dtype type, const Run& run) {
   if (!packed.format.is_e4m3() || type == Dtype::kFloat32) return run(packed, type);

@@ -7,11 +7,13 @@
 
 namespace dw::cuda {
 
+// One block's part of a tensor.
 struct Chunk {
   Operands operands;
-  int32_t index;
+  int32_t index;  // the parameter's place in the step
 };
 
+// Finds this block's chunk, by binary search over the launch's tensors.
 template <class Rule>
 DW_INLINE Chunk this_blocks_chunk(const Tensors<Rule>& tensors) {
   const auto block = static_cast<int32_t>(blockIdx.x);
@@ -61,7 +63,7 @@ DW_INLINE void store(const Operands& at, int64_t index, const Elements<Width>& v
   }
   if (at.copy == nullptr) return;
   Width::store(at.copy, at.copy_type, index, [&](int i) {
-    // The parameter as it was stored, not as it was computed.
+    // The copy must match the parameter as it was stored, not as it was computed.
     const bool is_exact = at.param_type == Dtype::kFloat32;
     return is_exact ? lanes[i].param : widen(narrow(lanes[i].param, at.param_type), at.param_type);
   });
@@ -82,6 +84,7 @@ DW_INLINE void for_each_index(const Operands& at, const Body& body) {
   for (int index = in_fours + thread; index < size; index += kThreads) body(OneValue{}, index);
 }
 
+// Applies a rule to one chunk.
 template <class Rule>
 DW_INLINE void update(const Rule rule, const Operands& at) {
   for_each_index(at, [&](auto width, int64_t index) {

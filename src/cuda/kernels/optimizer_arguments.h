@@ -7,11 +7,13 @@
 
 namespace dw::cuda {
 
-// The values that one block of threads takes.
+// The number of values that one block of threads takes.
 constexpr int64_t kChunkSize = 8192;
 
+// The most tensors in one launch, whose argument must fit kMaxArgumentBytes.
 constexpr int kSlots = 62;
 
+// One tensor of a launch.
 struct Slot {
   Operands operands;
   int32_t first_block;
@@ -24,6 +26,7 @@ struct BlockNorms {
   float direction;
 };
 
+// The tensors of one launch, and the rule that they share.
 template <class Rule>
 struct Tensors {
   Slot slots[kSlots];  // NOLINT(*-avoid-c-arrays)

@@ -1,5 +1,5 @@
-// Matmuls of a few rows with packed weights. Blocks that share weights are neighbours, so that
-// the later ones find them in the cache.
+// CUDA matmuls of a few rows with packed minifloat weights. Blocks that share weights are
+// neighbours, so that the later ones find them in the cache.
 #pragma once
 
 #include "core/sizes.h"
@@ -7,6 +7,7 @@
 
 namespace dw::cuda {
 
+// This block's part of a packed matmul: kRows input rows, and one tile of outputs.
 template <int kRows>
 struct RowTile {
   int64_t first_row;
@@ -17,7 +18,7 @@ struct RowTile {
     return {int64_t{this_block() % tiles} * kRows, this_block() / tiles};
   }
 
-  // Rows past the end repeat the last one, and their sums are dropped.
+  // Returns one input row. Rows past the end repeat the last one, and store() drops their sums.
   [[nodiscard]] DW_INLINE Values input(const PackedMatmul& job, Dtype type, int row) const {
     return Values{job.input.data, type}.from(lesser(first_row + row, job.rows - 1) * job.inputs);
   }
@@ -28,7 +29,7 @@ struct RowTile {
   }
 };
 
-// Calls use(step, quad) for so many quads, which lie `stride` values apart.
+// Calls use(step, quad) for `count` quads, which lie `stride` values apart.
 template <class Use>
 DW_INLINE void for_each_quad(const Packed& packed, int64_t first, int64_t stride, int count,
                              const Use& use) {
@@ -48,7 +49,7 @@ DW_INLINE void for_each_quad(const Packed& packed, int64_t first, int64_t stride
   }
 }
 
-// A warp takes one row of weights.
+// Runs a matmul with weights of [outputs, inputs]. A warp takes one row of weights.
 template <int kRows>
 DW_INLINE void packed_matmul(const PackedMatmul& job) {
   constexpr int kStride = kWarpSize * kQuad;
@@ -80,7 +81,8 @@ DW_INLINE void packed_matmul(const PackedMatmul& job) {
   }
 }
 
-// A thread takes four outputs, and every kSlices-th row of weights.
+// Runs a matmul with weights of [inputs, outputs]. A thread takes four outputs, and every
+// kSlices-th row of weights.
 template <int kRows>
 DW_INLINE void transposed_matmul(const PackedMatmul& job) {
   constexpr int kAcross = kTransposedOutputs / kQuad;

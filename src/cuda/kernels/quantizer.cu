@@ -1,4 +1,4 @@
-// A block takes a group.
+// The CUDA kernels for integer quantization and dequantization. A block takes one group.
 #include "cuda/kernels/device.h"
 #include "math/quantizer.h"
 

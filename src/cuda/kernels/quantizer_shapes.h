@@ -1,4 +1,4 @@
-// How much of a job one block takes, which kernels and their launchers must agree on.
+// The FP quantizer's work per block, which its kernels and their launchers must agree on.
 #pragma once
 
 #include "cuda/kernels/shape.h"
@@ -6,14 +6,15 @@
 
 namespace dw::cuda {
 
-// Loads that a thread starts before it waits for one.
+// The number of loads that a thread starts before it waits for one.
 constexpr int kInFlight = 4;
 
-constexpr int kGroupsPerBlock = kThreads / kWarpSize;  // a warp for each, and so for outputs
-constexpr int kValuesPerBlock = kThreads * kQuad * kInFlight;
-constexpr int kPackedRows = 4;
+constexpr int kGroupsPerBlock = kThreads / kWarpSize;  // one warp per group, or per matmul output
+constexpr int kValuesPerBlock = kThreads * kQuad * kInFlight;  // when unpacking
+constexpr int kPackedRows = 4;                                 // input rows per block of a matmul
 
-// One sector of each row of weights, so that a small matrix still makes many blocks.
+// The outputs per block of a transposed matmul. That is one memory sector of each row of weights,
+// so that a small matrix still makes many blocks.
 constexpr int kTransposedOutputs = 32;
 
 }  // namespace dw::cuda

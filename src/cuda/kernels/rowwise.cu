@@ -1,10 +1,11 @@
-// Several ops use these, so no build leaves them out.
+// The CUDA row-wise kernels, forward and backward. Several ops use them, so every build has them.
 #include "cuda/kernels/rowwise.h"
 #include "math/backward.h"
 
 namespace dw::cuda {
 namespace {
 
+// One column of a row: the `at` of BackwardRow.
 struct Column {
   int64_t index;
   Dtype type;
@@ -27,6 +28,7 @@ struct Column {
   }
 };
 
+// BackwardRow's Team on a GPU: all the threads of a block.
 struct WholeBlock {
   int64_t width;
   Dtype type;

@@ -1,4 +1,4 @@
-// A block for each row.
+// The row-wise operation on a GPU, with one block for each row.
 #pragma once
 
 #include "cuda/kernels/device.h"
@@ -6,7 +6,7 @@
 
 namespace dw::cuda {
 
-// A row for spread_of(), whose values are read(column).
+// A row whose sum and maximum are block reductions, for spread_of(). Its values are read(column).
 template <class Read>
 struct SharedRow {
   int64_t width;
