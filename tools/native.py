@@ -13,7 +13,7 @@ from .ninja_build import Edge
 from .paths import ROOT
 from .targets import Target
 
-WARNINGS = ("-Wall", "-Wextra", "-Wconversion", "-Wshadow")
+WARNINGS = ("-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Wno-missing-field-initializers")
 EXPORTS = Path("src/api/exports.map")
 
 

@@ -47,7 +47,9 @@ View optional_view(const char* name, const dw_view& given, Holds holds) {
   if (given.values.data == nullptr) return {};
   for (const int64_t stride : given.strides) checked_count("a stride", stride, 0, kMaxSize);
   const auto& [outer, middle, inner, column] = given.strides;
-  return {optional_values(name, given.values, holds), {outer, middle, inner}, column};
+  return {.values = optional_values(name, given.values, holds),
+          .strides = {outer, middle, inner},
+          .column_stride = column};
 }
 
 View optional_dense_rows(const char* name, const dw_view& given) {

@@ -62,12 +62,13 @@ void decode(const dw_decoding& given, const dw_executor& executor) {
     if (given.workspace_bytes < workspace_bytes(layer, tokens.rows()))
       refuse("workspace is too small");
   }
-  const Decoding decoding{layers.data(),
-                          count,
-                          tokens.rows(),
-                          required_values("input", given.input),
-                          required_values("outputs", given.outputs),
-                          {static_cast<char*>(given.workspace) + kStepBytes, Dtype::kFloat32}};
+  const Decoding decoding{
+      .layers = layers.data(),
+      .layer_count = count,
+      .rows = tokens.rows(),
+      .input = required_values("input", given.input),
+      .outputs = required_values("outputs", given.outputs),
+      .workspace = {static_cast<char*>(given.workspace) + kStepBytes, Dtype::kFloat32}};
 
   if (executor.gpu == DW_CPU) {
     cpu::decode(decoding, tokens, caches.data(), executor);
@@ -98,9 +99,9 @@ dw_status dw_matmul(const dw_matmul_job* job, const dw_executor* executor) {
 
 dw_status dw_attend(const dw_attention* attention, const dw_executor* executor) {
   return dw::counted(attention, executor, [&](bool on_cpu) {
-    const dw::Attention checked{dw::checked_heads(attention->heads),
-                                dw::required_values("input", attention->input),
-                                dw::required_values("output", attention->output)};
+    const dw::Attention checked{.heads = dw::checked_heads(attention->heads),
+                                .input = dw::required_values("input", attention->input),
+                                .output = dw::required_values("output", attention->output)};
     const dw::Tokens tokens = dw::checked_tokens(attention->tokens);
     const dw::KvCache cache = dw::checked_kv_cache(attention->cache, checked.heads, tokens);
     (on_cpu ? dw::cpu::attend : dw::cuda::attend)(checked, tokens, cache, *executor);

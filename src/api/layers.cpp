@@ -25,10 +25,11 @@ Matrix optional_matrix(const char* name, const dw_matrix& given, int64_t inputs)
 }
 
 Norm checked_norm(const dw_norm& given) {
-  return {
-      static_cast<Function>(checked_count("a norm", given.function, DW_LAYER_NORM, DW_RMS_NORM)),
-      checked_eps(given.eps), required_values("a norm's gain", given.gain),
-      optional_values("a norm's shift", given.shift)};
+  return {.function = static_cast<Function>(
+              checked_count("a norm", given.function, DW_LAYER_NORM, DW_RMS_NORM)),
+          .eps = checked_eps(given.eps),
+          .gain = required_values("a norm's gain", given.gain),
+          .shift = optional_values("a norm's shift", given.shift)};
 }
 
 }  // namespace
@@ -43,32 +44,34 @@ Matrix required_matrix(const char* name, const dw_matrix& given, int64_t inputs)
   checked_size(name, checked_count("outputs", given.outputs),
                checked_count("inputs", given.inputs));
   require_equal(name, "inputs", given.inputs, inputs);
-  return {required_values(name, given.weights, Holds::kFloatsOrInt8),
-          optional_values("scales", given.scales), optional_values("bias", given.bias),
-          given.outputs};
+  return {.weights = required_values(name, given.weights, Holds::kFloatsOrInt8),
+          .scales = optional_values("scales", given.scales),
+          .bias = optional_values("bias", given.bias),
+          .outputs = given.outputs};
 }
 
 Heads checked_heads(const dw_heads& given) {
-  const Heads heads{static_cast<int32_t>(checked_count("heads", given.queries, 1, kMaxHeads)),
-                    static_cast<int32_t>(checked_count("heads of keys", given.keys, 1, kMaxHeads)),
-                    static_cast<int32_t>(checked_count("head size", given.size, 1, kMaxHeadSize)),
-                    static_cast<float>(given.scale)};
+  const Heads heads{
+      .queries = static_cast<int32_t>(checked_count("heads", given.queries, 1, kMaxHeads)),
+      .keys = static_cast<int32_t>(checked_count("heads of keys", given.keys, 1, kMaxHeads)),
+      .size = static_cast<int32_t>(checked_count("head size", given.size, 1, kMaxHeadSize)),
+      .scale = static_cast<float>(given.scale)};
   if (heads.queries % heads.keys != 0) refuse("the heads of keys do not divide those of queries");
   if (!std::isfinite(heads.scale)) refuse("the scale of the scores is not finite");
   return heads;
 }
 
 Tokens checked_tokens(const dw_tokens& given) {
-  const Tokens tokens{checked_count("batch", given.batch),
-                      checked_count("count", given.count),
-                      checked_count("past", given.past, 0),
-                      given.is_causal != 0,
-                      checked_dtype("cache_type", given.cache_type),
-                      optional_view("mask", given.mask, Holds::kFloatsOrBool),
-                      optional_dense_rows("cos", given.cos),
-                      optional_dense_rows("sin", given.sin),
-                      optional_dense_rows("old_keys", given.old_keys),
-                      optional_dense_rows("old_values", given.old_values)};
+  const Tokens tokens{.batch = checked_count("batch", given.batch),
+                      .count = checked_count("count", given.count),
+                      .past = checked_count("past", given.past, 0),
+                      .is_causal = given.is_causal != 0,
+                      .cache_type = checked_dtype("cache_type", given.cache_type),
+                      .mask = optional_view("mask", given.mask, Holds::kFloatsOrBool),
+                      .cos = optional_dense_rows("cos", given.cos),
+                      .sin = optional_dense_rows("sin", given.sin),
+                      .old_keys = optional_dense_rows("old_keys", given.old_keys),
+                      .old_values = optional_dense_rows("old_values", given.old_values)};
   if (!tokens.cos != !tokens.sin) refuse("cos and sin go together");
   if (!tokens.old_keys != !tokens.old_values) refuse("old_keys and old_values go together");
   if (tokens.old_keys && (tokens.old_keys.values.type != tokens.cache_type ||
@@ -84,7 +87,9 @@ KvCache checked_kv_cache(const dw_kv_cache& given, const Heads& heads, const Tok
   checked_count("capacity", given.capacity, tokens.past + tokens.count);
   checked_size("the cache", tokens.batch * given.capacity, int64_t{heads.keys} * heads.size);
   checked_size("input", tokens.rows(), heads.input_width());
-  return {static_cast<char*>(given.keys), static_cast<char*>(given.values), given.capacity};
+  return {.keys = static_cast<char*>(given.keys),
+          .values = static_cast<char*>(given.values),
+          .capacity = given.capacity};
 }
 
 Layer checked_layer(const dw_layer& given) {

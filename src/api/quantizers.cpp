@@ -58,8 +58,9 @@ Packed checked_packed(const dw_packed& given) {
   if (std::ranges::count(kFormats, Widths{given.exponent_bits, given.mantissa_bits}) == 0) {
     refuse("the format is none of E2M1, E3M2, E4M3, E5M2 and E4M7");
   }
-  const Minifloat format{static_cast<int32_t>(given.exponent_bits),
-                         static_cast<int32_t>(given.mantissa_bits), given.has_zero != 0};
+  const Minifloat format{.exponent_bits = static_cast<int32_t>(given.exponent_bits),
+                         .mantissa_bits = static_cast<int32_t>(given.mantissa_bits),
+                         .has_zero = given.has_zero != 0};
   check_multiple("group_size", checked_count("group_size", given.group_size, 1, kMaxGroupSize), 8);
   checked_count("groups", given.groups, 1, kMaxSize / given.group_size);
   const int64_t unit = format.bits() == 6 ? 2 : 4;
@@ -67,19 +68,24 @@ Packed checked_packed(const dw_packed& given) {
     check_multiple(name, checked_count(name, bytes, least, 2 * kMaxSize / given.groups), unit);
     return bytes;
   };
-  return {format,
-          aligned("codes", given.codes, unit),
-          aligned("scales", given.scales, unit),
-          stride("code_stride", given.code_stride, given.group_size * format.bits() / 8),
-          stride("scale_stride", given.scale_stride, 4),
-          given.groups,
-          static_cast<int32_t>(given.group_size)};
+  return {
+      .format = format,
+      .codes = aligned("codes", given.codes, unit),
+      .scales = aligned("scales", given.scales, unit),
+      .code_stride = stride("code_stride", given.code_stride, given.group_size * format.bits() / 8),
+      .scale_stride = stride("scale_stride", given.scale_stride, 4),
+      .groups = given.groups,
+      .group_size = static_cast<int32_t>(given.group_size)};
 }
 
-Rounding rounding_of(int64_t seed) { return {seed >= 0, static_cast<uint32_t>(seed)}; }
+Rounding rounding_of(int64_t seed) {
+  return {.is_stochastic = seed >= 0, .seed = static_cast<uint32_t>(seed)};
+}
 
 Packing checked_packing(const dw_packing& given) {
-  return {in_quads("input", given.input), checked_packed(given.output), rounding_of(given.seed)};
+  return {.input = in_quads("input", given.input),
+          .output = checked_packed(given.output),
+          .rounding = rounding_of(given.seed)};
 }
 
 Unpacking checked_unpacking(const dw_unpacking& given) {
@@ -87,15 +93,21 @@ Unpacking checked_unpacking(const dw_unpacking& given) {
   const int64_t size = input.groups * input.group_size;
   check_multiple("width", checked_count("width", given.width, 1, size), kQuad);
   checked_count("rows", given.rows, 1, given.indexes == nullptr ? 1 : kMaxSize / given.width);
-  return {input, in_quads("output", given.output), given.indexes, given.rows, given.width};
+  return {.input = input,
+          .output = in_quads("output", given.output),
+          .indexes = given.indexes,
+          .rows = given.rows,
+          .width = given.width};
 }
 
 PackedMatmul checked_matmul(const dw_packed_matmul_job& given) {
-  const PackedMatmul job{
-      checked_packed(given.weights),           given.is_transposed != 0,
-      checked_count("rows", given.rows),       checked_count("inputs", given.inputs),
-      checked_count("outputs", given.outputs), in_quads("input", given.input),
-      required_values("output", given.output)};
+  const PackedMatmul job{.weights = checked_packed(given.weights),
+                         .is_transposed = given.is_transposed != 0,
+                         .rows = checked_count("rows", given.rows),
+                         .inputs = checked_count("inputs", given.inputs),
+                         .outputs = checked_count("outputs", given.outputs),
+                         .input = in_quads("input", given.input),
+                         .output = required_values("output", given.output)};
   check_multiple("a row of weights", job.is_transposed ? job.outputs : job.inputs, kQuad);
   checked_count("the number of weights", job.inputs * job.outputs, 1,
                 job.weights.groups * job.weights.group_size);
@@ -113,25 +125,27 @@ IntegerGroups checked_groups(const dw_integers& given, bool has_codes) {
     aligned("codes", given.codes, 1);
     aligned("parameters", given.parameters, 4);
   }
-  return {static_cast<char*>(given.codes),
-          given.parameters,
-          given.groups,
-          given.group_size,
-          static_cast<int32_t>(given.bits),
-          (given.flags & DW_ASYMMETRIC) != 0,
-          (given.flags & DW_UNSIGNED) != 0};
+  return {.codes = static_cast<char*>(given.codes),
+          .parameters = given.parameters,
+          .groups = given.groups,
+          .group_size = given.group_size,
+          .bits = static_cast<int32_t>(given.bits),
+          .is_asymmetric = (given.flags & DW_ASYMMETRIC) != 0,
+          .is_unsigned = (given.flags & DW_UNSIGNED) != 0};
 }
 
 Quantizing checked_quantizing(const dw_quantizing& given) {
   const IntegerGroups output = checked_groups(given.output, given.output.codes != nullptr);
   if (output.is_unsigned) refuse("unsigned codes are only read");
-  return {required_values("values", given.values), output, rounding_of(given.seed)};
+  return {.values = required_values("values", given.values),
+          .output = output,
+          .rounding = rounding_of(given.seed)};
 }
 
 Dequantizing checked_dequantizing(const dw_dequantizing& given) {
   const IntegerGroups input = checked_groups(given.input, true);
   check_multiple("groups", input.groups, checked_count("parts", given.parts));
-  return {input, given.parts, required_values("output", given.output)};
+  return {.input = input, .parts = given.parts, .output = required_values("output", given.output)};
 }
 
 }  // namespace

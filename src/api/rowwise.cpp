@@ -21,9 +21,9 @@ Dropout checked_dropout(const dw_dropout& given) {
   }
   const double scale = given.ratio < 1 ? 1 / (1 - given.ratio) : 0;
   const double threshold = std::min(std::ceil(given.ratio * 0x1p31), 0x1p31 - 1);
-  return {{true, static_cast<uint32_t>(given.seed)},
-          static_cast<uint32_t>(threshold),
-          static_cast<float>(scale)};
+  return {.noise = {.is_stochastic = true, .seed = static_cast<uint32_t>(given.seed)},
+          .threshold = static_cast<uint32_t>(threshold),
+          .scale = static_cast<float>(scale)};
 }
 
 Rowwise checked_rowwise(const dw_rowwise& given) {
@@ -46,9 +46,9 @@ Rowwise checked_rowwise(const dw_rowwise& given) {
     const dw_term& term = given.terms[i];
     required_values("a term", term.view.values, Holds::kFloatsOrInt8);
     checked_count("a term's last stride", term.view.strides[3], 0, 1);
-    rowwise.add({optional_view("a term", term.view, Holds::kFloatsOrInt8),
-                 static_cast<float>(term.factor),
-                 static_cast<Role>(checked_count("role", term.role, 0, DW_SHIFT_GAIN))});
+    rowwise.add({.view = optional_view("a term", term.view, Holds::kFloatsOrInt8),
+                 .factor = static_cast<float>(term.factor),
+                 .role = static_cast<Role>(checked_count("role", term.role, 0, DW_SHIFT_GAIN))});
   }
   if (!rowwise.has(Role::kInput)) refuse("no term is an input");
   return rowwise;

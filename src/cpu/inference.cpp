@@ -56,7 +56,8 @@ void backward_rows(const Backward& call, const dw_executor& executor) {
 void matmul(const Matmul& job, const dw_executor& executor) {
   const auto kernel = with_isa(executor, [](auto isa) { return &matmul_columns<isa.value>; });
   const int64_t grain = divide_up(grain_for(job.inputs), 4) * 4;
-  const MatmulInput input{job.input, job.rows, job.inputs, job.norm};
+  const MatmulInput input{
+      .values = job.input, .rows = job.rows, .width = job.inputs, .norm = job.norm};
   for_each_pass(input, executor, [&](const InputRows& rows) {
     platform::parallel_ranges(executor, job.outputs(), grain,
                               [&](int64_t first, int64_t last) { kernel(job, rows, first, last); });
@@ -101,7 +102,7 @@ void decode(const Decoding& decoding, const Tokens& tokens, const KvCache* cache
     void attend(const Attention& attention) {
       cpu::attend(attention, tokens, *next_cache++, executor);
     }
-  } back_end{tokens, caches, executor};
+  } back_end{.tokens = tokens, .next_cache = caches, .executor = executor};
   decoding.run(back_end);
 }
 

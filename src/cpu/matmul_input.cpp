@@ -10,7 +10,9 @@
 namespace dw::cpu {
 namespace {
 
-View rows_of(Values values, int64_t stride) { return {values, {0, 0, stride}, 1}; }
+View rows_of(Values values, int64_t stride) {
+  return {.values = values, .strides = {0, 0, stride}, .column_stride = 1};
+}
 
 // Fills `rows` from the input, as float32 and with the norm applied.
 void convert_rows(const MatmulInput& input, const InputRows& rows, const dw_executor& executor) {
@@ -20,9 +22,13 @@ void convert_rows(const MatmulInput& input, const InputRows& rows, const dw_exec
   rowwise.function = input.norm.function;
   rowwise.eps = input.norm.eps;
   rowwise.output = rows_of({reinterpret_cast<char*>(rows.data), Dtype::kFloat32}, rows.stride);
-  rowwise.add({rows_of(input.values.from(rows.first * input.width), input.width), 1, Role::kInput});
-  if (input.norm.gain) rowwise.add({rows_of(input.norm.gain, 0), 1, Role::kGain});
-  if (input.norm.shift) rowwise.add({rows_of(input.norm.shift, 0), 1, Role::kShift});
+  rowwise.add({.view = rows_of(input.values.from(rows.first * input.width), input.width),
+               .factor = 1,
+               .role = Role::kInput});
+  if (input.norm.gain)
+    rowwise.add({.view = rows_of(input.norm.gain, 0), .factor = 1, .role = Role::kGain});
+  if (input.norm.shift)
+    rowwise.add({.view = rows_of(input.norm.shift, 0), .factor = 1, .role = Role::kShift});
   map_rows(rowwise, executor);
 }
 
@@ -48,7 +54,10 @@ void for_each_pass(const MatmulInput& input, const dw_executor& executor,
   auto* const buffer = static_cast<float*>(std::align(kLine, floats * sizeof(float), start, space));
 
   for (int64_t first = 0; first < input.rows; first += per_pass) {
-    const InputRows rows{buffer, stride, first, std::min(per_pass, input.rows - first)};
+    const InputRows rows{.data = buffer,
+                         .stride = stride,
+                         .first = first,
+                         .count = std::min(per_pass, input.rows - first)};
     convert_rows(input, rows, executor);
     use(rows);
   }

@@ -28,7 +28,7 @@ bool has_short_cut(const PackedMatmul& job) {
 }
 
 void take_short_cut(const PackedMatmul& job, const InputRows& input, const dw_executor& executor) {
-  InterleavedRows rows{input.data, input.count, {}};
+  InterleavedRows rows{.data = input.data, .count = input.count};
   with_isa(executor, [](auto isa) { return &interleave<isa.value>; })(job, rows);
   const auto kernel = with_isa(executor, [](auto isa) { return &e4m3_matmul<isa.value>; });
   platform::parallel_ranges(executor, job.outputs, grain_for(job.inputs / 4),
@@ -53,7 +53,8 @@ void run(const PackedMatmul& job, const dw_executor& executor) {
   const auto kernel = with_isa(executor, [](auto isa) { return &packed_matmul<isa.value>; });
   // If transposed, a thread reads a piece of every row of weights, and short pieces load slowly.
   const int64_t grain = job.is_transposed ? 512 : divide_up(grain_for(job.inputs), 4) * 4;
-  for_each_pass({job.input, job.rows, job.inputs, {}}, executor, [&](const InputRows& rows) {
+  const MatmulInput input{.values = job.input, .rows = job.rows, .width = job.inputs};
+  for_each_pass(input, executor, [&](const InputRows& rows) {
     if (has_short_cut(job)) {
       take_short_cut(job, rows, executor);
       return;

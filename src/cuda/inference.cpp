@@ -28,7 +28,11 @@ struct BackEnd {
 
   void attend(const Attention& attention) {
     target.launch("attend_heads", as_grid(tokens.batch * attention.heads.queries),
-                  AttentionLaunch{attention, stored, layer, tokens, caches[layer]});
+                  AttentionLaunch{.attention = attention,
+                                  .stored = stored,
+                                  .layer = layer,
+                                  .tokens = tokens,
+                                  .cache = caches[layer]});
     ++layer;
   }
 };
@@ -45,19 +49,19 @@ void backward_rows(const Backward& call, const dw_executor& executor) {
 
 void matmul(const Matmul& job, const dw_executor& executor) {
   const Launcher gpu(executor.gpu, executor.stream);
-  BackEnd<const Launcher>{gpu, {}, nullptr}.matmul(job);
+  BackEnd<const Launcher>{.target = gpu, .tokens = {}}.matmul(job);
 }
 
 void attend(const Attention& attention, const Tokens& tokens, const KvCache& cache,
             const dw_executor& executor) {
   const Launcher gpu(executor.gpu, executor.stream);
-  BackEnd<const Launcher>{gpu, tokens, &cache}.attend(attention);
+  BackEnd<const Launcher>{.target = gpu, .tokens = tokens, .caches = &cache}.attend(attention);
 }
 
 void decode(const Decoding& decoding, const Tokens& tokens, const KvCache* caches,
             const dw_executor& executor) {
   const Launcher gpu(executor.gpu, executor.stream);
-  BackEnd<const Launcher> back_end{gpu, tokens, caches};
+  BackEnd<const Launcher> back_end{.target = gpu, .tokens = tokens, .caches = caches};
   decoding.run(back_end);
 }
 
@@ -74,7 +78,8 @@ bool Replay::run(const std::string& key, const Decoding& decoding, const Tokens&
   if (!graph_) {
     try {
       auto graph = std::make_unique<Graph>(gpu);
-      BackEnd<Graph> back_end{*graph, tokens, caches, stored};
+      BackEnd<Graph> back_end{
+          .target = *graph, .tokens = tokens, .caches = caches, .stored = stored};
       decoding.run(back_end);
       graph->finish();
       graph_ = std::move(graph);
@@ -83,7 +88,7 @@ bool Replay::run(const std::string& key, const Decoding& decoding, const Tokens&
       return false;
     }
   }
-  StepToStore arguments{{tokens, {}}, stored};
+  StepToStore arguments{.step = {.tokens = tokens}, .destination = stored};
   std::copy_n(caches, decoding.layer_count, arguments.step.caches);
   gpu.launch("store_step", 1, arguments);
   graph_->replay(gpu);

@@ -36,7 +36,8 @@ std::vector<Launch<Rule>> plan(std::span<const Update<Rule>> updates) {
                           last->blocks <= INT32_MAX - blocks;
     auto& [tensors, total] = has_room ? *last : launches.emplace_back();
     tensors.rule = update.rule;
-    tensors.slots[tensors.count++] = {update.operands, total, static_cast<int32_t>(index)};
+    tensors.slots[tensors.count++] = {
+        .operands = update.operands, .first_block = total, .index = static_cast<int32_t>(index)};
     total += blocks;
   }
   return launches;

@@ -71,16 +71,16 @@ DW_INLINE Spread norm_spread(const Row& row, int64_t width, Function function, f
   const float mean =
       function == Function::kLayerNorm ? row.sum([](auto x) { return x; }) / count : 0;
   const float squares = row.sum([&](auto x) { return (x - mean) * (x - mean); });
-  return {mean, 1 / sqrt((squares / count) + eps)};
+  return {.center = mean, .factor = 1 / sqrt((squares / count) + eps)};
 }
 
 // Returns the statistics for any function. Softmax also needs `row.max()`.
 template <class Row>
 DW_INLINE Spread spread_of(const Row& row, int64_t width, Function function, float eps) {
-  if (!needs_whole_row(function)) return {0, 1};
+  if (!needs_whole_row(function)) return {.center = 0, .factor = 1};
   if (function != Function::kSoftmax) return norm_spread(row, width, function, eps);
   const float peak = row.max();
-  return {peak, share_of(row.sum([&](auto x) { return exp(x - peak); }))};
+  return {.center = peak, .factor = share_of(row.sum([&](auto x) { return exp(x - peak); }))};
 }
 
 template <class F>

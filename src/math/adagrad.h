@@ -17,7 +17,7 @@ struct Adagrad {
   DW_INLINE Quotient<F> advance(Element<F>& element) const {
     const F grad = gradient.of(element);
     element.square = fma(grad, grad, element.square);
-    return {grad, sqrt(element.square) + F(eps)};
+    return {.numerator = grad, .denominator = sqrt(element.square) + F(eps)};
   }
 
   template <class F>

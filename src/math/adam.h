@@ -19,7 +19,8 @@ struct Adam {
 
   template <class F>
   [[nodiscard]] DW_INLINE Quotient<F> direction(const Element<F>& element) const {
-    return {element.mean, fma(sqrt(element.square), F(root_scale), F(eps))};
+    return {.numerator = element.mean,
+            .denominator = fma(sqrt(element.square), F(root_scale), F(eps))};
   }
 
   template <class F>

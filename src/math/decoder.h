@@ -35,12 +35,36 @@ struct Layer {
     const Values middle = context.from(room(rows, context_width()));
     const Values inner = middle.from(room(rows, width));
     constexpr Function kNone = Function::kIdentity;
-    back_end.matmul(
-        {rows, width, input, attention_norm, {qkv[0], qkv[1], qkv[2]}, {}, kNone, {}, heads_in});
-    back_end.attend({heads, heads_in, context});
-    back_end.matmul({rows, context_width(), context, {}, {projection}, {}, kNone, input, middle});
-    back_end.matmul({rows, width, middle, mlp_norm, {activated}, linear, activation, {}, inner});
-    back_end.matmul({rows, activated.outputs, inner, {}, {down}, {}, kNone, middle, output});
+    back_end.matmul({.rows = rows,
+                     .inputs = width,
+                     .input = input,
+                     .norm = attention_norm,
+                     .matrices = {qkv[0], qkv[1], qkv[2]},
+                     .activation = kNone,
+                     .output = heads_in});
+    back_end.attend({.heads = heads, .input = heads_in, .output = context});
+    back_end.matmul({.rows = rows,
+                     .inputs = context_width(),
+                     .input = context,
+                     .matrices = {projection},
+                     .activation = kNone,
+                     .residual = input,
+                     .output = middle});
+    back_end.matmul({.rows = rows,
+                     .inputs = width,
+                     .input = middle,
+                     .norm = mlp_norm,
+                     .matrices = {activated},
+                     .linear = linear,
+                     .activation = activation,
+                     .output = inner});
+    back_end.matmul({.rows = rows,
+                     .inputs = activated.outputs,
+                     .input = inner,
+                     .matrices = {down},
+                     .activation = kNone,
+                     .residual = middle,
+                     .output = output});
   }
 
   [[nodiscard]] DW_INLINE int64_t context_width() const {

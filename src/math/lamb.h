@@ -32,7 +32,8 @@ struct Lamb {
     const F grad = gradient.of(element);
     element.mean = first.next(element.mean, grad);
     element.square = second.next(element.square, grad * grad);
-    return {element.mean, sqrt(element.square + F(eps_inside)) + F(eps_outside)};
+    return {.numerator = element.mean,
+            .denominator = sqrt(element.square + F(eps_inside)) + F(eps_outside)};
   }
 
   template <class F>

@@ -47,12 +47,13 @@ struct Minifloat {
   // Returns the scale that maps a group's largest magnitude to the format's largest value.
   [[nodiscard]] DW_INLINE GroupScale scale_for(uint32_t largest_bits) const {
     using L = Lanes<float>;
-    if (largest_bits >= kInfinityBits) return {0, L::from_bits(kNanBits)};
-    if (largest_bits == 0) return {0, 0};
+    if (largest_bits >= kInfinityBits) return {.factor = 0, .scale = L::from_bits(kNanBits)};
+    if (largest_bits == 0) return {.factor = 0, .scale = 0};
     const float largest = L::from_bits(largest_bits);
     const float highest = L::from_bits(highest_bits());
     // Beyond these bounds the factor would overflow.
-    return {lesser(highest / largest, 0x1p126F), greater(largest / highest, 0x1p-126F)};
+    return {.factor = lesser(highest / largest, 0x1p126F),
+            .scale = greater(largest / highest, 0x1p-126F)};
   }
 
   // Returns the code of value * factor, rounded by an offset from Rounding::offset().

@@ -18,11 +18,12 @@ struct Extent {
       return L::from_bits(
           L::below(U(kInfinityBits), magnitude_bits(value), U(bits), L::bits(value)));
     };
-    return {unless_nan(kInfinityBits | kSignBit), unless_nan(kInfinityBits)};
+    return {.low = unless_nan(kInfinityBits | kSignBit), .high = unless_nan(kInfinityBits)};
   }
 
   [[nodiscard]] DW_INLINE Extent with(Extent other) const {
-    return {select(other.low < low, other.low, low), select(other.high > high, other.high, high)};
+    return {.low = select(other.low < low, other.low, low),
+            .high = select(other.high > high, other.high, high)};
   }
 };
 
@@ -66,7 +67,7 @@ struct IntegerGroups {
   // Returns a group's stored step and origin, which is all that Grid::value() needs.
   [[nodiscard]] DW_INLINE Grid grid_of(int64_t group) const {
     const float* const found = parameters + (is_asymmetric ? 2 * group : group);
-    return {0, found[0], is_asymmetric ? found[1] : 0.0F, 0, 0};
+    return {.step = found[0], .origin = is_asymmetric ? found[1] : 0.0F};
   }
 
   DW_INLINE void store(int64_t group, const Grid& grid) const {
@@ -105,7 +106,7 @@ struct Quantizing {
   [[nodiscard]] DW_INLINE Grid grid_for(Extent<float> extent) const {
     const float largest = greater(extent.high, -extent.low);
     const auto half = static_cast<float>(1 << (output.bits - 1));
-    Grid grid{0, Lanes<float>::from_bits(kNanBits), 0, -half, half - 1};
+    Grid grid{.step = Lanes<float>::from_bits(kNanBits), .lowest = -half, .highest = half - 1};
     if (magnitude_bits(largest) >= kInfinityBits) return grid;
 
     // Halved before they are combined, so that neither overflows.
@@ -113,7 +114,7 @@ struct Quantizing {
     if (output.is_asymmetric) grid.origin = (extent.high / 2) + (extent.low / 2);
     if (is_in_place()) {
       reach += 1e-5F / 2;  // DeepSpeed's margin
-      if (output.is_asymmetric) grid = {0, 0, extent.low, 0, 2 * half};
+      if (output.is_asymmetric) grid = {.origin = extent.low, .lowest = 0, .highest = 2 * half};
     }
     grid.factor = reach > 0 ? lesser(half / reach, 0x1p126F) : 1.0F;
     grid.step = 1 / grid.factor;

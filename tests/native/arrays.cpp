@@ -24,8 +24,9 @@ struct Layout {
 };
 
 Layout layout(uint8_t type) {
-  if (type == DW_FLOAT32) return {23, 127};
-  return type == DW_FLOAT16 ? Layout{10, 15} : Layout{7, 127};
+  if (type == DW_FLOAT32) return {.mantissa_bits = 23, .bias = 127};
+  return type == DW_FLOAT16 ? Layout{.mantissa_bits = 10, .bias = 15}
+                            : Layout{.mantissa_bits = 7, .bias = 127};
 }
 
 int exponent(double value, uint8_t type) {

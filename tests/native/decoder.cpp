@@ -83,10 +83,12 @@ dw_values Store::random(int64_t type, int64_t size, double spread, double centre
 dw_matrix Store::matrix(int64_t type, int64_t outputs, int64_t inputs, bool has_bias) {
   const double spread = 2 / std::sqrt(inputs);
   const bool is_int8 = type == DW_INT8;
-  return {random(type, outputs * inputs, spread),
-          is_int8 ? random(DW_FLOAT16, outputs, spread / 500, spread / 127) : dw_values{},
-          has_bias ? random(is_int8 ? int64_t{DW_FLOAT16} : type, outputs, 0.3) : dw_values{},
-          outputs, inputs};
+  return {
+      .weights = random(type, outputs * inputs, spread),
+      .scales = is_int8 ? random(DW_FLOAT16, outputs, spread / 500, spread / 127) : dw_values{},
+      .bias = has_bias ? random(is_int8 ? int64_t{DW_FLOAT16} : type, outputs, 0.3) : dw_values{},
+      .outputs = outputs,
+      .inputs = inputs};
 }
 
 Doubles Store::read(dw_values values) {
@@ -145,15 +147,17 @@ void expect_close(const Doubles& actual, const Doubles& expected, double toleran
 Decoder::Decoder(const Design& design)
     : design_(design), width_(kQueries * design.head_size), length_(design.past) {
   const bool is_llama = design.is_llama;
-  const dw_heads heads{kQueries, is_llama ? 2 : kQueries, design.head_size, 0.3};
+  const dw_heads heads{
+      .queries = kQueries, .keys = is_llama ? 2 : kQueries, .size = design.head_size, .scale = 0.3};
   const int64_t key_width = heads.keys * heads.size;
   const auto matrix = [&](int64_t outputs, int64_t inputs) {
     return store.matrix(design.weight_type, outputs, inputs, !is_llama);
   };
   const auto norm = [&] {
-    return dw_norm{is_llama ? DW_RMS_NORM : DW_LAYER_NORM, 0.01,
-                   store.random(design.type, width_, 0.3, 1),
-                   is_llama ? dw_values{} : store.random(design.type, width_, 0.3)};
+    return dw_norm{.function = is_llama ? DW_RMS_NORM : DW_LAYER_NORM,
+                   .eps = 0.01,
+                   .gain = store.random(design.type, width_, 0.3, 1),
+                   .shift = is_llama ? dw_values{} : store.random(design.type, width_, 0.3)};
   };
   for (int64_t index = 0; index < kLayers; ++index) {
     dw_layer& layer = layers.emplace_back();
@@ -171,7 +175,7 @@ Decoder::Decoder(const Design& design)
     const auto half = [&] {
       return store.random(design.type, design.batch * capacity * key_width, 1).data;
     };
-    caches.push_back({half(), half(), capacity});
+    caches.push_back({.keys = half(), .values = half(), .capacity = capacity});
   }
 }
 
@@ -203,8 +207,14 @@ dw_decoding Decoder::prepare(int64_t count) {
     if (design_.is_llama)
       *angles = {store.random(design_.type, rows * size, 1), {count * size, 0, size, 1}};
   }
-  return {tokens,   layers.data(),     caches.data(), kLayers, input_,
-          outputs_, workspace_.data(), bytes,         nullptr};
+  return {.tokens = tokens,
+          .layers = layers.data(),
+          .caches = caches.data(),
+          .layer_count = kLayers,
+          .input = input_,
+          .outputs = outputs_,
+          .workspace = workspace_.data(),
+          .workspace_bytes = bytes};
 }
 
 void Decoder::check(const dw_decoding& step, const dw_executor& executor) {

@@ -20,7 +20,7 @@ dw_options copying() {
 
 const Case kWiden("every 16-bit value widens exactly", [](const auto& executor) {
   for (const uint8_t type : kHalves) {
-    Model model{Parameter(65536, Types{DW_FLOAT32, type, DW_FLOAT32})};
+    Model model{Parameter(65536, Types{.param = DW_FLOAT32, .grad = type, .state = DW_FLOAT32})};
     auto* codes = static_cast<uint16_t*>(model[0].grad.data());
     for (size_t i = 0; i < 65536; ++i) codes[i] = static_cast<uint16_t>(i);
     Call(DW_LION, model, {copying()}).run(executor);
@@ -49,7 +49,8 @@ std::vector<float> hard_to_round(uint8_t type) {
 const Case kNarrow("narrowing rounds to nearest, ties to even", [](const auto& executor) {
   for (const uint8_t type : kHalves) {
     const auto values = hard_to_round(type);
-    Model model{Parameter(values.size(), Types{DW_FLOAT32, DW_FLOAT32, type})};
+    Model model{
+        Parameter(values.size(), Types{.param = DW_FLOAT32, .grad = DW_FLOAT32, .state = type})};
     std::ranges::copy(values, static_cast<float*>(model[0].grad.data()));
     Call(DW_LION, model, {copying()}).run(executor);
     for (size_t i = 0; i < values.size(); ++i) {
@@ -61,7 +62,8 @@ const Case kNarrow("narrowing rounds to nearest, ties to even", [](const auto& e
 const Case kAllBfloat16("all-bfloat16 steps round ties to even, and keep NaN", [](const auto& on) {
   dw_options options = copying();
   options.beta2 = 0.5;  // The mean of two neighbours is a tie.
-  Model model{Parameter(65535, Types{DW_BFLOAT16, DW_BFLOAT16, DW_BFLOAT16})};
+  Model model{
+      Parameter(65535, Types{.param = DW_BFLOAT16, .grad = DW_BFLOAT16, .state = DW_BFLOAT16})};
   auto* means = static_cast<uint16_t*>(model[0].mean.data());
   auto* grads = static_cast<uint16_t*>(model[0].grad.data());
   for (size_t i = 0; i < 65535; ++i) {

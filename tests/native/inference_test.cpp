@@ -11,7 +11,8 @@ namespace test {
 namespace {
 
 constexpr std::array<uint8_t, 3> kFloats{DW_FLOAT32, DW_FLOAT16, DW_BFLOAT16};
-constexpr Design kSmall{true, DW_FLOAT32, DW_FLOAT32, 1, 4};
+constexpr Design kSmall{
+    .is_llama = true, .type = DW_FLOAT32, .weight_type = DW_FLOAT32, .batch = 1, .head_size = 4};
 
 const Case kRows("each function of rows, with its terms", [](const auto& executor) {
   Store store(1);
@@ -21,10 +22,16 @@ const Case kRows("each function of rows, with its terms", [](const auto& executo
       const auto view = [&](int64_t stride) {
         return dw_view{store.random(type, stride + width, 4), {0, 0, stride, 1}};
       };
-      const std::array terms{dw_term{view(width), 1, DW_INPUT}, dw_term{view(0), 0.5, DW_INPUT},
-                             dw_term{view(0), 1, DW_GAIN}, dw_term{view(width), -1, DW_SHIFT}};
-      const dw_rowwise call{{1, 1, 2, width}, function,     0.1, view(width), {},
-                            terms.data(),     terms.size(), {}};
+      const std::array terms{dw_term{.view = view(width), .factor = 1, .role = DW_INPUT},
+                             dw_term{.view = view(0), .factor = 0.5, .role = DW_INPUT},
+                             dw_term{.view = view(0), .factor = 1, .role = DW_GAIN},
+                             dw_term{.view = view(width), .factor = -1, .role = DW_SHIFT}};
+      const dw_rowwise call{.shape = {1, 1, 2, width},
+                            .function = function,
+                            .eps = 0.1,
+                            .output = view(width),
+                            .terms = terms.data(),
+                            .term_count = terms.size()};
       expect(dw_map_rows(&call, &executor) == DW_OK, "success");
 
       const auto term = [&](size_t i) { return store.read(terms.at(i).view.values); };
@@ -68,9 +75,17 @@ const Case kGradients("the gradient of rows, with its sums", [](const auto& exec
       const auto& [gradient, input, gain, output] = arrays;
       const int64_t kinds = function == DW_LAYER_NORM ? 2 : 1;
       const dw_values sums = store.random(DW_FLOAT32, 2 * kinds * width, 1);
-      const dw_backward call{3,           width,         2,          function, 0.1,       {},
-                             type,        gradient.data, input.data, nullptr,  gain.data, nullptr,
-                             output.data, sums.data};
+      const dw_backward call{.rows = 3,
+                             .width = width,
+                             .rows_per_task = 2,
+                             .function = function,
+                             .eps = 0.1,
+                             .type = type,
+                             .gradient = gradient.data,
+                             .input = input.data,
+                             .gain = gain.data,
+                             .output = output.data,
+                             .sums = sums.data};
       expect(dw_backward_rows(&call, &executor) == DW_OK, "success");
 
       const auto row = [&](dw_values values, int64_t index) {
@@ -94,18 +109,20 @@ const Case kMatmuls("matmuls of ragged sizes", [](const auto& executor) {
   };
   for (const int64_t weights :
        std::array<int64_t, 4>{DW_FLOAT32, DW_FLOAT16, DW_BFLOAT16, DW_INT8}) {
-    for (const Shape shape : {Shape{1, 1, 1},
-                              {1, 1040, 41},
-                              {2, 33, 130},
-                              {5, 9000, 3},
-                              {50, 7, 6},
-                              {20, 4000, 2},
-                              {11, 70, 67}}) {
+    for (const Shape shape : {Shape{.rows = 1, .inputs = 1, .outputs = 1},
+                              {.rows = 1, .inputs = 1040, .outputs = 41},
+                              {.rows = 2, .inputs = 33, .outputs = 130},
+                              {.rows = 5, .inputs = 9000, .outputs = 3},
+                              {.rows = 50, .inputs = 7, .outputs = 6},
+                              {.rows = 20, .inputs = 4000, .outputs = 2},
+                              {.rows = 11, .inputs = 70, .outputs = 67}}) {
       Store store(2);
       const uint8_t type = kFloats.at(static_cast<size_t>((weights + shape.rows) % 3));
-      const dw_matmul_job call{store.matrix(weights, shape.outputs, shape.inputs, shape.rows != 2),
-                               store.random(type, shape.rows * shape.inputs, 1),
-                               store.random(type, shape.rows * shape.outputs, 0), shape.rows};
+      const dw_matmul_job call{
+          .matrix = store.matrix(weights, shape.outputs, shape.inputs, shape.rows != 2),
+          .input = store.random(type, shape.rows * shape.inputs, 1),
+          .output = store.random(type, shape.rows * shape.outputs, 0),
+          .rows = shape.rows};
       expect(dw_matmul(&call, &executor) == DW_OK && store.stayed_in_bounds(), "success");
       expect_close(store.read(call.output),
                    expected_matmul(store, call.matrix, store.read(call.input)),
@@ -116,11 +133,33 @@ const Case kMatmuls("matmuls of ragged sizes", [](const auto& executor) {
 
 const Case kLayers("GPT-2 and Llama layers, a step at a time", [](const auto& executor) {
   for (const Design& design : {
-           Design{false, DW_FLOAT32, DW_FLOAT32, 1, 5},
-           Design{false, DW_BFLOAT16, DW_BFLOAT16, 2, 8, 3},
-           Design{false, DW_FLOAT16, DW_INT8, 1, 3},
-           Design{true, DW_FLOAT32, DW_FLOAT32, 1, 6, 600},  // several chunks of the KV cache
-           Design{true, DW_FLOAT16, DW_FLOAT16, 3, 18},
+           Design{.is_llama = false,
+                  .type = DW_FLOAT32,
+                  .weight_type = DW_FLOAT32,
+                  .batch = 1,
+                  .head_size = 5},
+           Design{.is_llama = false,
+                  .type = DW_BFLOAT16,
+                  .weight_type = DW_BFLOAT16,
+                  .batch = 2,
+                  .head_size = 8,
+                  .past = 3},
+           Design{.is_llama = false,
+                  .type = DW_FLOAT16,
+                  .weight_type = DW_INT8,
+                  .batch = 1,
+                  .head_size = 3},
+           Design{.is_llama = true,
+                  .type = DW_FLOAT32,
+                  .weight_type = DW_FLOAT32,
+                  .batch = 1,
+                  .head_size = 6,
+                  .past = 600},  // several chunks of the KV cache
+           Design{.is_llama = true,
+                  .type = DW_FLOAT16,
+                  .weight_type = DW_FLOAT16,
+                  .batch = 3,
+                  .head_size = 18},
        }) {
     Decoder decoder(design);
     for (const int64_t count : {3, 1}) decoder.check(decoder.prepare(count), executor);

@@ -17,7 +17,11 @@ struct Widths {
   int64_t exponent, mantissa;
 };
 
-constexpr std::array<Widths, 5> kFormats{{{2, 1}, {3, 2}, {4, 3}, {5, 2}, {4, 7}}};
+constexpr std::array<Widths, 5> kFormats{{{.exponent = 2, .mantissa = 1},
+                                          {.exponent = 3, .mantissa = 2},
+                                          {.exponent = 4, .mantissa = 3},
+                                          {.exponent = 5, .mantissa = 2},
+                                          {.exponent = 4, .mantissa = 7}}};
 
 size_t as_size(int64_t count) { return static_cast<size_t>(count); }
 
@@ -40,8 +44,15 @@ struct PackedArray {
       : bits(1 + widths.exponent + widths.mantissa),
         stride((group_size * bits / 8) + 4),
         bytes(as_size(groups * stride)),
-        packed{bytes.data(), bytes.data() + stride - 4, stride,          stride,          groups,
-               group_size,   widths.exponent,           widths.mantissa, has_zero ? 1 : 0} {}
+        packed{.codes = bytes.data(),
+               .scales = bytes.data() + stride - 4,
+               .code_stride = stride,
+               .scale_stride = stride,
+               .groups = groups,
+               .group_size = group_size,
+               .exponent_bits = widths.exponent,
+               .mantissa_bits = widths.mantissa,
+               .has_zero = has_zero ? 1 : 0} {}
 
   [[nodiscard]] double scale_at(int64_t index) const {
     float scale = 0;
@@ -74,7 +85,7 @@ struct PackedArray {
 
 Array fill(const PackedArray& array, int64_t type, int64_t seed, const dw_executor& executor) {
   Array input = random_array(type, array.packed.groups * array.packed.group_size);
-  const dw_packing packing{values_of(input), array.packed, seed};
+  const dw_packing packing{.input = values_of(input), .output = array.packed, .seed = seed};
   expect(dw_pack(&packing, &executor) == DW_OK, dw_last_error());
   return input;
 }
@@ -88,7 +99,8 @@ const Case kRoundTrips("minifloats round to a neighbour, and decode", [](const a
       const bool is_stochastic = size == 72;
       const Array input = fill(array, turn, is_stochastic ? 7 : -1, executor);
       Array output = random_array(turn + 1, 9 * size);
-      const dw_unpacking unpacking{array.packed, values_of(output), nullptr, 1, 9 * size};
+      const dw_unpacking unpacking{
+          .input = array.packed, .output = values_of(output), .rows = 1, .width = 9 * size};
       expect(dw_unpack(&unpacking, &executor) == DW_OK, "success");
       const double smallest_normal = std::ldexp(1.0, 2 - (1 << (widths.exponent - 1)));
       for (int64_t i = 0; i < 9 * size; ++i) {
@@ -105,11 +117,15 @@ const Case kRoundTrips("minifloats round to a neighbour, and decode", [](const a
 });
 
 const Case kIndexes("an index out of range reads nothing", [](const auto& executor) {
-  const PackedArray array({4, 3}, true, 3, 16);
+  const PackedArray array({.exponent = 4, .mantissa = 3}, true, 3, 16);
   fill(array, DW_FLOAT32, -1, executor);
   const std::array<int64_t, 4> indexes{3, 4, -1, INT64_MAX};
   Array output(DW_FLOAT32, 48);
-  const dw_unpacking unpacking{array.packed, values_of(output), indexes.data(), 4, 12};
+  const dw_unpacking unpacking{.input = array.packed,
+                               .output = values_of(output),
+                               .indexes = indexes.data(),
+                               .rows = 4,
+                               .width = 12};
   expect(dw_unpack(&unpacking, &executor) == DW_OK, "success");
   for (int64_t i = 0; i < 48; ++i) {
     const double found = output.at(as_size(i));
@@ -141,17 +157,25 @@ const Case kMatmuls("matmuls with packed weights", [](const auto& executor) {
     int64_t rows, height, width, group_size;
   };
   for (const Widths widths : kFormats) {
-    for (const Shape shape : {Shape{1, 6, 1100, 264},
-                              {2, 10, 1028, 40},
-                              {50, 2, 4, 8},
-                              {3, 4, 192, 256},
-                              {2, 3, 64, 64}}) {
+    for (const Shape shape : {Shape{.rows = 1, .height = 6, .width = 1100, .group_size = 264},
+                              {.rows = 2, .height = 10, .width = 1028, .group_size = 40},
+                              {.rows = 50, .height = 2, .width = 4, .group_size = 8},
+                              {.rows = 3, .height = 4, .width = 192, .group_size = 256},
+                              {.rows = 2, .height = 3, .width = 64, .group_size = 64}}) {
       const PackedArray weights(widths, shape.rows != 2,
                                 shape.height * shape.width / shape.group_size, shape.group_size);
       fill(weights, DW_FLOAT32, -1, executor);
       const auto [rows, height, width, group_size] = shape;
-      check_matmul(weights, {weights.packed, {}, {}, rows, width, height, 0}, executor);
-      check_matmul(weights, {weights.packed, {}, {}, rows, height, width, 1}, executor);
+      check_matmul(weights,
+                   {.weights = weights.packed, .rows = rows, .inputs = width, .outputs = height},
+                   executor);
+      check_matmul(weights,
+                   {.weights = weights.packed,
+                    .rows = rows,
+                    .inputs = height,
+                    .outputs = width,
+                    .is_transposed = 1},
+                   executor);
     }
   }
 });
@@ -163,15 +187,23 @@ const Case kIntegers("integer codes, and the sum of their parts", [](const auto&
       Array input = random_array(size, 4 * size);
       std::vector<char> codes(as_size(4 * size * bits / 8));
       std::vector<float> parameters(as_size(4 * (1 + flags)));
-      const dw_integers groups{codes.data(), parameters.data(), 4, size, bits, flags};
-      const dw_quantizing quantizing{values_of(input), groups, -1};
+      const dw_integers groups{.codes = codes.data(),
+                               .parameters = parameters.data(),
+                               .groups = 4,
+                               .group_size = size,
+                               .bits = bits,
+                               .flags = flags};
+      const dw_quantizing quantizing{.values = values_of(input), .output = groups, .seed = -1};
       Array output(DW_FLOAT32, as_size(2 * size));
-      const dw_dequantizing dequantizing{groups, 2, values_of(output)};
+      const dw_dequantizing dequantizing{.input = groups, .parts = 2, .output = values_of(output)};
       expect(dw_quantize(&quantizing, &executor) == DW_OK, "success");
       expect(dw_dequantize(&dequantizing, &executor) == DW_OK, "success");
 
       const Array before = input;
-      const dw_quantizing in_place{values_of(input), {nullptr, nullptr, 4, size, bits, flags}, 3};
+      const dw_quantizing in_place{
+          .values = values_of(input),
+          .output = {.groups = 4, .group_size = size, .bits = bits, .flags = flags},
+          .seed = 3};
       expect(dw_quantize(&in_place, &executor) == DW_OK, "success");
       expect(input != before || size == 2, "a change, unless the values are the range's ends");
       const double step = 2.0 / power(bits);
@@ -200,10 +232,15 @@ const Case kRefusals("bad packed weights are refused", [](const auto& executor) 
            Fault{"number of weights", [](auto& call) { ++call.outputs; }},
            Fault{"multiple of 4", [](auto& call) { --call.inputs; }},
        }) {
-    const PackedArray weights({4, 3}, true, 2, 8);
+    const PackedArray weights({.exponent = 4, .mantissa = 3}, true, 2, 8);
     Array values(DW_FLOAT32, 8);
     // NOLINTNEXTLINE(misc-const-correctness): a fault changes it
-    dw_packed_matmul_job call{weights.packed, values_of(values), values_of(values), 1, 8, 2, 0};
+    dw_packed_matmul_job call{.weights = weights.packed,
+                              .input = values_of(values),
+                              .output = values_of(values),
+                              .rows = 1,
+                              .inputs = 8,
+                              .outputs = 2};
     fault.make(call);
     expect(dw_packed_matmul(&call, &executor) == DW_BAD_ARGUMENT, fault.message);
     expect(std::string(dw_last_error()).find(fault.message) != std::string::npos, dw_last_error());

@@ -15,7 +15,10 @@ struct Values {
 };
 
 Values values_at(const Parameter& each, size_t i, const dw_options& o) {
-  return {each.param.at(i), each.grad.at(i) * o.grad_scale, each.mean.at(i), each.square.at(i)};
+  return {.param = each.param.at(i),
+          .grad = each.grad.at(i) * o.grad_scale,
+          .mean = each.mean.at(i),
+          .square = each.square.at(i)};
 }
 
 double correction(const dw_options& o, double beta, int64_t step) {
@@ -130,7 +133,8 @@ const Case kEveryMix("every mix of types, around each vector width", [](const au
     for (const uint8_t grad : kTypes) {
       for (const uint8_t state : kTypes) {
         for (const size_t size : {0U, 1U, 3U, 15U, 16U, 17U, 31U, 32U, 33U, 64U, 65U, 263U}) {
-          model.emplace_back(size, Types{param, grad, state}, size % 2).randomize(random);
+          model.emplace_back(size, Types{.param = param, .grad = grad, .state = state}, size % 2)
+              .randomize(random);
         }
       }
     }
@@ -146,13 +150,21 @@ const Case kRandomModels("random models and settings", [](const auto& executor) 
   std::vector<dw_options> groups;
   groups.reserve(8);
   for (int64_t flags = 0; flags < 8; ++flags) {
-    groups.push_back({between(0, 0.1), between(0, 0.9), between(0.5, 0.999), between(0, 0.01),
-                      between(0, 0.2), between(0.2, 1), between(0, 1), between(1, 2), flags});
+    groups.push_back({.lr = between(0, 0.1),
+                      .beta1 = between(0, 0.9),
+                      .beta2 = between(0.5, 0.999),
+                      .eps = between(0, 0.01),
+                      .weight_decay = between(0, 0.2),
+                      .grad_scale = between(0.2, 1),
+                      .min_trust = between(0, 1),
+                      .max_trust = between(1, 2),
+                      .flags = flags});
   }
   Model model;
   for (int count = 0; count < 150; ++count) {
     const uint8_t type = kTypes[random() % 3];
-    const Types types{type, type, random() % 2 == 0 ? type : uint8_t{DW_FLOAT32}};
+    const Types types{
+        .param = type, .grad = type, .state = random() % 2 == 0 ? type : uint8_t{DW_FLOAT32}};
     auto& each = model.emplace_back(random() % 300, types, random() % 9).randomize(random);
     each.step = 1 + static_cast<int64_t>(random() % 1000);
     each.group = static_cast<int32_t>(random() % groups.size());
@@ -165,7 +177,8 @@ const Case kSeveralChunks("tensors of several chunks", [](const auto& executor) 
   auto random = seeded(3);
   Model model;
   model.emplace_back(65537, Types{}).randomize(random).copy.emplace(DW_FLOAT16, 65537);
-  model.emplace_back(32771, Types{DW_BFLOAT16, DW_BFLOAT16, DW_BFLOAT16}, 1).randomize(random);
+  const Types all_bfloat16{.param = DW_BFLOAT16, .grad = DW_BFLOAT16, .state = DW_BFLOAT16};
+  model.emplace_back(32771, all_bfloat16, 1).randomize(random);
   check(model, {kOptions}, executor);
 });
 

@@ -70,7 +70,12 @@ void attend_query<kThisIsa>(const Attention& attention, const Tokens& tokens, co
     const Values keys = attention.keys(tokens, cache, key).from(first * size);
     const Values values = attention.values(tokens, cache, key).from(first * size);
     Scores scores{};
-    dot_all(keys.type, {{keys.data, count, size}, query.data(), 1, 0, scores.data(), 0});
+    dot_all(keys.type, {.rows = {.data = keys.data, .count = count, .width = size},
+                        .inputs = query.data(),
+                        .input_count = 1,
+                        .input_stride = 0,
+                        .sums = scores.data(),
+                        .sum_stride = 0});
     const int64_t padded = divide_up(count, 16) * 16;
     for (int64_t i = count; i < padded; ++i) scores[static_cast<size_t>(i)] = minus_infinity();
     for (int64_t i = 0; tokens.mask && i < count; ++i) {
@@ -80,7 +85,8 @@ void attend_query<kThisIsa>(const Attention& attention, const Tokens& tokens, co
     const float factor = softmax.weigh(scores, static_cast<size_t>(padded));
     for (int32_t i = 0; i < size; ++i) context[static_cast<size_t>(i)] *= factor;
     with_format<false>(values.type, [&](auto format) {
-      add_values<decltype(format)>(context, scores, {values.data, count, size});
+      add_values<decltype(format)>(context, scores,
+                                   {.data = values.data, .count = count, .width = size});
     });
   }
 

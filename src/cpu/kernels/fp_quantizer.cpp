@@ -64,7 +64,8 @@ DW_FLATTEN void pack_range(const Packing job, int64_t first, int64_t last) {
   // With the usual settings as constants, every shift is by an immediate.
   if (format.is_e4m3() && !job.rounding.is_stochastic) {
     for (int64_t group = first; group < last; ++group) {
-      pack_group<Format, 8>(job, {4, 3, format.has_zero}, {}, group);
+      pack_group<Format, 8>(
+          job, {.exponent_bits = 4, .mantissa_bits = 3, .has_zero = format.has_zero}, {}, group);
     }
     return;
   }

@@ -24,12 +24,12 @@ struct Piece {
 void find_sums(const Matrix& matrix, int64_t inputs, const InputRows& rows, Piece piece,
                float* sums) {
   const Values weights = matrix.weights.from(piece.first * inputs);
-  dot_all(weights.type, {{weights.data, piece.count, inputs},
-                         rows.data,
-                         rows.count,
-                         rows.stride,
-                         sums,
-                         columns_for(rows)});
+  dot_all(weights.type, {.rows = {.data = weights.data, .count = piece.count, .width = inputs},
+                         .inputs = rows.data,
+                         .input_count = rows.count,
+                         .input_stride = rows.stride,
+                         .sums = sums,
+                         .sum_stride = columns_for(rows)});
 }
 
 // Computes and stores a piece's outputs, which start at `first_column` of the job's output.
@@ -72,7 +72,8 @@ void matmul_columns<kThisIsa>(const Matmul& job, const InputRows& rows, int64_t 
   for (const Matrix& matrix : job.matrices) {
     const int64_t end = lesser(last, start + matrix.outputs);
     for (int64_t column = greater(first, start); column < end; column += columns_for(rows)) {
-      matmul_piece(job, matrix, rows, {column - start, lesser(columns_for(rows), end - column)},
+      matmul_piece(job, matrix, rows,
+                   {.first = column - start, .count = lesser(columns_for(rows), end - column)},
                    column);
     }
     start += matrix.outputs;

@@ -78,7 +78,7 @@ struct AnyMinifloat {
 template <bool kHasZero>
 struct E4m3 {
   static constexpr int32_t kCodeBits = 8;
-  static constexpr Minifloat kFormat{4, 3, kHasZero};
+  static constexpr Minifloat kFormat{.exponent_bits = 4, .mantissa_bits = 3, .has_zero = kHasZero};
 
   [[nodiscard]] DW_INLINE static float gain() { return kFormat.e4m3_gain(); }
   [[nodiscard]] DW_INLINE static Block load(const char* from) {

@@ -29,8 +29,10 @@ struct Arrays {
     const Block grads = extent.load(grad, at.grad, index);
     const Block means = Rule::kHasMean ? extent.load(state, at.mean, index) : zero;
     const Block squares = Rule::kHasSquare ? extent.load(state, at.square, index) : zero;
-    return per_vector(
-        [&](size_t i) { return Element<Floats>{params[i], grads[i], means[i], squares[i]}; });
+    return per_vector([&](size_t i) {
+      return Element<Floats>{
+          .param = params[i], .grad = grads[i], .mean = means[i], .square = squares[i]};
+    });
   }
 
   // Prefetches every array. The processor's own prefetcher stops at each page, and the long chain
@@ -55,7 +57,8 @@ struct Arrays {
 template <class Rule, class AllBfloat16, class Body>
 DW_INLINE auto with_arrays(const Operands& operands, const Body& body) {
   const auto run = [&]<class Param, class Grad, class State>(Param param, Grad grad, State state) {
-    return body(Arrays<Rule, Param, Grad, State>{operands, param, grad, state});
+    return body(Arrays<Rule, Param, Grad, State>{
+        .at = operands, .param = param, .grad = grad, .state = state});
   };
   const auto is = [&](Dtype param, Dtype state) {
     return operands.param_type == param && operands.grad_type == param &&

@@ -33,12 +33,14 @@ void matmul_several(const PackedMatmul& job, const InputRows& rows, int64_t firs
   for (int64_t column = 0; column < job.inputs; column += kTileWidth) {
     const int64_t width = lesser(kTileWidth, job.inputs - column);
     tile.fill(job.weights, (first * job.inputs) + column, job.inputs, count, width);
-    dot_all<Float32>({{reinterpret_cast<const char*>(tile.values.data()), kTileRows, width},
-                      rows.data + column,
-                      rows.count,
-                      rows.stride,
-                      sums.data(),
-                      kTileRows});
+    dot_all<Float32>({.rows = {.data = reinterpret_cast<const char*>(tile.values.data()),
+                               .count = kTileRows,
+                               .width = width},
+                      .inputs = rows.data + column,
+                      .input_count = rows.count,
+                      .input_stride = rows.stride,
+                      .sums = sums.data(),
+                      .sum_stride = kTileRows});
     const auto used = static_cast<size_t>(rows.count * kTileRows);
     for (size_t i = 0; i < used; ++i) totals[i] += sums[i];
   }

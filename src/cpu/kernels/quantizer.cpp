@@ -21,7 +21,7 @@ DW_INLINE Extent<float> extent_of(Values values, int64_t size) {
     const auto each = per_vector([&](size_t i) { return Extent<Floats>::of(block[i]); });
     lanes = lanes.with(each[0].with(each[1]).with(each[2].with(each[3])));
   }
-  Extent<float> extent{xsimd::reduce_min(lanes.low), xsimd::reduce_max(lanes.high)};
+  Extent<float> extent{.low = xsimd::reduce_min(lanes.low), .high = xsimd::reduce_max(lanes.high)};
   for (; index < size; ++index) extent = extent.with(Extent<float>::of(values.at(index)));
   return extent;
 }

@@ -104,7 +104,9 @@ struct Row {
 // own, whose few values all stay in registers.
 struct Sum {
   static constexpr bool kMayReread = false;
-  DW_INLINE static Spread spread(const auto&... /*arguments*/) { return {0, 1}; }
+  DW_INLINE static Spread spread(const auto&... /*arguments*/) {
+    return {.center = 0, .factor = 1};
+  }
   DW_INLINE static Wide map(Function /*function*/, Spread /*spread*/, Wide x) { return x; }
 };
 

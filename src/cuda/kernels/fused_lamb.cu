@@ -19,7 +19,7 @@ DW_KERNEL(lamb_measure, Tensors<Lamb>) {
       sums.direction = fma(direction, direction, sums.direction);
     }
   });
-  sums = {block_sum(sums.param), block_sum(sums.direction)};
+  sums = {.param = block_sum(sums.param), .direction = block_sum(sums.direction)};
   if (threadIdx.x == 0) arguments.norms[blockIdx.x] = sums;
 }
 
@@ -32,7 +32,7 @@ DW_KERNEL(lamb_trust, Tensors<Lamb>) {
     sums.param += arguments.norms[slot.first_block + block].param;
     sums.direction += arguments.norms[slot.first_block + block].direction;
   }
-  sums = {block_sum(sums.param), block_sum(sums.direction)};
+  sums = {.param = block_sum(sums.param), .direction = block_sum(sums.direction)};
   if (threadIdx.x == 0) arguments.trust[slot.index] = arguments.rule.trust(sums);
 }
 

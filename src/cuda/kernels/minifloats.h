@@ -86,7 +86,7 @@ struct LoadedQuad {
 template <class Run>
 DW_INLINE void with_constants(Packed packed, Dtype type, const Run& run) {
   if (!packed.format.is_e4m3() || type == Dtype::kFloat32) return run(packed, type);
-  packed.format = {4, 3, packed.format.has_zero};
+  packed.format = {.exponent_bits = 4, .mantissa_bits = 3, .has_zero = packed.format.has_zero};
   if (type == Dtype::kBfloat16) return run(packed, Dtype::kBfloat16);
   run(packed, Dtype::kFloat16);
 }

@@ -42,10 +42,10 @@ DW_INLINE Elements<Width> load(const Operands& at, int64_t index) {
   Elements<Width> values{};
   for (int lane = 0; lane < Width::kCount; ++lane) {
     values.lanes[lane] = {
-        Width::unpack(params, at.param_type, lane),
-        Width::unpack(grads, at.grad_type, lane),
-        Width::unpack(means, at.state_type, lane),
-        Width::unpack(squares, at.state_type, lane),
+        .param = Width::unpack(params, at.param_type, lane),
+        .grad = Width::unpack(grads, at.grad_type, lane),
+        .mean = Width::unpack(means, at.state_type, lane),
+        .square = Width::unpack(squares, at.state_type, lane),
     };
   }
   return values;

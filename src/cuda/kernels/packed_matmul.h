@@ -15,7 +15,8 @@ struct RowTile {
 
   DW_INLINE static RowTile of(const PackedMatmul& job) {
     const auto tiles = static_cast<int>(divide_up(job.rows, kRows));
-    return {int64_t{this_block() % tiles} * kRows, this_block() / tiles};
+    return {.first_row = int64_t{this_block() % tiles} * kRows,
+            .column_tile = this_block() / tiles};
   }
 
   // Returns one input row. Rows past the end repeat the last one, and store() drops their sums.

@@ -14,7 +14,8 @@ DW_KERNEL(quantize_groups, Quantizing) {
   for (int64_t column = this_thread(); column < size; column += kThreads) {
     extent = extent.with(Extent<float>::of(values.at(column)));
   }
-  const Grid grid = arguments.grid_for({-block_max(-extent.low), block_max(extent.high)});
+  const Grid grid =
+      arguments.grid_for({.low = -block_max(-extent.low), .high = block_max(extent.high)});
 
   const uint32_t key = arguments.rounding.key_of(group);
   const auto level = [&](int64_t column) {
