@@ -23,7 +23,7 @@
 extern "C" {
 #endif
 
-enum { DW_ABI_VERSION = 6 };
+enum { DW_ABI_VERSION = 7 };
 
 /* After any status but DW_OK, dw_last_error() gives the cause. */
 typedef int32_t dw_status;
@@ -62,6 +62,7 @@ typedef struct dw_info {
   int64_t graph_replays;
   int64_t quantizer_calls;
   int64_t file_transfers;
+  int64_t checksum_calls;
 } dw_info;
 
 DW_API int32_t dw_abi_version(void);

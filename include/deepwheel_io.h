@@ -1,4 +1,4 @@
-/* Files and locked memory. What deepwheel.h says of the interface holds here too. */
+/* The C interface for files, checksums and locked memory. It follows deepwheel.h's conventions. */
 #ifndef DEEPWHEEL_IO_H
 #define DEEPWHEEL_IO_H
 
@@ -47,6 +47,20 @@ DW_API dw_status dw_start_transfer(dw_file_engine* engine, dw_transfer* transfer
 
 /* 1 if every transfer has its outcome, and 0 if the time ran out. */
 DW_API int32_t dw_await_transfers(dw_file_engine* engine, int32_t milliseconds);
+
+typedef struct dw_crc32_job {
+  const void* source;
+  void* destination; /* receives a copy, unless it is null. It must not overlap `source`. */
+  int64_t bytes;
+  int64_t crc;          /* of the bytes before these, or 0 */
+  int64_t is_streaming; /* asks for stores that bypass the processor's caches */
+} dw_crc32_job;
+
+/* Computes zlib's CRC-32 on the calling thread. */
+DW_API dw_status dw_crc32(const dw_crc32_job* job, const dw_executor* executor, uint32_t* crc);
+
+/* Returns 1 if the processor has instructions for dw_crc32(), which otherwise uses tables. */
+DW_API int32_t dw_has_fast_crc32(void);
 
 typedef struct dw_pages {
   void* start;

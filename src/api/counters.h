@@ -12,6 +12,7 @@ inline std::atomic<std::int64_t> inference_calls{0};
 inline std::atomic<std::int64_t> graph_replays{0};
 inline std::atomic<std::int64_t> quantizer_calls{0};
 inline std::atomic<std::int64_t> file_transfers{0};
+inline std::atomic<std::int64_t> checksum_calls{0};
 
 // Runs body(on_cpu) as an entry point of the inference and training layers.
 template <class Given, class Body>

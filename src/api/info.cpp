@@ -14,5 +14,6 @@ void dw_describe(dw_info* info) {
       .graph_replays = dw::graph_replays,
       .quantizer_calls = dw::quantizer_calls,
       .file_transfers = dw::file_transfers,
+      .checksum_calls = dw::checksum_calls,
   };
 }

@@ -3,6 +3,8 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 
+#include <atomic>
+
 namespace dw::platform {
 namespace {
 
@@ -42,7 +44,29 @@ X86Features x86_features() {
   return {.avx2 = avx2, .avx512 = avx2 && has_all(saved, kZmm) && has_all(extended, kAvx512)};
 }
 
+CrcFeatures crc_features() {
+  // Cached, since a virtual machine takes microseconds over CPUID. Not a guarded static: a fork
+  // could leave its lock held.
+  static constinit std::atomic<int> level{-1};
+  if (level < 0) {
+    const bool wide = x86_features().avx2 && has_all(cpuid(7).ecx, bit_VPCLMULQDQ);
+    level = has_all(cpuid(1).ecx, bit_PCLMUL) ? 1 + static_cast<int>(wide) : 0;
+  }
+  return {.basic = level >= 1, .wide = level >= 2};
+}
+
 }  // namespace dw::platform
 #else
-dw::platform::X86Features dw::platform::x86_features() { return {}; }
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+
+namespace dw::platform {
+
+X86Features x86_features() { return {}; }
+
+CrcFeatures crc_features() {
+  return {.basic = (getauxval(AT_HWCAP) & HWCAP_CRC32) != 0, .wide = false};
+}
+
+}  // namespace dw::platform
 #endif

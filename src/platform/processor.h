@@ -1,3 +1,4 @@
+// Detects the processor's optional instructions.
 #pragma once
 
 namespace dw::platform {
@@ -9,5 +10,13 @@ struct X86Features {
 };
 
 X86Features x86_features();
+
+// The instructions that speed up CRC-32. They come independently of the sets above.
+struct CrcFeatures {
+  bool basic;  // PCLMULQDQ on x86-64, or CRC32 on Arm
+  bool wide;   // VPCLMULQDQ, for whichever of AVX2 and AVX-512 is usable
+};
+
+CrcFeatures crc_features();
 
 }  // namespace dw::platform

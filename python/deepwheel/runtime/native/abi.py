@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from operator import itemgetter
 from typing import Any
 
-ABI_VERSION = 6
+ABI_VERSION = 7
 CPU = -1  # in place of a GPU's ordinal
 MAX_HEAD_SIZE = 256
 MAX_LAYERS = 128
@@ -164,6 +164,7 @@ INFO = Layout(
     graph_replays=I64,
     quantizer_calls=I64,
     file_transfers=I64,
+    checksum_calls=I64,
 )
 GPU = Layout("dw_gpu", capability=I32, name="256s", image="16s")
 
@@ -346,6 +347,9 @@ DEQUANTIZING = Layout("dw_dequantizing", input=INTEGERS, parts=I64, output=VALUE
 # Files. The library writes to the last three after the call, so they are ctypes objects.
 
 FILE_SETTINGS = Layout("dw_file_settings", block_size=I64, queue_depth=I64, threads=I64)
+CRC32_JOB = Layout(
+    "dw_crc32_job", source=POINTER, destination=POINTER, bytes=I64, crc=I64, is_streaming=I64
+)
 
 
 class Outcome(ctypes.Structure):

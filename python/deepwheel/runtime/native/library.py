@@ -69,6 +69,7 @@ class Info:
     graph_replays: int
     quantizer_calls: int
     file_transfers: int
+    checksum_calls: int
 
 
 def info() -> Info:

@@ -8,9 +8,13 @@ import weakref
 
 from torch import Tensor
 
-from ..native.files import locked, tensor_files
+from ..native.files import checksums, locked, tensor_files
 from ..native.files.transfers import File, TransferError
 from ..native.tensors import bytes_of
+
+
+class _LockedMemoryError(MemoryError, RuntimeError):
+    """A buffer could not be allocated. DeepSpeed catches RuntimeError there, and does without."""
 
 
 def _is_async(given: bool | None, keywords: dict[str, bool]) -> bool:
@@ -155,7 +159,10 @@ class aio_handle:
         example = example_tenosr if example_tensor is None else example_tensor
         if not isinstance(example, Tensor):
             raise TypeError("new_cpu_locked_tensor() needs an example tensor, for its dtype")
-        return locked.zeros(num_elem, example.dtype)
+        try:
+            return locked.zeros(num_elem, example.dtype)
+        except MemoryError as error:
+            raise _LockedMemoryError(*error.args) from None
 
     def free_cpu_locked_tensor(self, tensor: Tensor) -> bool:
         return locked.unlock(tensor.data_ptr())
@@ -182,3 +189,18 @@ def deepspeed_memcpy(dest: Tensor, src: Tensor) -> int:
     values = bytes_of(src)
     dest.detach().copy_(values.clone().view(dest.dtype).view(dest.shape))
     return 0
+
+
+def has_fast_crc32() -> bool:
+    """Returns whether the processor has CRC instructions. The two below also work without them."""
+    return checksums.is_fast()
+
+
+def crc32(data: Tensor, crc: int = 0) -> int:
+    """Returns `zlib.crc32(data, crc)` of a contiguous uint8 tensor on the CPU."""
+    return checksums.crc32(data, crc)
+
+
+def copy_crc32(dst: Tensor, src: Tensor, crc: int = 0, nt: bool = False) -> int:
+    """Copies `src` to `dst`, and returns `crc32(src, crc)`. `nt` asks for non-temporal stores."""
+    return checksums.copy_crc32(dst, src, crc, is_streaming=bool(nt))

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "cpu/crc32_table.h"
+#include "cpu/isa.h"
+
+namespace dw::cpu {
+
+// Consumes all the input, and returns the remainder. It needs instructions beyond its set's:
+// CrcFeatures::wide for AVX2 and AVX-512, and CrcFeatures::basic for the others.
+template <Isa kIsa>
+std::uint32_t crc_by_instructions(CrcCursor cursor);
+
+}  // namespace dw::cpu
