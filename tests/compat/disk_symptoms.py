@@ -1,5 +1,7 @@
 """As symptoms.py, for the fixes to disk offload, the fast file writer and ds_io."""
 
+import errno
+import importlib
 import os
 import sys
 import tempfile
@@ -89,19 +91,28 @@ def writer_load(folder):
         assert each.load(None, folder / "file") == saved
 
 
-def write(path):
+def remove_from_os(*names):
+    """Takes away what Windows lacks, for the rest of the check's process."""
+    for name in names:
+        vars(os).pop(name, None)
+
+
+def writer_for(path):
     from deepspeed.io import FastFileWriter, FastFileWriterConfig
     from deepspeed.ops.op_builder import AsyncIOBuilder
 
     buffer = torch.zeros(4096, dtype=torch.uint8)
-    writer = FastFileWriter(
-        path, FastFileWriterConfig(AsyncIOBuilder().load().aio_handle(), buffer)
-    )
+    return FastFileWriter(path, FastFileWriterConfig(AsyncIOBuilder().load().aio_handle(), buffer))
+
+
+def write(path):
+    writer = writer_for(path)
     writer.write(b"new")
     writer.close()
 
 
 def writer_open(folder):
+    remove_from_os("O_DIRECT")
     (folder / "file").write_bytes(b"older")
     write(folder / "file")
     assert (folder / "file").read_bytes() == b"new"
@@ -111,6 +122,46 @@ def writer_close(folder):
     write(folder / "file")
     assert str(folder / "file") not in [each.path for each in psutil.Process().open_files()]
     assert (folder / "file").read_bytes() == b"new"
+
+
+def writer_zip(folder):
+    def fstat_without_block_size(descriptor, real=os.fstat):
+        return Namespace(st_size=real(descriptor).st_size)
+
+    remove_from_os("pwrite")
+    importlib.import_module("deepspeed.io")
+    with (
+        mock.patch.object(os, "fstat", fstat_without_block_size),
+        mock.patch.object(os, "ftruncate", side_effect=AssertionError("Windows would write zeros")),
+    ):
+        writer = writer_for(folder / "file")
+        writer.save(saved := torch.arange(5000))
+        writer.close()
+    assert torch.equal(torch.load(folder / "file"), saved)
+
+
+def fast_reader(folder):
+    def open_without_proc(path, *args, real=open, **kwargs):
+        if path == "/proc/self/maps":
+            raise FileNotFoundError(errno.ENOENT, "No such file or directory", path)
+        return real(path, *args, **kwargs)
+
+    remove_from_os("pread")
+    from deepspeed.io import FastFileReader
+
+    (folder / "file").write_bytes(b"one\r\n\x1atwo")
+    reader, path = FastFileReader(), str(folder / "file")
+    assert reader.read_ranges(path, [(2, 7)])[0].tobytes() == b"e\r\n\x1atwo"
+    with mock.patch("builtins.open", open_without_proc):
+        assert reader.read_tensors([torch.ones(1)], path) == [None]
+
+
+def no_fadvise(folder):
+    remove_from_os("posix_fadvise")
+    from deepspeed.checkpoint import autoep_universal
+
+    (folder / "file").touch()
+    autoep_universal._prefetch_key_ranges([str(folder / "file")])
 
 
 def no_dd(folder):
@@ -156,5 +207,6 @@ def in_a_folder(check):
 CHECKS = (
     *(swap_buffers, swap_dtype, swap_save, swap_resume, swap_asserts, register_once),
     *(writer_buffer, writer_launcher, writer_load, writer_open, writer_close),
+    *(writer_zip, fast_reader, no_fadvise),
     *(no_dd, drive_letters, io_engines),
 )

@@ -151,6 +151,23 @@ def resume_elsewhere(folder):
         assert steps == {1 + is_release("<0.13.2")}
 
 
+def resume_muon(folder):
+    """Muon's momentum is kept in memory, beside sub-groups that are on disk."""
+
+    def muon_engine(seed):
+        zero = {"save_muon_momentum_buffer_in_memory": True, "reduce_scatter": False}
+        config = settings(folder / f"swap{seed}", parameters=False, zero=zero)
+        config["optimizer"] = {"type": "Muon", "params": {"lr": 0.01}}
+        return engine_for(config, seed, width=600)
+
+    first, resumed = muon_engine(0), muon_engine(1)
+    train(first, batches()[:2])
+    first.save_checkpoint(str(folder / "saved"))
+    resumed.load_checkpoint(str(folder / "saved"))
+    expected = train(first, batches()[:3])
+    torch.testing.assert_close(train(resumed, batches()[:3]), expected, rtol=0, atol=1e-6)
+
+
 def refuse_misfits(folder):
     engine, saved = engine_for(settings(folder / "swap"), seed=0), folder / "saved"
     train(engine, batches()[:1])

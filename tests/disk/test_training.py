@@ -38,6 +38,11 @@ def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path):
     in_fresh_process(runs.refuse_misfits, tmp_path)
 
 
+@needs_release(">=0.20.3")
+def test_muon_resumes_with_its_momentum_in_memory(tmp_path):
+    in_fresh_process(runs.resume_muon, tmp_path, TORCHDYNAMO_DISABLE="1")
+
+
 @linux_only
 def test_two_ranks_follow_torch_and_resume(tmp_path):
     def one_rank(rank):

@@ -74,7 +74,7 @@ def test_the_nvshmem_extras(tmp_path):
     require_x86_linux()
 
     def nvidia_packages(extra, platform):
-        (tmp_path / "in.txt").write_text(f"deepspeed{extra}==0.20.3")
+        (tmp_path / "in.txt").write_text(f"deepspeed{extra}==0.20.4")
         (tmp_path / "no.txt").write_text("torch; sys_platform == 'never'")
         command = (UV, "pip", "compile", tmp_path / "in.txt", "--override", tmp_path / "no.txt")
         where = ("--extra-index-url", whole_release() / "simple", "--python-platform", platform)

@@ -25,6 +25,7 @@ class Release:
 
 # Newest first.
 RELEASES = (
+    Release("0.20.4", "28e2d1458830c52507d8ffdb4fc315e8eef9d93e9ae981f68269efaeebdf0e75"),
     Release("0.20.3", "b6a69c34d728f1dca755a55607147f3a27704bc1016d6fdb377c6ee4dcfb6130"),
     Release("0.17.5", "277c9e267b9e917c98ed84aa94e695c6a0e506c859ae583d0cc6a3d2e2fd9feb"),
     Release("0.17.1", "6d6e21796982b9e024f489e1c211666cc6c0be6e344751368610b9d2da285d6e"),

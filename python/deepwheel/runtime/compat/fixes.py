@@ -528,6 +528,27 @@ _DISK = (
         releases=_HAS_WRITER,
     ),
     Fix(
+        name="writer-zip",
+        function="offload.fast_io.write_zip_once",
+        inside_deepspeed=_FAST_WRITER,
+        targets="FastFileWriter._window_bytes os fstat ftruncate",
+        releases=">=0.20.4",
+    ),
+    Fix(
+        name="fast-reader",
+        function="offload.fast_io.read_anywhere",
+        inside_deepspeed="io.fast_file_reader",
+        targets="FileMap.__init__ spans os pread",
+        releases=">=0.20.4",
+    ),
+    Fix(
+        name="no-fadvise",
+        function="offload.fast_io.prefetch_if_possible",
+        inside_deepspeed="checkpoint.autoep_universal",
+        targets="_prefetch_key_ranges",
+        releases=">=0.20.4",
+    ),
+    Fix(
         name="io-engines",
         function="offload.ds_io.repair_engines",
         inside_deepspeed="nvme.io_engine",

@@ -22,6 +22,7 @@ from ..patching import Function, wrap
 Source = Union[Tensor, Path]
 
 _MASTER = ""  # Among a sub-group's tensors, which otherwise go by the optimizer's names.
+_MOMENTUM = "momentum_buffer"
 _FOLDER = "offloaded_tensors"
 
 
@@ -137,8 +138,6 @@ def _put_on_disk(zero: Any, index: int, sources: dict[str, Source], with_state: 
     padded = swapper._io_aligned_numel(zero.fp16_partitioned_groups_flat_numel[index])
     placeholders = []
     for name, source in sources.items():
-        if not getattr(source, "swappable", True):
-            continue
         path = _file(swapper.swap_folder, name, master)
         if isinstance(source, Path):
             shutil.copyfile(source, path)
@@ -156,6 +155,18 @@ def _put_on_disk(zero: Any, index: int, sources: dict[str, Source], with_state: 
         del _paths(swapped)[1:]
         if placeholders:
             swapped.add_state_tensors(placeholders)
+
+
+def _restore_resident_momentum(zero: Any, found: list[dict[str, Source]]) -> None:
+    """Loads the Muon momentum that ZeRO keeps in memory, and takes it out of `found`.
+
+    ZeRO steps its own reference to each buffer, so the values have to go into that tensor.
+    """
+    for index, buffer in getattr(zero, "muon_momentum_buffer_partitioned_groups_flat", {}).items():
+        if (source := found[index].pop(_MOMENTUM, None)) is not None:
+            master = zero.fp32_partitioned_groups_flat[index]
+            buffer.copy_(_values(source, master, buffer.numel()))
+            zero.optimizer.state[master][_MOMENTUM] = buffer
 
 
 def _update_parameters(zero: Any) -> None:
@@ -179,6 +190,7 @@ def _restore(zero: Any, saved: dict[str, Any], folder: Path, with_state: bool) -
             zero._clear_fp32_optimizer_param_groups()
         for name in ("loss_scaler", "dynamic_loss_scale", "overflow"):
             setattr(zero, name, saved[name])
+        _restore_resident_momentum(zero, found)
     for index, sources in enumerate(found):
         if zero._swappable_optimizer_subgroup(index):
             _put_on_disk(zero, index, sources, with_state)
