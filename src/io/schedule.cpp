@@ -27,8 +27,9 @@ void Schedule::close() {
 std::optional<Block> Schedule::take() {
   const std::scoped_lock lock(workers_mutex_);
   while (true) {
-    if (!running_.empty()) {
-      if (const auto block = running_.back().next_block()) return block;
+    // Any of them may have a block: one that extends its file releases them one at a time.
+    for (Transfer& each : running_) {
+      if (const auto block = each.next_block()) return block;
     }
     if (!start_next()) return std::nullopt;
   }
@@ -48,7 +49,7 @@ std::optional<Block> Schedule::wait_and_take() {
 
 void Schedule::end_block(const Block& block, const dw_outcome& outcome) {
   const std::scoped_lock lock(workers_mutex_);
-  block.transfer->end_block(outcome);
+  block.transfer->end_block(block, outcome);
   finish_if_done(*block.transfer);
 }
 

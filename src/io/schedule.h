@@ -24,6 +24,7 @@ class Schedule {
   // For workers. take() is empty if no block is ready, and wait_and_take() once all is over.
   std::optional<Block> take();
   std::optional<Block> wait_and_take();
+  // Wakes no other worker for a block that this releases, so the caller must take() again.
   void end_block(const Block& block, const dw_outcome& outcome);
 
  private:

@@ -1,6 +1,7 @@
 #include "io/transfer.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace dw::io {
 
@@ -27,6 +28,7 @@ void Transfer::begin(int64_t block_size) noexcept {
       record({DW_FILE_TOO_SHORT, 0, size});
       return;
     }
+    if (is_write()) valid_length_ = file_.valid_length();
     const int64_t first_new = std::max(size, next_);
     if (end() - first_new > block_size_) file_.reserve(first_new, end() - first_new);
   } catch (const SystemError& error) {
@@ -43,12 +45,14 @@ void Transfer::begin(int64_t block_size) noexcept {
 std::optional<Block> Transfer::next_block() noexcept {
   if (next_ >= last_) return std::nullopt;
   const Block block{this, next_, std::min(round_down(next_, file_.unit()) + block_size_, last_)};
+  if (extends(block) && std::exchange(is_extending_, true)) return std::nullopt;
   next_ = block.last;
   ++blocks_out_;
   return block;
 }
 
-void Transfer::end_block(const dw_outcome& outcome) noexcept {
+void Transfer::end_block(const Block& block, const dw_outcome& outcome) noexcept {
+  if (extends(block)) is_extending_ = false;
   --blocks_out_;
   record(outcome);
 }

@@ -3,6 +3,9 @@
 // Direct I/O moves whole units. A read takes the units that its ends lie in, and keeps its own
 // part. A write sends its ragged ends through the system's cache, before and after the rest:
 // rewriting a whole unit could undo what another process has just put beside them.
+//
+// On Windows, blocks that pass the file's valid data length are written one at a time, in order.
+// One that came early would make NTFS fill the gap with zeros, and so write those bytes twice.
 #pragma once
 
 #include <cstdint>
@@ -30,8 +33,8 @@ class Transfer {
   // The steps, in order. After a failure, the rest only clean up.
   void open() noexcept;
   void begin(int64_t block_size) noexcept;
-  std::optional<Block> next_block() noexcept;
-  void end_block(const dw_outcome& outcome) noexcept;
+  std::optional<Block> next_block() noexcept;  // may be empty now, and give more after end_block()
+  void end_block(const Block& block, const dw_outcome& outcome) noexcept;
   void finish() noexcept;
 
   [[nodiscard]] bool has_blocks_to_end() const { return next_ < last_ || blocks_out_ > 0; }
@@ -50,6 +53,9 @@ class Transfer {
   [[nodiscard]] bool is_write() const { return request_->is_write != 0; }
   [[nodiscard]] int64_t end() const { return request_->offset + request_->bytes; }
   [[nodiscard]] bool has_failed() const { return outcome_.state != DW_MOVED; }
+  [[nodiscard]] bool extends(const Block& block) const {
+    return valid_length_ && block.last > *valid_length_;
+  }
   void record(const dw_outcome& outcome);
   void take_back_growth() const noexcept;
 
@@ -57,6 +63,8 @@ class Transfer {
   platform::File file_;
   dw_outcome outcome_{DW_MOVED, 0, 0};
   std::optional<int64_t> old_size_;
+  std::optional<int64_t> valid_length_;  // at the start of a write, on Windows
+  bool is_extending_ = false;            // whether a block past it is in flight
   int64_t block_size_ = 0;
   int64_t next_ = 0;  // Blocks are still to be handed out from here
   int64_t last_ = 0;  // to here.

@@ -50,6 +50,10 @@ class File {
   [[nodiscard]] std::optional<std::int64_t> size() const;
   void cut_to(std::int64_t size) const;
 
+  // Returns Windows' valid data length: how far the file has been written, which may be less than
+  // its size. A write that starts past it first fills the gap with zeros. Empty on Linux.
+  [[nodiscard]] std::optional<std::int64_t> valid_length() const;
+
   // Lengthens the file ahead of the writes, where that helps them. Never shortens it.
   void reserve(std::int64_t offset, std::int64_t bytes) const;
 

@@ -152,7 +152,10 @@ void File::cut_to(std::int64_t size) const {
   checked([&] { return ftruncate(descriptor(buffered_), size); });
 }
 
-// ext4 runs writes past a file's end one at a time.
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static)
+std::optional<std::int64_t> File::valid_length() const { return std::nullopt; }
+
+// Allocating first lets the writes overlap: ext4 runs those past a file's end one at a time.
 void File::reserve(std::int64_t offset, std::int64_t bytes) const {
   const auto allocate = [&] { return fallocate(descriptor(buffered_), 0, offset, bytes); };
   if (uninterrupted(allocate) < 0 && (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)) {

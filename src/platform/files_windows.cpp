@@ -1,6 +1,7 @@
 // Each operation has an event. A completion port would tie a file to one thread's queue.
 #ifdef _WIN32
 #include <windows.h>
+#include <winioctl.h>
 
 #include <algorithm>
 #include <bit>
@@ -15,6 +16,22 @@ namespace {
 
 constexpr DWORD kShareAll = FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE;
 constexpr DWORD kPage = 4096;
+
+// FILE_REGION_INFO and FILE_REGION_OUTPUT, which MinGW's headers lack.
+struct Region {
+  std::int64_t offset;
+  std::int64_t length;
+  DWORD usage;  // 0 past the valid data length
+  DWORD reserved;
+};
+
+struct Regions {
+  DWORD flags;
+  DWORD total_count;
+  DWORD count;
+  DWORD reserved;
+  std::array<Region, 2> entries;  // the valid part, and the rest
+};
 
 HANDLE native(Handle handle) { return std::bit_cast<HANDLE>(handle); }
 
@@ -168,7 +185,19 @@ void File::cut_to(std::int64_t size) const {
   check(SetFileInformationByHandle(native(buffered_), FileEndOfFileInfo, &end, sizeof end));
 }
 
-// NTFS waits on writes past the data written so far, whatever the file's length.
+std::optional<std::int64_t> File::valid_length() const {
+  Regions regions{};
+  DWORD returned = 0;
+  if (DeviceIoControl(native(buffered_), FSCTL_QUERY_FILE_REGIONS, nullptr, 0, &regions,
+                      sizeof regions, &returned, nullptr) == 0 ||
+      regions.count == 0) {
+    return size();  // Not every file system answers, and the two differ only in a pre-sized file.
+  }
+  const Region& first = regions.entries[0];
+  return first.usage == 0 ? first.offset : first.offset + first.length;
+}
+
+// Does nothing: setting the size would not advance the valid data length, so no write would gain.
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static)
 void File::reserve(std::int64_t /*offset*/, std::int64_t /*bytes*/) const {}
 

@@ -66,7 +66,7 @@ const Case kSettings("block size, depth and threads take effect", [](const auto&
   for (const dw_file_settings each :
        {dw_file_settings{kPage, 1, 1}, {2 * kPage, 7, 1}, {4 * kPage, 2, 3}}) {
     Buffer buffer(bytes, 1);
-    const path file = file_with("settings", {});
+    const path file = file_with("settings", Bytes(bytes.size() + 3));  // Growth may be serial.
     Rig rig(each, {.threads_to_meet = static_cast<size_t>(each.threads)});
     rig.write(file, buffer, 3);
     rig.read(file, buffer, 3);

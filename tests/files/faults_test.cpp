@@ -92,7 +92,7 @@ const Case kErrors("an error at each call in turn is reported or harmless",
                      sweep(Fault::kError,
                            {"CreateFileW", "ReOpenFile", "CreateEventW", "CloseHandle", "ReadFile",
                             "WriteFile", "GetOverlappedResult", "GetFileInformationByHandle",
-                            "GetFileInformationByHandleEx", "VirtualAlloc"});
+                            "GetFileInformationByHandleEx", "DeviceIoControl", "VirtualAlloc"});
 #else
   sweep(Fault::kError, {"open", "close", "fstat", "fcntl", "fallocate", "pread", "pwrite", "mmap",
                         "pthread_create", "io_setup", "io_submit", "io_getevents", "an event"});

@@ -9,12 +9,29 @@
 namespace layer {
 namespace {
 
+struct Range {
+  int64_t first;
+  int64_t last;
+  bool is_write;
+};
+
 struct State {
   std::mutex mutex;
   Settings settings;
   Record record;
-  std::map<std::pair<std::thread::id, uint64_t>, std::pair<int64_t, int64_t>> in_flight;
+  std::map<std::pair<std::thread::id, uint64_t>, Range> in_flight;
+  int64_t valid_length = 0;
 };
+
+// Models NTFS: the valid length advances when a write ends, and a gap before a write is zeroed.
+void begin_write(State& state, int64_t offset) {
+  state.record.zero_filled += std::max<int64_t>(offset - state.valid_length, 0);
+  state.valid_length = std::max(state.valid_length, offset);
+}
+
+void end_write(State& state, int64_t last) {
+  state.valid_length = std::max(state.valid_length, last);
+}
 
 std::atomic<State*> armed{nullptr};
 
@@ -45,6 +62,7 @@ void arm(const Settings& settings) {
   std::call_once(once, install);
   auto* state = new State;
   state->settings = settings;
+  state->valid_length = settings.valid_length;
   delete armed.exchange(state);
 }
 
@@ -74,7 +92,7 @@ Fault enter(const char* function, Call kind) {
   return fault;
 }
 
-bool start_direct(uint64_t key, const void* memory, int64_t bytes, int64_t offset) {
+bool start_direct(uint64_t key, bool is_write, const void* memory, int64_t bytes, int64_t offset) {
   meet_other_threads();
   bool is_accepted = true;
   if_armed([&](State& state) {
@@ -84,7 +102,9 @@ bool start_direct(uint64_t key, const void* memory, int64_t bytes, int64_t offse
     record.misaligned += is_aligned ? 0 : 1;
     is_accepted = is_aligned && !state.settings.refuses_direct_moves;
     if (!is_accepted) return;
-    state.in_flight[{std::this_thread::get_id(), key}] = {offset, offset + bytes};
+    state.in_flight[{std::this_thread::get_id(), key}] = {
+        .first = offset, .last = offset + bytes, .is_write = is_write};
+    if (is_write) begin_write(state, offset);
     record.most_in_flight = std::max<int64_t>(record.most_in_flight, std::ssize(state.in_flight));
     record.largest = std::max(record.largest, bytes);
     record.direct_bytes += bytes;
@@ -93,16 +113,28 @@ bool start_direct(uint64_t key, const void* memory, int64_t bytes, int64_t offse
 }
 
 void end_direct(uint64_t key) {
-  if_armed([&](State& state) { state.in_flight.erase({std::this_thread::get_id(), key}); });
+  if_armed([&](State& state) {
+    const auto ended = state.in_flight.extract({std::this_thread::get_id(), key});
+    if (ended && ended.mapped().is_write) end_write(state, ended.mapped().last);
+  });
 }
 
-void note_buffered(int64_t bytes, int64_t offset) {
+void note_buffered(bool is_write, int64_t bytes, int64_t offset) {
   if_armed([&](State& state) {
     state.record.buffered_bytes += bytes;
     for (const auto& [key, range] : state.in_flight) {
-      if (offset < range.second && range.first < offset + bytes) ++state.record.mixed;
+      if (offset < range.last && range.first < offset + bytes) ++state.record.mixed;
     }
+    if (!is_write) return;
+    begin_write(state, offset);
+    end_write(state, offset + bytes);
   });
+}
+
+int64_t valid_length() {
+  int64_t length = 0;
+  if_armed([&](State& state) { length = state.valid_length; });
+  return length;
 }
 
 void note_handles(int64_t change) {

@@ -20,6 +20,8 @@ struct Settings {
   bool refuses_lock = false;
   int64_t sector = 4096;  // Windows can be told of a larger one.
   int64_t disk_bytes = INT64_MAX;
+  int64_t valid_length = 0;         // of the test's one file, at the start
+  bool tells_valid_length = false;  // Windows: NTFS does, and Wine does not.
   size_t threads_to_meet = 0;  // Each direct operation waits until so many threads have had one.
 };
 
@@ -28,6 +30,7 @@ struct Record {
   bool fault_lost_data = false;
   int64_t misaligned = 0;
   int64_t mixed = 0;  // buffered calls on a page with a direct one in flight, in whichever file
+  int64_t zero_filled = 0;  // bytes between the valid length and writes that began past it
   int64_t most_in_flight = 0;
   int64_t largest = 0;
   int64_t direct_bytes = 0;
@@ -57,9 +60,10 @@ enum class Call : std::uint8_t { kPlain, kInterruptible, kMove, kMoveResult };
 Fault enter(const char* function, Call kind);
 
 // False if it is misaligned or refused. `key` tells it from this thread's others.
-bool start_direct(uint64_t key, const void* memory, int64_t bytes, int64_t offset);
+bool start_direct(uint64_t key, bool is_write, const void* memory, int64_t bytes, int64_t offset);
 void end_direct(uint64_t key);
-void note_buffered(int64_t bytes, int64_t offset);
+void note_buffered(bool is_write, int64_t bytes, int64_t offset);
+int64_t valid_length();
 void note_handles(int64_t change);
 void note_memory(int64_t change);
 void note_no_queue();

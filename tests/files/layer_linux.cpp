@@ -69,8 +69,8 @@ ssize_t move(const char* function, bool is_write, int file, const void* memory, 
   }
   if (fault == Fault::kShort) bytes = shortened(bytes, direct);
   if (is_write && offset + bytes > settings().disk_bytes) return failing(ENOSPC);
-  if (!direct) note_buffered(bytes, offset);
-  if (direct && !start_direct(UINT64_MAX, memory, bytes, offset)) return failing(EINVAL);
+  if (!direct) note_buffered(is_write, bytes, offset);
+  if (direct && !start_direct(UINT64_MAX, is_write, memory, bytes, offset)) return failing(EINVAL);
   end_direct(UINT64_MAX);
   return real_move(static_cast<size_t>(bytes));
 }
@@ -165,8 +165,9 @@ HOOK(long, syscall, (long number, long a, long b, long c, long d, long e, long f
       request.aio_nbytes = static_cast<uint64_t>(bytes);
     }
     const auto* memory = reinterpret_cast<void*>(request.aio_buf);
-    return start_direct(request.aio_data, memory, bytes, request.aio_offset) ? call()
-                                                                             : failing(EINVAL);
+    return start_direct(request.aio_data, is_write, memory, bytes, request.aio_offset)
+               ? call()
+               : failing(EINVAL);
   }
   if (number != SYS_io_getevents) return call();
   if (fails("io_getevents", Call::kMoveResult)) return -1;

@@ -2,11 +2,14 @@
 // hide a buffer that is reused too early, so here the work is put off until it is waited for.
 #ifdef _WIN32
 #include <windows.h>
+#include <winioctl.h>
 
+#include <array>
 #include <cstring>
 #include <map>
 #include <mutex>
 #include <string_view>
+#include <vector>
 
 #include "layer.h"
 
@@ -101,11 +104,11 @@ BOOL start(HANDLE file, Move move, DWORD* moved, OVERLAPPED* request) {
   if (fault == Fault::kInterrupt && direct) return failing(ERROR_NO_SYSTEM_RESOURCES);
   if (fault == Fault::kShort) move.bytes = static_cast<DWORD>(shortened(move.bytes, direct));
   if (!direct) {
-    note_buffered(move.bytes, offset_of(*request));
+    note_buffered(move.is_write, move.bytes, offset_of(*request));
     return carry_out(file, move, moved, request);
   }
   const auto key = reinterpret_cast<uint64_t>(request);
-  if (!start_direct(key, move.memory, move.bytes, offset_of(*request))) {
+  if (!start_direct(key, move.is_write, move.memory, move.bytes, offset_of(*request))) {
     return failing(ERROR_INVALID_PARAMETER);
   }
   put_off[request] = move;
@@ -150,6 +153,29 @@ BOOL storage_information(HANDLE /*file*/, int /*kind*/, FILE_STORAGE_INFO* stora
 BOOL set_information(HANDLE file, FILE_INFO_BY_HANDLE_CLASS kind, void* information, DWORD size) {
   if (fails("SetFileInformationByHandle")) return FALSE;
   return SetFileInformationByHandle(file, kind, information, size);
+}
+
+// Answers FSCTL_QUERY_FILE_REGIONS, in the layout of [MS-FSCC] 2.3.56.
+BOOL device_control(HANDLE file, DWORD code, void* input, DWORD input_size, void* output,
+                    DWORD output_size, DWORD* returned, OVERLAPPED* request) {
+  if (fails("DeviceIoControl")) return FALSE;
+  if (code != FSCTL_QUERY_FILE_REGIONS || !settings().tells_valid_length) {
+    return DeviceIoControl(file, code, input, input_size, output, output_size, returned, request);
+  }
+  LARGE_INTEGER size{};
+  GetFileSizeEx(file, &size);
+  const int64_t valid = valid_length();
+  std::vector<std::array<int64_t, 3>> regions;  // offset, length and usage
+  if (valid > 0) regions.push_back({0, valid, 1});
+  if (valid < size.QuadPart) regions.push_back({valid, size.QuadPart - valid, 0});
+  const auto count = static_cast<DWORD>(regions.size());
+  const std::array<DWORD, 4> header{0, count, count, 0};
+  *returned = static_cast<DWORD>(sizeof header + (count * sizeof regions[0]));
+  if (*returned > output_size) return failing(ERROR_MORE_DATA);
+  std::memcpy(output, header.data(), sizeof header);
+  std::memcpy(static_cast<char*>(output) + sizeof header, regions.data(),
+              count * sizeof regions[0]);
+  return TRUE;
 }
 
 int64_t size_at(void* start) {
@@ -222,6 +248,7 @@ void install() {
   redirect("GetFileInformationByHandle", file_information);
   redirect("GetFileInformationByHandleEx", storage_information);
   redirect("SetFileInformationByHandle", set_information);
+  redirect("DeviceIoControl", device_control);
   redirect("VirtualAlloc", virtual_alloc);
   redirect("VirtualFree", virtual_free);
   redirect("GetProcessWorkingSetSize", get_working_set);
