@@ -15,12 +15,13 @@ typedef struct dw_file_settings {
   int64_t threads;
 } dw_file_settings;
 
-/* Its threads do not survive a fork: a child must neither use nor destroy its parent's. */
+/* A file engine runs transfers on its own threads. They do not survive a fork, so a child must
+ * neither use nor destroy its parent's engine. */
 typedef struct dw_file_engine dw_file_engine;
 
 DW_API dw_status dw_create_file_engine(const dw_file_settings* settings, dw_file_engine** engine);
 
-/* Waits for the transfers. */
+/* Waits for the transfers, then frees the engine. */
 DW_API void dw_destroy_file_engine(dw_file_engine* engine);
 
 enum { DW_NOT_STARTED, DW_MOVED, DW_NOT_OPENED, DW_NOT_MOVED, DW_FILE_TOO_SHORT };
@@ -41,11 +42,11 @@ typedef struct dw_transfer {
   dw_outcome outcome;
 } dw_transfer;
 
-/* The transfer, and all that it points to, is the engine's until dw_await_transfers() returns 1.
- * The result is as if transfers ran one after another. */
+/* Queues a transfer. The engine owns it, and all that it points to, until dw_await_transfers()
+ * returns 1. The result is as if transfers ran one after another. */
 DW_API dw_status dw_start_transfer(dw_file_engine* engine, dw_transfer* transfer);
 
-/* 1 if every transfer has its outcome, and 0 if the time ran out. */
+/* Returns 1 if every transfer has its outcome, and 0 if the time ran out. */
 DW_API int32_t dw_await_transfers(dw_file_engine* engine, int32_t milliseconds);
 
 typedef struct dw_crc32_job {
@@ -67,15 +68,15 @@ typedef struct dw_pages {
   int64_t bytes;
 } dw_pages;
 
-/* Sets `start`. The functions below take only what this has filled in. */
+/* Allocates `bytes` and sets `start`. The functions below take only pages from this one. */
 DW_API dw_status dw_allocate_pages(dw_pages* pages);
 DW_API void dw_free_pages(const dw_pages* pages);
 
-/* Returns errno or GetLastError(), or 0. */
+/* Locks the pages in RAM. Returns errno or GetLastError(), or 0. */
 DW_API int32_t dw_lock_pages(const dw_pages* pages);
 DW_API void dw_unlock_pages(const dw_pages* pages);
 
-/* With the CUDA driver, which locks them too. Unregistering waits for that GPU. */
+/* Registers the pages with the CUDA driver, which locks them. Unregistering waits for that GPU. */
 DW_API dw_status dw_register_pages(const dw_pages* pages, int32_t gpu);
 DW_API dw_status dw_unregister_pages(const dw_pages* pages, int32_t gpu);
 

@@ -16,12 +16,13 @@ class Schedule {
  public:
   explicit Schedule(int64_t block_size) : block_size_(block_size) {}
 
-  // For callers. These never wait for the disk while they hold a lock.
+  // Callers of the engine use these, which never wait for the disk while they hold a lock.
   void add(dw_transfer& request);
   bool wait_for_all(std::chrono::milliseconds patience);
   void close();
 
-  // For workers. take() is empty if no block is ready, and wait_and_take() once all is over.
+  // Workers use these. take() is empty if no block is ready, and wait_and_take() only once the
+  // schedule is closed and every transfer has finished.
   std::optional<Block> take();
   std::optional<Block> wait_and_take();
   // Wakes no other worker for a block that this releases, so the caller must take() again.

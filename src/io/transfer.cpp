@@ -11,7 +11,7 @@ void Transfer::open() noexcept {
   try {
     file_.open(request_->path, request_->handle, is_write());
   } catch (const SystemError& error) {
-    record({DW_NOT_OPENED, error.code, 0});
+    record({.state = DW_NOT_OPENED, .error = error.code, .file_size = 0});
   }
 }
 
@@ -25,14 +25,14 @@ void Transfer::begin(int64_t block_size) noexcept {
     old_size_ = file_.size();
     const int64_t size = old_size_.value_or(end());
     if (size < end() && !is_write()) {
-      record({DW_FILE_TOO_SHORT, 0, size});
+      record({.state = DW_FILE_TOO_SHORT, .error = 0, .file_size = size});
       return;
     }
     if (is_write()) valid_length_ = file_.valid_length();
     const int64_t first_new = std::max(size, next_);
     if (end() - first_new > block_size_) file_.reserve(first_new, end() - first_new);
   } catch (const SystemError& error) {
-    record({DW_NOT_MOVED, error.code, 0});
+    record({.state = DW_NOT_MOVED, .error = error.code, .file_size = 0});
     return;
   }
   if (is_write()) {
@@ -44,7 +44,9 @@ void Transfer::begin(int64_t block_size) noexcept {
 
 std::optional<Block> Transfer::next_block() noexcept {
   if (next_ >= last_) return std::nullopt;
-  const Block block{this, next_, std::min(round_down(next_, file_.unit()) + block_size_, last_)};
+  const Block block{.transfer = this,
+                    .first = next_,
+                    .last = std::min(round_down(next_, file_.unit()) + block_size_, last_)};
   if (extends(block) && std::exchange(is_extending_, true)) return std::nullopt;
   next_ = block.last;
   ++blocks_out_;
@@ -62,7 +64,8 @@ void Transfer::finish() noexcept {
     if (!has_failed()) record(move_buffered(last_, end()));
     if (has_failed()) take_back_growth();
   }
-  if (const int32_t error = file_.close(); error != 0) record({DW_NOT_MOVED, error, 0});
+  if (const int32_t error = file_.close(); error != 0)
+    record({.state = DW_NOT_MOVED, .error = error, .file_size = 0});
   request_->outcome = outcome_;
 }
 
@@ -78,19 +81,20 @@ bool Transfer::conflicts_with(const Transfer& other) const {
 
 platform::Operation Transfer::part(int64_t first, int64_t last) const {
   char* const memory = static_cast<char*>(request_->memory) + (first - request_->offset);
-  return {is_write(), memory, last - first, first};
+  return {.is_write = is_write(), .memory = memory, .bytes = last - first, .offset = first};
 }
 
 dw_outcome Transfer::move_buffered(int64_t first, int64_t last) const noexcept {
   try {
     while (first < last) {
       const int64_t moved = file_.move_buffered(part(first, last));
-      if (moved == 0) return {DW_FILE_TOO_SHORT, 0, file_.size().value_or(first)};
+      if (moved == 0)
+        return {.state = DW_FILE_TOO_SHORT, .error = 0, .file_size = file_.size().value_or(first)};
       first += moved;
     }
-    return {DW_MOVED, 0, 0};
+    return {.state = DW_MOVED, .error = 0, .file_size = 0};
   } catch (const SystemError& error) {
-    return {DW_NOT_MOVED, error.code, 0};
+    return {.state = DW_NOT_MOVED, .error = error.code, .file_size = 0};
   }
 }
 
@@ -100,7 +104,7 @@ void Transfer::record(const dw_outcome& outcome) {
   next_ = last_;
 }
 
-// At its full length, a file with holes would read back as if it were whole.
+// Truncates what a failed write added. At full length, a file with holes would pass for complete.
 void Transfer::take_back_growth() const noexcept {
   if (!old_size_) return;
   try {

@@ -1,4 +1,4 @@
-// One read or write, cut into blocks.
+// A Transfer is one read or write, which it cuts into blocks.
 //
 // Direct I/O moves whole units. A read takes the units that its ends lie in, and keeps its own
 // part. A write sends its ragged ends through the system's cache, before and after the rest:
@@ -18,19 +18,20 @@ namespace dw::io {
 
 class Transfer;
 
-// The bytes of the file from `first` to `last`.
+// A block is the part of the file from `first` to `last`.
 struct Block {
   Transfer* transfer;
   int64_t first;
   int64_t last;
 };
 
+// Tracks one request from opening to closing its file.
 // The const functions may run on several threads at once.
 class Transfer {
  public:
   explicit Transfer(dw_transfer& request) : request_(&request) {}
 
-  // The steps, in order. After a failure, the rest only clean up.
+  // The schedule calls these in order. After a failure, the rest only clean up.
   void open() noexcept;
   void begin(int64_t block_size) noexcept;
   std::optional<Block> next_block() noexcept;  // may be empty now, and give more after end_block()
@@ -39,12 +40,12 @@ class Transfer {
 
   [[nodiscard]] bool has_blocks_to_end() const { return next_ < last_ || blocks_out_ > 0; }
 
-  // Whether the result would depend on which of the two ran first.
+  // Returns whether the result would depend on which of the two ran first.
   [[nodiscard]] bool conflicts_with(const Transfer& other) const;
 
   [[nodiscard]] const platform::File& file() const { return file_; }
 
-  // The operation on the caller's memory for a part of the file.
+  // Returns the operation on the caller's memory for a part of the file.
   [[nodiscard]] platform::Operation part(int64_t first, int64_t last) const;
 
   [[nodiscard]] dw_outcome move_buffered(int64_t first, int64_t last) const noexcept;
@@ -61,7 +62,7 @@ class Transfer {
 
   dw_transfer* request_;
   platform::File file_;
-  dw_outcome outcome_{DW_MOVED, 0, 0};
+  dw_outcome outcome_{.state = DW_MOVED, .error = 0, .file_size = 0};
   std::optional<int64_t> old_size_;
   std::optional<int64_t> valid_length_;  // at the start of a write, on Windows
   bool is_extending_ = false;            // whether a block past it is in flight

@@ -40,8 +40,8 @@ void Worker::run() noexcept {
   queue_.reset();  // Linux takes tens of milliseconds over this, so the threads do it together.
 }
 
-// Sets the slot's direct operation. False if there can be none.
-bool Worker::aim(Slot& slot) {
+// Sets the slot's direct operation. Returns false if the block cannot use direct I/O.
+bool Worker::prepare_direct(Slot& slot) {
   const auto [transfer, first, last] = slot.block;
   if (transfer->file().direct() == platform::kNoHandle) return false;
   const int64_t unit = transfer->file().unit();
@@ -68,14 +68,14 @@ void Worker::start(const Block& block) {
   free_slots_.pop_back();
   Slot& slot = slots_[index];
   slot.block = block;
-  if (!aim(slot)) {
-    end({index, 0, 0});
+  if (!prepare_direct(slot)) {
+    end({.slot = index, .bytes = 0, .error = 0});
   } else if (const auto done = queue_->start(index, block.transfer->file().direct(), slot.direct)) {
     end(*done);
   }
 }
 
-// What direct I/O left goes through the cache. It may begin in the middle of a unit.
+// Completes a block, and moves what direct I/O left with buffered I/O, which needs no alignment.
 void Worker::end(const platform::Completion& completion) {
   const Slot& slot = slots_[completion.slot];
   const auto [transfer, first, last] = slot.block;
@@ -86,9 +86,10 @@ void Worker::end(const platform::Completion& completion) {
     std::copy_n(slot.spare + (first - slot.direct.offset), reached - first,
                 transfer->part(first, last).memory);
   }
-  schedule_->end_block(slot.block, completion.error == 0
-                                       ? transfer->move_buffered(reached, last)
-                                       : dw_outcome{DW_NOT_MOVED, completion.error, 0});
+  schedule_->end_block(slot.block, completion.error == 0 ? transfer->move_buffered(reached, last)
+                                                         : dw_outcome{.state = DW_NOT_MOVED,
+                                                                      .error = completion.error,
+                                                                      .file_size = 0});
   free_slots_.push_back(completion.slot);
 }
 

@@ -1,4 +1,4 @@
-// A thread that keeps a queue of blocks in flight.
+// A Worker is a thread that keeps a queue of blocks in flight.
 #pragma once
 
 #include <memory>
@@ -21,14 +21,14 @@ class Worker {
   struct Slot {
     Block block{};
     platform::Operation direct{};
-    char* spare = nullptr;  // stands in for memory that direct I/O cannot use
+    char* spare = nullptr;  // a bounce buffer, for memory that direct I/O cannot use
     int64_t spare_bytes = 0;
   };
 
   void run() noexcept;
   void start(const Block& block);
   void end(const platform::Completion& completion);
-  static bool aim(Slot& slot);
+  static bool prepare_direct(Slot& slot);
 
   Schedule* schedule_;
   std::unique_ptr<platform::DirectQueue> queue_;

@@ -1,4 +1,4 @@
-// The system's file calls, with no policy. Each system has its own source file.
+// Wraps the system's file calls, and adds no policy. Each system has its own source file.
 #pragma once
 
 #include <array>
@@ -24,8 +24,8 @@ struct Operation {
   std::int64_t offset;
 };
 
-// One file, opened twice: through the system's cache, and past it where the file system agrees.
-// What is not noexcept throws SystemError.
+// A File holds two handles: one for buffered I/O, and one for direct I/O if the file system allows.
+// Functions that are not noexcept throw SystemError.
 class File {
  public:
   File() = default;
@@ -41,12 +41,12 @@ class File {
 
   [[nodiscard]] Handle direct() const noexcept { return direct_; }
 
-  // A direct operation's address, size and offset are multiples of this.
+  // Returns the alignment of a direct operation's address, size and offset.
   [[nodiscard]] std::int64_t unit() const noexcept { return unit_; }
 
   [[nodiscard]] bool is_same_as(const File& other) const noexcept { return id_ == other.id_; }
 
-  // Empty for a device.
+  // Returns the size in bytes, or nothing for a device.
   [[nodiscard]] std::optional<std::int64_t> size() const;
   void cut_to(std::int64_t size) const;
 
@@ -73,7 +73,7 @@ struct Completion {
   std::int32_t error;  // the system's code, or 0
 };
 
-// One thread's direct operations in flight.
+// A DirectQueue holds one thread's asynchronous direct operations.
 class DirectQueue {
  public:
   static std::unique_ptr<DirectQueue> create(std::size_t depth);
@@ -83,11 +83,11 @@ class DirectQueue {
   DirectQueue& operator=(const DirectQueue&) = delete;
   virtual ~DirectQueue() = default;
 
-  // `slot` is below the depth, and free. Returns the completion if there is nothing to wait for.
+  // Starts an operation in a free slot, and returns its completion if it ended at once.
   virtual std::optional<Completion> start(std::size_t slot, Handle file,
                                           const Operation& operation) noexcept = 0;
 
-  // Waits for one of those in flight.
+  // Waits for one operation in flight, and returns its completion.
   virtual Completion finish() noexcept = 0;
 };
 

@@ -1,4 +1,4 @@
-// The queue is the kernel's own AIO, called without libaio. Containers often forbid io_uring.
+// Implements files.h with Linux's kernel AIO, without libaio. Containers often forbid io_uring.
 #ifndef _WIN32
 #include <fcntl.h>
 #include <linux/aio_abi.h>
@@ -45,12 +45,13 @@ struct stat status_of(Handle file) {
   return status;
 }
 
-// `result` is a count, or a negated errno.
+// Converts the kernel's result, which is a byte count or a negated errno.
 Completion completion(size_t slot, std::int64_t result) {
   const auto error = static_cast<std::int32_t>(result < 0 ? -result : 0);
   const bool is_declined = error == EINVAL || error == EOPNOTSUPP || error == EAGAIN ||
                            error == EINTR || error == ENOMEM || error == EFAULT;
-  return {slot, std::max<std::int64_t>(result, 0), is_declined ? 0 : error};
+  return {
+      .slot = slot, .bytes = std::max<std::int64_t>(result, 0), .error = is_declined ? 0 : error};
 }
 
 class KernelQueue final : public DirectQueue {

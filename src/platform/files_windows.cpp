@@ -1,4 +1,5 @@
-// Each operation has an event. A completion port would tie a file to one thread's queue.
+// Implements files.h with Windows' overlapped I/O. Each operation has its own event, since a
+// completion port would tie a file to one thread's queue.
 #ifdef _WIN32
 #include <windows.h>
 #include <winioctl.h>
@@ -39,7 +40,7 @@ void check(BOOL succeeded) {
   if (succeeded == FALSE) throw SystemError(static_cast<std::int32_t>(GetLastError()));
 }
 
-// An antivirus program or the indexer may hold a new file for a moment.
+// Retries a refused open: an antivirus program or the indexer may hold a new file for a moment.
 template <class Open>
 Handle open_patiently(const Open& open) {
   for (DWORD pause = 1;; pause *= 2) {
@@ -89,8 +90,8 @@ Completion failure(size_t slot) {
     case ERROR_NOT_ENOUGH_MEMORY:
     case ERROR_NOT_ENOUGH_QUOTA:
     case ERROR_NO_SYSTEM_RESOURCES:
-    case ERROR_WORKING_SET_QUOTA: return {slot, 0, 0};
-    default: return {slot, 0, static_cast<std::int32_t>(error)};
+    case ERROR_WORKING_SET_QUOTA: return {.slot = slot, .bytes = 0, .error = 0};
+    default: return {.slot = slot, .bytes = 0, .error = static_cast<std::int32_t>(error)};
   }
 }
 
@@ -126,7 +127,7 @@ class OverlappedQueue final : public DirectQueue {
     if (GetOverlappedResult(native(slot.file), &slot.request, &moved, TRUE) == 0) {
       return failure(oldest);
     }
-    return {oldest, moved, 0};
+    return {.slot = oldest, .bytes = moved, .error = 0};
   }
 
  private:

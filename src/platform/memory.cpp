@@ -15,7 +15,7 @@ namespace dw::platform {
 #ifdef _WIN32
 namespace {
 
-// A process can lock only what fits in its minimum working set, with a little to spare.
+// Grows or shrinks the minimum working set, which must exceed all that a process locks.
 bool change_working_set(std::int64_t locked_bytes, int sign) {
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);

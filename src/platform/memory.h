@@ -4,11 +4,11 @@
 
 namespace dw::platform {
 
-// A hint, for memory that is about to be filled. If it is fresh, the faults of small pages would
-// take several times as long as the filling.
+// Asks for huge pages in memory that is about to be filled. In fresh memory, the faults of small
+// pages would take several times as long as the filling.
 void prefer_huge_pages(char* start, std::int64_t bytes);
 
-// Zeroed pages that nothing else shares, aligned for any File::unit(). Null if there are none.
+// Returns private zeroed pages, aligned for any File::unit(), or null if memory has run out.
 char* allocate_pages(std::int64_t bytes);
 void free_pages(char* start, std::int64_t bytes);
 

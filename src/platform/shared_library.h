@@ -2,10 +2,10 @@
 
 namespace dw::platform {
 
-// NVIDIA's driver library, or null if there is none. It is never unloaded.
+// Loads NVIDIA's driver library, or returns null if there is none. It is never unloaded.
 void* open_cuda_driver();
 
-// Null if the library has no such function.
+// Returns the function's address, or null if the library lacks it.
 void* find_function(void* library, const char* name);
 
 }  // namespace dw::platform

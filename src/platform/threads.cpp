@@ -29,11 +29,15 @@ void run_on_intel_openmp(const dw_executor& executor, Work work, void* context) 
   using ForkCall = void (*)(Location* location, int32_t arguments, Microtask task, ...);
 
   constexpr int32_t kCalledFromC = 2;
-  static Location location{0, kCalledFromC, 0, 0, ";deepwheel;run_on_threads;0;0;;"};
+  static Location location{.reserved1 = 0,
+                           .flags = kCalledFromC,
+                           .reserved2 = 0,
+                           .reserved3 = 0,
+                           .source = ";deepwheel;run_on_threads;0;0;;"};
   const Microtask task = [](const int32_t* /*global_id*/, const int32_t* team_id, Job* job) {
     if (*team_id < job->threads) job->work(job->context);
   };
-  Job job{work, context, executor.threads};
+  Job job{.work = work, .context = context, .threads = executor.threads};
   reinterpret_cast<ForkCall>(executor.openmp_entry)(&location, 1, task, &job);
 }
 

@@ -20,7 +20,7 @@ void parallel_for(const dw_executor& executor, std::int64_t count, const Task& t
     const Task* task = nullptr;
     std::int64_t count = 0;
     std::atomic<std::int64_t> next;
-  } queue{&task, count, 0};
+  } queue{.task = &task, .count = count, .next = 0};
 
   const Work drain = [](void* context) noexcept {
     auto& shared = *static_cast<Queue*>(context);

@@ -1,4 +1,4 @@
-"""As symptoms.py, for the fixes to disk offload, the fast file writer and ds_io."""
+"""Symptom checks for the fixes to disk offload, the fast file writer and ds_io."""
 
 import errno
 import importlib
@@ -92,7 +92,7 @@ def writer_load(folder):
 
 
 def remove_from_os(*names):
-    """Takes away what Windows lacks, for the rest of the check's process."""
+    """Removes names that Windows lacks from `os`, for the rest of the check's process."""
     for name in names:
         vars(os).pop(name, None)
 

@@ -1,4 +1,4 @@
-"""As symptoms.py, for the fixes to deepspeed.linear and FP_Quantize."""
+"""Symptom checks for the fixes to deepspeed.linear and FP_Quantize."""
 
 import copy
 import pickle

@@ -1,4 +1,4 @@
-"""As symptoms.py, for the fixes to old releases and to the way that a run starts."""
+"""Symptom checks for the fixes to old releases and to the way that a run starts."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""For each fix, a check that holds only with it. Each runs in a fresh process."""
+"""Symptom checks: each passes only with its fix, and runs in a fresh process."""
 
 import copy
 import gc
@@ -59,7 +59,7 @@ def starting_no_program():
 
 
 def succeeds(check):
-    """For a fault that shows as an exception of DeepSpeed's or torch's choosing."""
+    """Runs a check, and turns any exception into a failed assertion."""
     try:
         check()
     except (Exception, pytest.fail.Exception) as error:
@@ -67,7 +67,7 @@ def succeeds(check):
 
 
 def supplied():
-    """Of our ops, those that this release knows."""
+    """Returns those of our ops that this release knows."""
     from deepspeed.ops import op_builder
 
     later = {"pin_memory": "PinMemory", "fp_quantizer": "FPQuantizer", "utils": "Utils"}

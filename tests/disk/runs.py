@@ -1,4 +1,4 @@
-"""ZeRO-Infinity runs, each beside plain torch. They run in fresh processes."""
+"""Training runs with ZeRO-Infinity, compared with plain torch. Each needs a fresh process."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Whatever is dropped, forked or interrupted while requests are pending."""
+"""Tests garbage collection, forks and interrupts while requests are pending."""
 
 import _thread
 import gc

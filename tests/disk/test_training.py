@@ -1,4 +1,4 @@
-"""ZeRO-Infinity, the fast file writer and ds_io, through DeepSpeed's own code."""
+"""Tests ZeRO-Infinity, the fast file writer and ds_io through DeepSpeed's own code."""
 
 import io
 import re

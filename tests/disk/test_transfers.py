@@ -1,4 +1,4 @@
-"""Reads and writes, against Python's own file I/O."""
+"""Checks async_io's reads and writes against Python's own file I/O."""
 
 import os
 import random

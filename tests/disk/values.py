@@ -16,5 +16,5 @@ def random_bytes(count, seed=0):
 
 
 def raw(tensor):
-    """By way of numpy, in row-major order."""
+    """Returns the tensor's bytes in row-major order, as numpy gives them."""
     return tensor.detach().cpu().numpy().tobytes()

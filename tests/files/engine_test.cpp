@@ -52,7 +52,9 @@ const Case kModel("random writes and reads follow a byte array", [](const auto& 
     const auto one_of = [&](std::array<int64_t, 3> values) { return values.at(generator() % 3); };
     const path file = file_with("model", {});
     Bytes model;
-    Rig rig({one_of({1000, 3 * kPage, 1 << 20}), one_of({1, 3, 32}), one_of({1, 2, 4})},
+    Rig rig({.block_size = one_of({1000, 3 * kPage, 1 << 20}),
+             .queue_depth = one_of({1, 3, 32}),
+             .threads = one_of({1, 2, 4})},
             systems[seed % systems.size()]);
     for (int round = 0; round < 4; ++round) random_round(rig, file, model, generator);
     const layer::Record record = rig.end();
@@ -64,7 +66,9 @@ const Case kModel("random writes and reads follow a byte array", [](const auto& 
 const Case kSettings("block size, depth and threads take effect", [](const auto& /*executor*/) {
   const Bytes bytes = random_bytes((300 * kPage) + 5, 1);
   for (const dw_file_settings each :
-       {dw_file_settings{kPage, 1, 1}, {2 * kPage, 7, 1}, {4 * kPage, 2, 3}}) {
+       {dw_file_settings{.block_size = kPage, .queue_depth = 1, .threads = 1},
+        {.block_size = 2 * kPage, .queue_depth = 7, .threads = 1},
+        {.block_size = 4 * kPage, .queue_depth = 2, .threads = 3}}) {
     Buffer buffer(bytes, 1);
     const path file = file_with("settings", Bytes(bytes.size() + 3));  // Growth may be serial.
     Rig rig(each, {.threads_to_meet = static_cast<size_t>(each.threads)});
@@ -86,7 +90,7 @@ const Case kSettings("block size, depth and threads take effect", [](const auto&
 const Case kOverlap("small files share the queue, and need no copy", [](const auto& /*executor*/) {
   const Bytes bytes = random_bytes(2 * kPage, 2);
   Buffer buffer(bytes, 0);
-  Rig rig({2 * kPage, 32, 1}, {.threads_to_meet = 2});
+  Rig rig({.block_size = 2 * kPage, .queue_depth = 32, .threads = 1}, {.threads_to_meet = 2});
   for (int each = 0; each < 20; ++each) rig.write(std::to_string(each), buffer, 0);
   layer::meet_other_threads();  // The worker has waited for this.
   const layer::Record record = rig.end();
@@ -99,7 +103,7 @@ const Case kMemoryOrder("a write waits for the read that fills it", [](const aut
   const Bytes bytes = random_bytes(9 * kPage, 3);
   const path source = file_with("source", bytes);
   Buffer buffer(Bytes(bytes.size()), 7);
-  Rig rig({kPage, 32, 2});
+  Rig rig({.block_size = kPage, .queue_depth = 32, .threads = 2});
   rig.read(source, buffer, 0);
   rig.write("copy", buffer, 0);
   rig.end();
@@ -113,7 +117,7 @@ const Case kCallers("several callers share an engine", [](const auto& /*executor
   Bytes bytes = random_bytes(3 * kTurns * kShare, 5);
   Bytes copy(bytes.size());
   const path file = file_with("shared", {});
-  const dw_file_settings settings{kPage, 2, 4};
+  const dw_file_settings settings{.block_size = kPage, .queue_depth = 2, .threads = 4};
   dw_file_engine* engine = nullptr;
   expect(dw_create_file_engine(&settings, &engine) == DW_OK, "an engine");
   std::array<std::deque<dw_transfer>, 3> transfers;
@@ -125,7 +129,13 @@ const Case kCallers("several callers share an engine", [](const auto& /*executor
         const int64_t at = ((3 * turn) + static_cast<int64_t>(caller)) * kShare;
         for (char* memory : {bytes.data(), copy.data()}) {
           const int64_t is_write = memory == bytes.data() ? 1 : 0;
-          transfers.at(caller).push_back({file.c_str(), -1, memory + at, kShare, at, is_write, {}});
+          transfers.at(caller).push_back({.path = file.c_str(),
+                                          .handle = -1,
+                                          .memory = memory + at,
+                                          .bytes = kShare,
+                                          .offset = at,
+                                          .is_write = is_write,
+                                          .outcome = {}});
           dw_start_transfer(engine, &transfers.at(caller).back());
         }
         dw_await_transfers(engine, static_cast<int32_t>(turn % 2));
@@ -143,7 +153,7 @@ const Case kFar("offsets past 4 GiB", [](const auto& /*executor*/) {
   Buffer source(bytes, 0);
   Buffer copy(Bytes(bytes.size()), 0);
   const path file = file_with("far", {});
-  Rig rig({kPage, 4, 1});
+  Rig rig({.block_size = kPage, .queue_depth = 4, .threads = 1});
   rig.write(file, source, kOffset);
   rig.read(file, copy, kOffset);
   rig.end();
@@ -155,9 +165,9 @@ const Case kLocks("pages lock, or say why not", [](const auto& /*executor*/) {
   for (const bool refuses : {false, true}) {
     layer::arm({.refuses_lock = refuses});
 #ifdef _WIN32
-    dw_pages pages{nullptr, 1 << 20};  // more than the default working set
+    dw_pages pages{.start = nullptr, .bytes = 1 << 20};  // more than the default working set
 #else
-    dw_pages pages{nullptr, kPage};  // less than any default limit
+    dw_pages pages{.start = nullptr, .bytes = kPage};  // less than any default limit
 #endif
     expect(dw_allocate_pages(&pages) == DW_OK, "memory");
     const int32_t error = dw_lock_pages(&pages);

@@ -38,7 +38,7 @@ std::string trial(const layer::Settings& system, bool by_handle) {
   const OpenFile lender(file, "r+b");
   Buffer source(bytes, 3);
   Buffer copy(Bytes(bytes.size()), 5);
-  Rig rig({2 * kPage, 2, 1}, system);
+  Rig rig({.block_size = 2 * kPage, .queue_depth = 2, .threads = 1}, system);
   if (!rig.has_engine()) {
     expect(system.fault == Fault::kError && *dw_last_error() != '\0', "a reason");
     return rig.end().faulted;
@@ -79,7 +79,8 @@ void sweep(Fault fault, const std::set<std::string>& must_reach) {
       reached.insert(function);
     }
   }
-  const bool has_queue = Rig({kPage, 1, 1}).end().has_queue;  // qemu has none.
+  const bool has_queue =
+      Rig({.block_size = kPage, .queue_depth = 1, .threads = 1}).end().has_queue;  // qemu has none.
   for (const std::string& each : must_reach) {
     const bool needs_queue = each.starts_with("io_") || each == "an event";
     if (!reached.contains(each) && (has_queue || !needs_queue)) fail("never reached " + each);
@@ -117,7 +118,9 @@ const Case kFull("a full disk leaves the file at its old length", [](const auto&
     layer::Settings system{.lacks_queue = room != 5 * kPage, .disk_bytes = room};
     do {
       const path file = file_with("full", before);
-      Rig rig({kPage, 3, system.fault == Fault::kNone ? 2 : 1}, system);
+      Rig rig(
+          {.block_size = kPage, .queue_depth = 3, .threads = system.fault == Fault::kNone ? 2 : 1},
+          system);
       const dw_outcome* outcome = rig.has_engine() ? &rig.write(file, source, kPage + 1) : nullptr;
       const std::string faulted = rig.end().faulted;
       expect(
@@ -141,7 +144,7 @@ const Case kRefused(
       const OpenFile read_only(file, "rb");
       const Bytes blank(bytes.size());
       Buffer buffer(blank, 0);
-      Rig rig({kPage, 2, 1});
+      Rig rig({.block_size = kPage, .queue_depth = 2, .threads = 1});
       const dw_outcome& missing = rig.read("absent", buffer, 0);
       const dw_outcome& too_short = rig.read(file, buffer, 1);
       const dw_outcome& forbidden = rig.write(file, buffer, 0, read_only.handle());

@@ -1,4 +1,4 @@
-// Stands between the library and the system's own functions, to watch the calls and to fail them.
+// This layer intercepts the library's system calls, to record them and to inject faults.
 // It applies Windows' rules on every system, since neither Wine nor every file system does.
 #pragma once
 

@@ -1,4 +1,4 @@
-// A program's own symbols come before libc's, also for the libraries that it loads.
+// Intercepts libc by symbol interposition: a program's symbols come first for its libraries too.
 #ifndef _WIN32
 #include <dlfcn.h>
 #include <fcntl.h>

@@ -116,11 +116,11 @@ BOOL start(HANDLE file, Move move, DWORD* moved, OVERLAPPED* request) {
 }
 
 BOOL read_file(HANDLE file, void* memory, DWORD bytes, DWORD* moved, OVERLAPPED* request) {
-  return start(file, {false, memory, bytes}, moved, request);
+  return start(file, {.is_write = false, .memory = memory, .bytes = bytes}, moved, request);
 }
 
 BOOL write_file(HANDLE file, void* memory, DWORD bytes, DWORD* moved, OVERLAPPED* request) {
-  return start(file, {true, memory, bytes}, moved, request);
+  return start(file, {.is_write = true, .memory = memory, .bytes = bytes}, moved, request);
 }
 
 BOOL overlapped_result(HANDLE file, OVERLAPPED* request, DWORD* moved, BOOL waits) {

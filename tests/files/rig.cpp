@@ -67,11 +67,23 @@ const dw_outcome& Rig::start(const path& file, dw_transfer transfer) {
 }
 
 const dw_outcome& Rig::read(const path& file, Buffer& buffer, int64_t offset) {
-  return start(file, {nullptr, -1, buffer.data(), buffer.size(), offset, 0, {}});
+  return start(file, {.path = nullptr,
+                      .handle = -1,
+                      .memory = buffer.data(),
+                      .bytes = buffer.size(),
+                      .offset = offset,
+                      .is_write = 0,
+                      .outcome = {}});
 }
 
 const dw_outcome& Rig::write(const path& file, Buffer& buffer, int64_t offset, int64_t handle) {
-  return start(file, {nullptr, handle, buffer.data(), buffer.size(), offset, 1, {}});
+  return start(file, {.path = nullptr,
+                      .handle = handle,
+                      .memory = buffer.data(),
+                      .bytes = buffer.size(),
+                      .offset = offset,
+                      .is_write = 1,
+                      .outcome = {}});
 }
 
 void Rig::wait() { expect(dw_await_transfers(engine_, 120'000) == 1, "no hang"); }

@@ -1,4 +1,4 @@
-// An engine under the test layer, and files that are checked without it.
+// A Rig runs a file engine under the test layer. The helpers here read and write files without it.
 #pragma once
 
 #include <deque>

@@ -1,4 +1,4 @@
-"""Environments to install into."""
+"""Creates Python environments for the tests to install into."""
 
 import shutil
 import sys

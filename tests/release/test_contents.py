@@ -1,4 +1,4 @@
-"""What a DeepSpeed wheel holds."""
+"""Checks the contents of a DeepSpeed wheel."""
 
 import base64
 import csv

@@ -1,4 +1,4 @@
-"""The contract check."""
+"""Tests the check that a release's source fits our ops and fixes."""
 
 import importlib
 from pathlib import Path

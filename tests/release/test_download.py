@@ -1,4 +1,4 @@
-"""Getting the sdist, from an index that each test serves itself."""
+"""Tests the sdist's download, from an index that each test serves itself."""
 
 import base64
 import hashlib

@@ -1,4 +1,4 @@
-"""`deepwheel index`, as pip and uv see it."""
+"""Tests `deepwheel index` by resolving and installing from it with pip and uv."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""From a git URL to a working DeepSpeed, with no compiler and no activated environment."""
+"""Installs DeepSpeed from a git URL, with no compiler and no activated environment."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""`deepwheel link`."""
+"""Tests `deepwheel link`."""
 
 import posixpath
 import random

@@ -1,4 +1,4 @@
-"""The table of NVIDIA's libraries, beside the wheels that NVIDIA and PyTorch publish."""
+"""Checks the table of NVIDIA's libraries against the wheels that NVIDIA and PyTorch publish."""
 
 import functools
 import os

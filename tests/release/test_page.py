@@ -1,4 +1,4 @@
-"""The install page, in Chromium."""
+"""Tests the install page in Chromium."""
 
 import itertools
 import json

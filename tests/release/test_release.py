@@ -1,4 +1,4 @@
-"""`dev.py release`, and the workflow that runs it."""
+"""Tests `dev.py release` and the workflow that runs it."""
 
 import io
 import json

@@ -1,4 +1,4 @@
-"""What we make wheels for: DeepSpeed's releases, the platforms, and the Pythons."""
+"""Lists the DeepSpeed releases, platforms and Python versions that we make wheels for."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ PLATFORMS = (
 
 
 def find_release(version: str | None) -> Release:
-    """Takes a version as people type it, such as v0.17.5 or deepspeed==0.17.5."""
+    """Returns the release for a version as people type it, such as v0.17.5 or deepspeed==0.17.5."""
     typed = (version or "newest").strip().lower().removeprefix("deepspeed").lstrip("=- ")
     if typed in ("newest", "latest"):
         return RELEASES[0]

@@ -1,4 +1,4 @@
-"""Every change that the hook makes to DeepSpeed. Each function's docstring says what it repairs."""
+"""Lists every change that the hook makes to DeepSpeed. Each fix's function says why."""
 
 from __future__ import annotations
 

@@ -344,7 +344,7 @@ INTEGERS = Layout(
 QUANTIZING = Layout("dw_quantizing", values=VALUES, output=INTEGERS, seed=I64)
 DEQUANTIZING = Layout("dw_dequantizing", input=INTEGERS, parts=I64, output=VALUES)
 
-# Files. The library writes to the last three after the call, so they are ctypes objects.
+# Files and checksums. The library writes to the last three structs, so they are ctypes objects.
 
 FILE_SETTINGS = Layout("dw_file_settings", block_size=I64, queue_depth=I64, threads=I64)
 CRC32_JOB = Layout(

@@ -52,7 +52,7 @@ def check(status: int) -> None:
 
 
 def address_of(data: bytes) -> int:
-    """Valid while the caller keeps `data` alive."""
+    """Returns the address of the bytes, which is valid while the caller keeps `data` alive."""
     return ctypes.c_void_p.from_buffer(ctypes.c_char_p(data)).value or 0
 
 
@@ -85,7 +85,7 @@ def info() -> Info:
 
 @functools.cache
 def instruction_set() -> str:
-    """The one in use: DEEPWHEEL_ISA, or else the library's choice."""
+    """Returns the instruction set in use: DEEPWHEEL_ISA, or else the library's choice."""
     known, given = info(), os.environ.get("DEEPWHEEL_ISA", "")
     wanted = given.strip().lower().replace("-", "") or known.default_instruction_set
     if wanted not in known.instruction_sets:

@@ -1,4 +1,4 @@
-"""Reads and writes of tensors. Where stock DeepSpeed returns -1, these raise."""
+"""The async_io op: reads, writes and checksums tensors. It raises where stock returns -1."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class _LockedMemoryError(MemoryError, RuntimeError):
 
 
 def _is_async(given: bool | None, keywords: dict[str, bool]) -> bool:
-    """DeepSpeed calls the argument `async`, which Python allows only in a dict."""
+    """Returns the `async` argument, whose name Python allows only as a key of **keywords."""
     if keywords.keys() != ({"async"} if given is None else set()):
         raise TypeError("The arguments are buffer, filename, validate, async and file_offset")
     return keywords.get("async", bool(given))
@@ -58,13 +58,13 @@ class aio_handle:
     get_thread_count = get_intra_op_parallelism  # its name before DeepSpeed 0.15.2
 
     def get_alignment(self) -> int:
-        """DeepSpeed sizes its buffers by this. Nothing here needs it."""
+        """Returns the alignment by which DeepSpeed sizes its buffers. Our engine needs none."""
         return 512 * self._threads
 
     def _move(
         self, buffer: Tensor, file: File, is_write: bool, validate: bool, offset: int
     ) -> None:
-        """Waits for it, and leaves the count of requests alone."""
+        """Runs one transfer and waits for it, without counting it as a request."""
         with self._lock:
             self._files.start(buffer, file, is_write, offset)
             try:
@@ -192,7 +192,7 @@ def deepspeed_memcpy(dest: Tensor, src: Tensor) -> int:
 
 
 def has_fast_crc32() -> bool:
-    """Returns whether the processor has CRC instructions. The two below also work without them."""
+    """Returns whether the processor has CRC instructions. Without them, crc32() uses tables."""
     return checksums.is_fast()
 
 

@@ -1,4 +1,4 @@
-"""Checkpoints of ZeRO-3 engines that keep their optimizer state or parameters on disk.
+"""Saves and loads checkpoints of ZeRO-3 engines with optimizer state or parameters on disk.
 
 The layout is DeepSpeed's. A tensor that was on disk is empty in the saved state, and its values
 are in offloaded_tensors/, in a file named by the range of parameter ids that it covers.
@@ -47,7 +47,7 @@ def _rank_folder(engine: Any, directory: str, tag: object) -> Path:
 
 @contextmanager
 def _overriding(owner: object, **methods: Function) -> Iterator[None]:
-    """On one instance."""
+    """Overrides methods of one instance for the duration of the block."""
     vars(owner).update(methods)
     try:
         yield
@@ -69,24 +69,24 @@ def _id_span(master: Any) -> int:
 
 
 def _copying_files(answer: Function) -> dict[str, Function]:
-    """The method that makes the engine copy the whole swap folder, by its old and new names."""
+    """Returns overrides, under both its names, of the method that has the swap folder copied."""
     return dict.fromkeys(("zero_has_nvme_offload", "zero_nvme_offload_optimizer"), answer)
 
 
 def _paths(swapped: Any) -> list[str]:
-    """Old releases keep a list beside the tensors."""
+    """Returns a sub-group's swap files, which old releases keep in a list beside the tensors."""
     return swapped.swap_paths if hasattr(swapped, "swap_paths") else swapped.get_swap_paths()  # type: ignore[no-any-return]
 
 
 def _in_saved_order(zero: Any) -> list[int]:
-    """The sub-groups, as the optimizer's state numbers them."""
+    """Returns the sub-groups' indexes in the order of the optimizer's state."""
     return sorted(range(len(zero.fp16_groups)), key=zero.sub_group_to_group_id.__getitem__)
 
 
 def _find_sources(
     zero: Any, saved: dict[str, Any], folder: Path, with_state: bool
 ) -> list[dict[str, Source]]:
-    """For each sub-group, its tensors of full size. Changes nothing."""
+    """Finds each sub-group's full-size tensors, in the saved state or in files, and checks them."""
     masters = saved["fp32_flat_groups"]
     if [*map(_id_span, masters)] != [*map(_id_span, zero.fp32_partitioned_groups_flat)]:
         raise _refuse("its sub-groups hold other parameters")
@@ -202,7 +202,7 @@ def _restore(zero: Any, saved: dict[str, Any], folder: Path, with_state: bool) -
 
 
 class _Load:
-    """Stands in for some of the engine's methods during one load_checkpoint()."""
+    """Replaces some of the engine's methods during one load_checkpoint()."""
 
     def __init__(self, engine: Any) -> None:
         self._engine = engine
@@ -237,7 +237,10 @@ class _Load:
 
 
 def resume_whole(module: Any) -> None:
-    """Stock loses moments and step counts, or all the weights, in silence. Or else it fails."""
+    """Makes load_checkpoint() restore all the state of an engine that offloads to disk.
+
+    Stock fails, or silently loses the moments and step counts, or all the weights.
+    """
 
     @wrap(module.DeepSpeedEngine, "load_checkpoint")
     def _(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
@@ -261,7 +264,10 @@ def resume_whole(module: Any) -> None:
 
 
 def save_live_files(module: Any) -> None:
-    """Stock copies stale files too, and fails halfway on a tag that exists, or on a second rank."""
+    """Makes save_checkpoint() copy only the swap files in use.
+
+    Stock copies stale files too, and fails halfway on a tag that exists, or on a second rank.
+    """
     has_rank_folders = hasattr(module, "dp_index_to_str")
 
     @wrap(module.DeepSpeedEngine, "save_checkpoint")

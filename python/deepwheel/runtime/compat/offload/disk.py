@@ -18,7 +18,7 @@ _HANDLE_SETTINGS = ("block_size", "queue_depth", "intra_op_parallelism")
 
 
 class _LockingAccelerator:
-    """The accelerator, but with our locked memory in the place of torch's."""
+    """An accelerator proxy that pins with our locked memory instead of torch's."""
 
     def __init__(self, accelerator: object) -> None:
         self._accelerator = accelerator
@@ -34,7 +34,10 @@ class _LockingAccelerator:
 
 
 def lock_buffers(module: ModuleType) -> None:
-    """It insists on memory that torch has pinned, which torch cannot do without a GPU."""
+    """Gives the swappers our locked memory.
+
+    Stock requires memory that torch has pinned, which torch cannot do without a GPU.
+    """
 
     @wrap(module, "get_accelerator")
     def _(original: Function) -> _LockingAccelerator:
@@ -42,7 +45,10 @@ def lock_buffers(module: ModuleType) -> None:
 
 
 def lock_writer_buffer(module: Any) -> None:
-    """The fast checkpoint writer asks torch to pin its buffer, which fails without a GPU."""
+    """Gives the fast checkpoint writer a buffer of our locked memory.
+
+    Stock asks torch to pin it, which fails without a GPU.
+    """
 
     def set_up(factory: Any, aio_config: dict[str, Any]) -> None:
         settings = {name: aio_config[name] for name in _HANDLE_SETTINGS}
@@ -53,7 +59,10 @@ def lock_writer_buffer(module: Any) -> None:
 
 
 def register_once(module: ModuleType) -> None:
-    """pin_memory has registered its tensors with CUDA already, and a second time is an error."""
+    """Skips CUDA's registration of our locked memory.
+
+    pin_memory has registered its tensors with CUDA already, and a second time is an error.
+    """
 
     @wrap(module.CUDA_Accelerator, "register_host_memory")
     def _(original: Function, accelerator: object, address: int, num_bytes: int) -> Any:
@@ -61,7 +70,10 @@ def register_once(module: ModuleType) -> None:
 
 
 def keep_parameter_dtype(module: ModuleType) -> None:
-    """A parameter that is on disk claims to be float16, and is gathered as that."""
+    """Keeps the dtype of a swapped-out parameter.
+
+    Stock reports float16 for it, and gathers it as that.
+    """
 
     @wrap(module.AsyncPartitionedParameterSwapper, "__init__")
     def _(original: Function, swapper: Any, *args: Any, **kwargs: Any) -> None:
@@ -70,7 +82,10 @@ def keep_parameter_dtype(module: ModuleType) -> None:
 
 
 def keep_every_gradient(module: ModuleType) -> None:
-    """Of each bucket's gradients only the last reaches the disk, and training goes on."""
+    """Swaps out every gradient of a bucket.
+
+    Stock writes only the last one to disk, and reports no error.
+    """
 
     @wrap(module.DeepSpeedZeroOptimizer_Stage3, "partition_grads")
     def _(original: Function, zero: Any, params: list[Tensor], grads: list[Tensor]) -> Any:
@@ -80,7 +95,10 @@ def keep_every_gradient(module: ModuleType) -> None:
 
 
 def name_masters_in_time(module: ModuleType) -> None:
-    """With both on disk, a sub-group's float32 copy is written before it has its file's name."""
+    """Names a sub-group's float32 copy before it is swapped out.
+
+    With parameters and optimizer state both on disk, stock writes it before it has a file name.
+    """
     kind = module.DeepSpeedZeroOptimizer_Stage3
     names_by_ends = "ds_id_begin" in kind._create_fp32_partitions.__code__.co_varnames
 
@@ -98,15 +116,19 @@ def _open_for_writer(path: str, flags: int) -> int:
 
 
 def write_anywhere(module: Any) -> None:
-    """The writer needs O_DIRECT, and keeps an old file's length, so that its own end is misplaced.
+    """Makes the fast writer truncate its file, and open it in binary mode without O_DIRECT.
 
-    async_io reopens the descriptor, directly where it can.
+    Windows lacks O_DIRECT, and async_io reopens the descriptor for direct I/O anyway. Before
+    0.20.4, stock also keeps an old file's length, and so appends its tail in the wrong place.
     """
     replace(module, os=SimpleNamespace(**{**vars(os), "O_DIRECT": 0, "open": _open_for_writer}))
 
 
 def close_when_done(module: ModuleType) -> None:
-    """The writer never closes its file, which Windows then cannot delete or rename."""
+    """Makes the fast writer sync and close its file.
+
+    Stock leaves it open, so Windows cannot delete or rename it.
+    """
 
     @wrap(module.FastFileWriter, "_fini")
     def _(original: Function, writer: Any) -> None:
@@ -123,7 +145,10 @@ def close_when_done(module: ModuleType) -> None:
 
 
 def load_as_the_default_does(module: Any) -> None:
-    """Since torch 2.6 these engines cannot load what they save, which holds DeepSpeed's classes."""
+    """Makes the fast and decoupled checkpoint engines load with weights_only=False.
+
+    Since torch 2.6 these engines cannot load what they save, which holds DeepSpeed's classes.
+    """
 
     def load(engine: object, path: str, map_location: Any = None) -> Any:
         return torch.load(path, map_location=map_location, weights_only=False)
@@ -133,7 +158,10 @@ def load_as_the_default_does(module: Any) -> None:
 
 
 def count_machines(module: Any) -> None:
-    """The writer reads two variables that only DeepSpeed's own launcher sets."""
+    """Supplies CROSS_SIZE and CROSS_RANK, from torchrun's variables or for one machine.
+
+    The writer reads two variables that only DeepSpeed's own launcher sets.
+    """
 
     @wrap(module, "create_universal_parallel_info")
     def _(original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -146,7 +174,10 @@ def count_machines(module: Any) -> None:
 
 
 def need_asserts(module: ModuleType) -> None:
-    """DeepSpeed starts and awaits its transfers inside assert statements."""
+    """Refuses disk I/O under `python -O`.
+
+    DeepSpeed starts and awaits its transfers inside assert statements.
+    """
 
     def checked(original: Function, *args: Any, **kwargs: Any) -> Any:
         if sys.flags.optimize:

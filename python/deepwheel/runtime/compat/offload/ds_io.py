@@ -20,19 +20,22 @@ def _create_random_file(filename: str, num_bytes: int) -> None:
 
 
 def skip_dd(module: ModuleType) -> None:
-    """ds_io --read makes its file with dd, which Windows lacks, and splits the path at spaces."""
+    """Creates ds_io's input file in Python.
+
+    ds_io --read makes its file with dd, which Windows lacks, and splits the path at spaces.
+    """
     replace(module, create_file=_create_random_file)
 
 
 class _Mapping(str):
-    """FOLDER:DEVICE, where the folder may have colons of its own."""
+    """A FOLDER:DEVICE argument that splits at its last colon, so the folder may have others."""
 
     def split(self, sep: str | None = None, maxsplit: Any = -1) -> list[str]:
         return self.rsplit(sep, 1)
 
 
 def allow_drive_letters(module: ModuleType) -> None:
-    """ds_io takes the C of C:\\swap:0 for the folder."""
+    """Lets ds_io take C:\\swap:0, where stock reads the drive letter as the folder."""
 
     @wrap(module, "refine_args")
     def _(original: Function, args: Any) -> Any:
@@ -51,7 +54,10 @@ def _keep_each_time(engine_class: type, verb: str) -> None:
 
 
 def repair_engines(module: Any) -> None:
-    """All but the default --engine were left behind by changes to their caller and the writer."""
+    """Makes every `ds_io --engine` run.
+
+    In stock, only the default one matches the signatures of its caller and of the writer.
+    """
     from deepspeed.io import FastFileWriter, FastFileWriterConfig
     from deepspeed.nvme import torch_fastio_engine
 

@@ -1,1 +1,1 @@
-"""The binding of the file engine and of locked memory."""
+"""Binds the library's file engine, checksums and locked memory."""

@@ -1,4 +1,4 @@
-"""The library's file engine, made safe against a fork, Ctrl-C and being dropped. Needs no torch."""
+"""Wraps the file engine so that a fork, Ctrl-C or garbage collection is safe. Needs no torch."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class FileQueue:
         check(library().dw_create_file_engine(self._settings, ctypes.byref(self._engine)))
 
     def start(self, transfer: Transfer, afterwards: Afterwards = None) -> None:
-        """settle() calls `afterwards` if the transfer has succeeded."""
+        """Queues a transfer. If it succeeds, settle() calls `afterwards`."""
         with self.lock:
             self._pending.append((transfer, afterwards))
             if not self._engine:
@@ -65,7 +65,7 @@ class FileQueue:
                 self._pending.popleft()
 
     def finish(self) -> None:
-        """Raises the first failure since the last call."""
+        """Waits for every transfer, and raises the first failure since the last call."""
         with self.lock:
             self.settle()
             failures, self._failures = self._failures, []
@@ -91,7 +91,10 @@ _held: list[FileQueue] = []
 
 
 def _before_fork() -> None:
-    """On older kernels, a direct read that spans a fork can land in the wrong process's pages."""
+    """Locks every queue, and waits for its transfers.
+
+    On older kernels, a direct read that spans a fork can land in the wrong process's pages.
+    """
     _forking.acquire()
     for queue in list(_queues):
         queue.lock.acquire()

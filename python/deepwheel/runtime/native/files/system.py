@@ -1,4 +1,4 @@
-"""Paths, descriptors and error codes in the form that the library takes. Needs no torch."""
+"""Converts paths, descriptors and error codes to and from the library's form. Needs no torch."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if sys.platform == "win32":
     import msvcrt
 
     def native_path(path: str) -> bytes:
-        """With the prefix that lifts the limit of 260 characters."""
+        """Returns the path in UTF-16, with the prefix that lifts the 260-character limit."""
         full = os.path.abspath(path)  # noqa: PTH100, which leaves ".." in
         if not full.startswith(("\\\\?\\", "\\\\.\\")):
             full = "\\\\?\\UNC" + full[1:] if full.startswith("\\\\") else "\\\\?\\" + full

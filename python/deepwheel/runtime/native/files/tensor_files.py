@@ -23,7 +23,7 @@ def _is_usable(tensor: Tensor) -> bool:
 
 
 def pieces(tensor: Tensor) -> Iterator[Tensor]:
-    """Views in row-major order, each of at most STAGING_BYTES."""
+    """Splits a tensor into views in row-major order, each of at most STAGING_BYTES."""
     if tensor.nbytes <= STAGING_BYTES:
         yield tensor
     elif rows := STAGING_BYTES // tensor[0].nbytes:
@@ -79,7 +79,7 @@ class TensorFiles:
 
 
 def matches(buffer: Tensor, path: File, offset: int) -> bool:
-    """Reads with Python's own file I/O."""
+    """Returns whether the file holds the buffer's bytes, as Python's own file I/O reads it."""
     with open(path, "rb", closefd=not isinstance(path, int)) as file:
         file.seek(offset)
         for piece in pieces(buffer.detach()):

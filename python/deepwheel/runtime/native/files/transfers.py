@@ -1,4 +1,4 @@
-"""One read or write for the library's file engine, and what became of it. Needs no torch."""
+"""Describes one read or write to the file engine, and reports its outcome. Needs no torch."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class TransferError(OSError, RuntimeError):
 
 
 class Transfer:
-    """Keeps alive what the library uses, until close()."""
+    """One request to the file engine. It keeps its buffer and descriptor alive until close()."""
 
     def __init__(
         self, file: File, is_write: bool, offset: int, address: int, size: int, owner: object
@@ -61,7 +61,7 @@ class Transfer:
         return bool(self.request.outcome.state == TransferState.MOVED)
 
     def close(self) -> TransferError | None:
-        """Once the library has finished with it."""
+        """Releases the descriptor and returns any failure. Call it after the transfer ends."""
         try:
             is_fine = self.request.outcome.state in (TransferState.MOVED, TransferState.NOT_STARTED)
             return None if is_fine else self._failure()
