@@ -83,6 +83,16 @@ def writer_launcher(folder):
     fast_engine(folder)
 
 
+def writer_stages(folder):
+    first, second = (
+        engine(folder, seed, optimizer=False, parameters=False, zero={"stage": 1}, **FAST)
+        for seed in (0, 1)
+    )
+    first.save_checkpoint(str(folder))
+    second.load_checkpoint(str(folder))
+    assert runs.loss_of(first, runs.batches()[0]) == runs.loss_of(second, runs.batches()[0])
+
+
 def writer_load(folder):
     from deepspeed.runtime.checkpoint_engine import decoupled_checkpoint_engine as decoupled
 
@@ -207,6 +217,6 @@ def in_a_folder(check):
 CHECKS = (
     *(swap_buffers, swap_dtype, swap_save, swap_resume, swap_asserts, register_once),
     *(writer_buffer, writer_launcher, writer_load, writer_open, writer_close),
-    *(writer_zip, fast_reader, no_fadvise),
+    *(writer_stages, writer_zip, fast_reader, no_fadvise),
     *(no_dd, drive_letters, io_engines),
 )

@@ -3,6 +3,7 @@
 import io
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -97,9 +98,9 @@ def test_the_converter_can_fall_back_when_memory_runs_out():
         aio_io._pinned(async_io.aio_handle(), 4096)
 
 
-def zero_engine(seed, **checkpoint):
+def zero_engine(seed, stage=2, **checkpoint):
     config = runs.settings("", optimizer=False, parameters=False, checkpoint=checkpoint)
-    return runs.engine_for({**config, "zero_optimization": {"stage": 2}}, seed)
+    return runs.engine_for({**config, "zero_optimization": {"stage": stage}}, seed)
 
 
 def save_after_a_step(engine, folder):
@@ -117,18 +118,33 @@ def check_files_and_resume(engine, folder, tag):
     assert losses == pytest.approx(runs.reference_losses()[1:3], abs=1e-4)
 
 
-def resume_from_the_fast_writer(folder):
+def resume_from_the_fast_writer(folder, stage, is_decoupled=False, rank=0, ranks=1):
+    if ranks > 1:
+        runs.join(folder, rank, ranks, "gloo")
     from deepspeed.io.fast_file_writer import _zip_plan_works
 
     assert _zip_plan_works()
-    before = calls()
-    save_after_a_step(zero_engine(0, writer={"type": "fast", "io_buffer_size": 1 << 22}), folder)
-    assert calls() > before
-    check_files_and_resume(zero_engine(1), folder, "tag")
+    writer = {"type": "fast", "io_buffer_size": 1 << 22, "decoupled": is_decoupled}
+    engine, before = zero_engine(0, stage, writer=writer), calls()
+    save_after_a_step(engine, folder)
+    assert engine.save_non_zero_checkpoint == (rank == 0 or stage == 3)
+    engine.destroy()  # A decoupled writer finishes here, in a process with its own counter.
+    assert is_decoupled or calls() > before
+    check_files_and_resume(zero_engine(1, stage), folder, "tag")
 
 
-def test_an_engine_resumes_from_the_fast_writer(tmp_path):
-    in_fresh_process(resume_from_the_fast_writer, tmp_path, PATH="")
+@pytest.mark.parametrize(("stage", "is_decoupled"), [(2, False), (3, False), (2, True)])
+def test_an_engine_resumes_from_the_fast_writer(tmp_path, stage, is_decoupled):
+    in_fresh_process(resume_from_the_fast_writer, tmp_path, stage, is_decoupled, PATH="")
+
+
+@linux_only
+def test_two_ranks_resume_from_the_fast_writer(tmp_path):
+    def one_rank(rank):
+        in_fresh_process(resume_from_the_fast_writer, tmp_path, 2, False, rank, 2)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(one_rank, (0, 1)))
 
 
 def resume_from_a_converted_checkpoint(folder, workers):

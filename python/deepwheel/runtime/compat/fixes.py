@@ -520,6 +520,14 @@ _DISK = (
         releases=_HAS_WRITER,
     ),
     Fix(
+        name="writer-stages",
+        function="offload.disk.write_at_any_stage",
+        inside_deepspeed="runtime.checkpoint_engine.utils",
+        targets="create_checkpoint_engine config_params groups zero_stage has_moe_layers "
+        "optimize_dp_state ~is_data_parallel_writer",
+        releases=_HAS_WRITER,
+    ),
+    Fix(
         name="writer-load",
         function="offload.disk.load_as_the_default_does",
         inside_deepspeed="runtime.checkpoint_engine.fast_checkpoint_engine "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
 from collections import ChainMap
@@ -171,6 +172,26 @@ def count_machines(module: Any) -> None:
         }
         with swapped(module, "os", SimpleNamespace(environ=ChainMap(os.environ, torchruns))):
             return original(*args, **kwargs)
+
+
+def write_at_any_stage(module: Any) -> None:
+    """Lets the checkpoint writers run below ZeRO-3 when `data_parallel` is not set.
+
+    Stock fails there on a missing attribute. Each rank gets a writer of whole files, as under
+    ZeRO-3, and the first rank saves the model, as with the default engine.
+    """
+
+    @wrap(module, "create_checkpoint_engine")
+    def _(original: Function, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        config = given["config_params"]
+        writer = config and config.checkpoint_config["writer"]
+        has_other_groups = given["has_moe_layers"] or given["groups"].mpu is not None
+        if not writer or writer["data_parallel"] or given["zero_stage"] == 3 or has_other_groups:
+            return original(**given)
+        engine = original(**{**given, "zero_stage": 3, "optimize_dp_state": False})
+        engine.is_data_parallel_writer = lambda rank: rank == 0
+        return engine
 
 
 def need_asserts(module: ModuleType) -> None:
