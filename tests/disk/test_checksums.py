@@ -9,7 +9,6 @@ import torch
 from _deepwheel.native import library
 from _deepwheel.ops import async_io
 
-from ..support.emulator import needs_gpu
 from ..support.machine import linux_only
 
 GUARD = 0x5A
@@ -78,7 +77,7 @@ def with_storage_of(size):
         (lambda: b"12345678", TypeError, "must be a tensor, not bytes"),
         (lambda: ones(2, torch.float32), TypeError, "is torch.float32, but must be uint8"),
         (lambda: ones(device="meta"), ValueError, "is on the meta device"),
-        pytest.param(lambda: ones(device="cuda"), ValueError, "is on cuda", marks=needs_gpu),
+        pytest.param(lambda: ones(device="cuda"), ValueError, "is on cuda", marks=pytest.mark.cuda),
         (lambda: ones().to_sparse(), TypeError, "is not dense"),
         (lambda: ones(16)[::2], ValueError, "is not contiguous"),
         (lambda: ones(1).expand(8), ValueError, "is not contiguous"),
