@@ -5,7 +5,7 @@ Each DeepSpeed wheel carries a copy of this package as `_deepwheel`, so imports 
 
 import os
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Recorded as early as possible, so that a fork can be detected later.
 FIRST_PROCESS = os.getpid()
