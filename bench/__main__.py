@@ -1,7 +1,4 @@
-"""Times deepwheel on the CPU beside its peers. Fails if a target is missed.
-
-With no names it runs them all, and draws docs/speedups.svg.
-"""
+"""Runs the CPU benchmarks that are named, or all of them. Fails if a speed target is missed."""
 
 from __future__ import annotations
 
@@ -11,14 +8,12 @@ import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
-from tools.paths import ROOT
-
 
 def main() -> int:
     os.environ.update(CUDA_VISIBLE_DEVICES="-1", DS_ACCELERATOR="cpu")
     import torch
 
-    from . import files, inference, layers, optimizers, plot, quantizers, race
+    from . import files, inference, layers, optimizers, quantizers
 
     benchmarks = {**optimizers.BENCHMARKS, **inference.BENCHMARKS, **quantizers.BENCHMARKS}
     benchmarks.update(layers.BENCHMARKS)
@@ -30,16 +25,12 @@ def main() -> int:
     if unknown := set(names) - set(benchmarks):
         parser.error(f"no benchmark is named {', '.join(sorted(unknown))}")
     cores = f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
-    print(setting := f"torch {torch.__version__}, {cores}", flush=True)
-    verdicts, results = [], []
+    print(f"torch {torch.__version__}, {cores}", flush=True)
+    verdicts = []
     for name in names or benchmarks:
         # A process each: the heap that one benchmark leaves behind changes the next one's times.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            verdict, found = process.submit(race.with_results, benchmarks[name]).result()
-        verdicts.append(verdict)
-        results += found
-    if not names:
-        plot.draw(results, setting, ROOT / "docs/speedups.svg")
+            verdicts.append(process.submit(benchmarks[name]).result())
     return 0 if all(verdicts) else 1
 
 

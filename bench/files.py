@@ -1,4 +1,4 @@
-"""A default aio_handle against Python's file I/O, and against fio if that is installed. Linux only.
+"""Times a default aio_handle against Python's file I/O, and fio if it is installed. Linux only.
 
 Reads start with the file out of the cache, and writes end with fsync. BENCH_FOLDER picks the disk.
 """
@@ -19,14 +19,12 @@ from statistics import median
 import torch
 from deepspeed.ops.op_builder import AsyncIOBuilder
 
-from .race import NEAR_THE_LIMIT, Result, Times, results, speedup
+from .race import NEAR_THE_LIMIT, Times, speedup
 
 SIZE, ROUNDS = 1 << 30, 9
-FIO_ENGINES = {
-    "libaio": ("--iodepth=128",),
-    "io_uring": ("--iodepth=128",),
-    "psync": ("--numjobs=8", f"--offset_increment={SIZE // 8}", f"--size={SIZE // 8}", "--thread"),
-}
+FIO_ENGINES = ("libaio", "io_uring")
+# Our locked buffers ask for transparent huge pages. With this, glibc 2.35 or later asks for fio's.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 def sync_and_evict(path: Path) -> None:
@@ -45,11 +43,12 @@ def timed(path: Path, verb: str, move: Callable[[], object]) -> float:
 
 
 def fio(path: Path, verb: str, engine: str) -> float:
-    """By its own clock, which leaves out its start."""
+    """Returns the seconds that fio reports for the transfer, which exclude its start-up."""
     job = ("--name=job", f"--filename={path.name}", f"--rw={verb}", "--bs=1M", "--direct=1")
     rest = (f"--ioengine={engine}", "--end_fsync=1", "--group_reporting", "--output-format=json")
-    command = ("fio", *job, f"--size={SIZE}", *FIO_ENGINES[engine], *rest)
-    output = subprocess.run(command, cwd=path.parent, capture_output=True, check=True).stdout
+    command = ("fio", *job, f"--size={SIZE}", "--iodepth=128", "--iomem=malloc", *rest)
+    variables = {**os.environ, **HUGE_PAGES}
+    output = subprocess.check_output(command, cwd=path.parent, env=variables)
     return float(json.loads(output)["jobs"][0][verb]["runtime"]) / 1e3
 
 
@@ -98,7 +97,6 @@ def measure(path: Path, verb: str) -> Times:
 def transfer(verb: str, target: float) -> bool:
     with tempfile.TemporaryDirectory(dir=os.environ.get("BENCH_FOLDER", ".")) as folder:
         times = measure(Path(folder, "data"), verb)
-    results.append(Result(f"aio-{verb}", speedup(times, "ours", "Python"), target))
     is_met = True
     print(f"aio-{verb}")
     for name, seconds in times.items():

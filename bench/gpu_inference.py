@@ -1,6 +1,6 @@
-"""Decoding on a GPU, against eager transformers and stock DeepSpeed's injection.
+"""Times decoding on a GPU against eager transformers and stock DeepSpeed's injection.
 
-With no GPU it rehearses on the CPU with a tiny model, and judges nothing.
+With no GPU it rehearses on the CPU with a tiny model, and applies no target.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import argparse
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -18,17 +18,19 @@ from statistics import median
 import torch
 import transformers
 
-from .models import HAS_GPU, SHAPES, generate
+from . import stock, verdicts
+from .gpu_timing import HAS_GPU, describe_machine
+from .models import SHAPES, generate
 from .race import race, speedup
 
-PROMPT, COUNT, ROUNDS = 100, 100, 5
-TARGETS = {"eager": 4.0, "stock": 1.5}  # for the first shape
-JUDGED, *OTHERS = ("xtts", "indextts", "gpt2") if HAS_GPU else ("tiny",)
+PROMPT, COUNT, ROUNDS = (100, 100, 5) if HAS_GPU else (10, 10, 1)
+TARGETS = {"eager": 4.0, "stock": 1.5}  # for JUDGED in float32
+JUDGED = "xtts" if HAS_GPU else "tiny"
 DONE = "generated"
 
 
 def serve() -> None:
-    """In stock DeepSpeed's process: one generation for each line that comes in."""
+    """Runs in stock DeepSpeed's process, and generates once for each line of standard input."""
     import deepspeed
 
     if "+dw" in deepspeed.__version__:
@@ -41,6 +43,7 @@ def serve() -> None:
 
 
 def start_stock(source: Path, stack: ExitStack) -> Callable[[], None]:
+    """Starts stock DeepSpeed in its own process. Returns a function that has it generate once."""
     command = [sys.executable, "-m", "bench.gpu_inference", "--serve"]
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(source), *sys.path])}
     pipe = subprocess.PIPE
@@ -59,7 +62,7 @@ def start_stock(source: Path, stack: ExitStack) -> Callable[[], None]:
     return take_turn
 
 
-def measure(name: str, dtype: torch.dtype, others: dict[str, Callable[[], object]]) -> bool:
+def measure(name: str, dtype: torch.dtype, others: Mapping[str, Callable[[], object]]) -> bool:
     shape = SHAPES[name]
     plain = shape.model().to(dtype)
     models = {"ours": shape.injected(plain), "eager": plain}
@@ -67,39 +70,48 @@ def measure(name: str, dtype: torch.dtype, others: dict[str, Callable[[], object
         who: partial(generate, each, PROMPT, COUNT, shape.beams) for who, each in models.items()
     }
     ours, eager = (each() for each in turns.values())
-    if dtype == torch.float32 and ours != eager:
-        raise SystemExit(f"The tokens differ, so the times mean nothing: {ours}, {eager}")
     times = race({**turns, **others}, ROUNDS)
     ratios = {who: speedup(times, "ours", who) for who in TARGETS if who in times}
-    is_judged = HAS_GPU and (name, dtype) == (JUDGED, torch.float32)
-    met = all(ratio >= TARGETS[who] for who, ratio in ratios.items())
+    targets = TARGETS if (name, dtype) == (JUDGED, torch.float32) else {}
+    met = all(ratio >= targets.get(who, 0) for who, ratio in ratios.items())
     print(
         f"decode-{name:9}{dtype!s:15}{median(times['ours']) / COUNT * 1e3:6.2f} ms/token",
-        *(f"{ratio:.2f}x {who}" for who, ratio in ratios.items()),
-        ("met" if met else "MISSED") if is_judged else "",
+        *(
+            f"{ratio:.2f}x {who}" + (f" (target {targets[who]})" if targets else "")
+            for who, ratio in ratios.items()
+        ),
+        verdicts.word(met, not HAS_GPU) if targets else "",
         sep="  ",
         flush=True,
     )
-    return met or not is_judged
+    # This comes last because a near-tie can change a token, and the times would then still hold.
+    if dtype == torch.float32 and ours != eager:
+        raise SystemExit(f"Our tokens differ from eager transformers': {ours}, {eager}")
+    return met or not HAS_GPU
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--stock", type=Path, help="a folder with stock's package; needs nvcc")
+    parser.add_argument("shapes", nargs="*", default=[JUDGED], help=", ".join(SHAPES))
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
+    stock.add_options(parser)
     arguments = parser.parse_args()
+    if unknown := set(arguments.shapes) - set(SHAPES):
+        parser.error(f"no model shape is named {', '.join(sorted(unknown))}")
     if arguments.serve:
         serve()
         return 0
-    where = torch.cuda.get_device_name() if HAS_GPU else "the CPU"
-    print(f"torch {torch.__version__} and transformers {transformers.__version__} on {where}")
-    if arguments.stock:
-        with ExitStack() as stack:
-            met = measure(JUDGED, torch.float32, {"stock": start_stock(arguments.stock, stack)})
-        return 0 if met else 1
+    print(f"{describe_machine()}, with transformers {transformers.__version__}")
+    with ExitStack() as stack:
+        others = {"stock": start_stock(arguments.stock, stack)} if arguments.stock else {}
+        if arguments.build_only:
+            return 0
+        if others:
+            return verdicts.exit_status([partial(measure, JUDGED, torch.float32, others)])
     dtypes = (torch.float32, torch.float16)
-    results = [measure(name, dtype, {}) for name in (JUDGED, *OTHERS) for dtype in dtypes]
-    return 0 if all(results) else 1
+    return verdicts.exit_status(
+        partial(measure, name, dtype, {}) for name in arguments.shapes for dtype in dtypes
+    )
 
 
 if __name__ == "__main__":

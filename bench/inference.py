@@ -1,4 +1,4 @@
-"""Injected models on the CPU, against eager transformers, CTranslate2 and the memory's limit."""
+"""Times injected models on the CPU against eager transformers, CTranslate2 and memory bandwidth."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import torch
 from _deepwheel.native.matmul import cpu_multiplies
 
 from .models import SHAPES, generate, prompt_of, streamed_weights
-from .race import NEAR_THE_LIMIT, Result, race, results, speedup
+from .race import NEAR_THE_LIMIT, race, speedup
 
 PROMPT, COUNT, ROUNDS = 4, 32, 9
 SETTLE = 0.25  # CTranslate2's threads spin for up to 0.2 s after its turn.
@@ -24,7 +24,7 @@ def in_ctranslate2(model: Any, beams: int) -> Callable[[], list[int]]:
     from ctranslate2.converters import transformers as loaders
 
     loader = loaders.LlamaLoader if model.config.model_type == "llama" else loaders.GPT2Loader
-    spec = loader().get_model_spec(copy.deepcopy(model))  # It takes the model apart.
+    spec = loader().get_model_spec(copy.deepcopy(model))  # The loader modifies it.
     words = [*map(str, range(model.config.vocab_size))]
     spec.register_vocabulary(words)
     spec.config.bos_token = spec.config.eos_token = spec.config.unk_token = words[0]
@@ -36,9 +36,8 @@ def in_ctranslate2(model: Any, beams: int) -> Callable[[], list[int]]:
         generator = ctranslate2.Generator(folder, intra_threads=torch.get_num_threads())
     prompt = [words[token] for token in prompt_of(PROMPT)[0]]
     options = {"min_length": COUNT, "max_length": COUNT, "include_prompt_in_result": False}
-    return lambda: generator.generate_batch([prompt], beam_size=beams, **options)[0].sequences_ids[
-        0
-    ]
+    run = partial(generator.generate_batch, [prompt], beam_size=beams, **options)
+    return lambda: run()[0].sequences_ids[0]
 
 
 def decode(name: str, target: float | None = None) -> bool:
@@ -59,7 +58,6 @@ def decode(name: str, target: float | None = None) -> bool:
     ratios = {who: speedup(times, "ours", who) for who in contenders}
     is_level = ratios["CTranslate2"] >= 1 or ratios["limit"] >= NEAR_THE_LIMIT
     bandwidth = weights.nbytes * COUNT / median(times["limit"]) / 1e9
-    results.append(Result(f"decode-{name}", ratios["eager"], target or 1))
     met = is_level and ratios["eager"] >= (target or 1)
     print(
         f"decode-{name:9}{median(times['ours']) / COUNT * 1e3:6.1f} ms/token",
@@ -101,7 +99,7 @@ def prefill() -> bool:
 
 @torch.no_grad()
 def long_cache() -> bool:
-    """A step must read the weights and the cache, so its time may grow as their bytes do."""
+    """Times decoding with a growing KV cache. The time may grow as fast as the bytes read do."""
     shape, lengths, steps = SHAPES["gpt2"], (64, 512, 2048, 4096), 8
     model = shape.injected(shape.model(positions=5000))
 

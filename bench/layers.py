@@ -1,4 +1,8 @@
-"""The training layer and the fused element-wise ops beside eager torch, on a GPU if any."""
+"""Times the BERT training layer and the fused element-wise ops against eager torch.
+
+`dev.py bench` runs BENCHMARKS on the CPU. As a program, this file times them on the GPU, and with
+no GPU it rehearses for one round and applies no target.
+"""
 
 from __future__ import annotations
 
@@ -20,29 +24,35 @@ from deepspeed.ops.transformer import DeepSpeedTransformerConfig, DeepSpeedTrans
 from torch import Tensor
 from torch.nn import functional
 
-from .race import Result, race, results, speedup
+from . import verdicts
+from .gpu_timing import DEVICE, HAS_GPU, describe_machine, race_kernels, synchronized
+from .race import race, speedup
 
 BATCH, LENGTH, WIDTH, HEADS = 8, 128, 768, 12  # BERT-base
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TARGET = 1
 Turn = Callable[[], Any]
 
 
-def judge(name: str, ours: Turn, peer: Turn, rounds: int) -> bool:
-    def finished(turn: Turn) -> None:
-        turn()
-        if DEVICE == "cuda":
-            torch.cuda.synchronize()
-
-    turns = {"ours": partial(finished, ours), "torch": partial(finished, peer)}
+def judge(name: str, ours: Turn, peer: Turn, rounds: int, is_rehearsal: bool) -> bool:
+    """Times both, and says if ours meets the target. On a GPU that is by their kernel times."""
+    turns = {"ours": synchronized(ours), "torch": synchronized(peer)}
+    rounds = 1 if is_rehearsal else rounds
     race(turns, min(2, rounds - 1))
-    times = race(turns, rounds)
+    times, notes = race(turns, rounds), []
+    if HAS_GPU:
+        notes.append(f"[with Python: {speedup(times, 'ours', 'torch'):.2f}x]")
+        times, is_exact = race_kernels({"ours": ours, "torch": peer}, rounds)
+        notes += [] if is_exact else ["[the GPU waited for Python, so these are upper bounds]"]
     ratio = speedup(times, "ours", "torch")
-    results.append(Result(name, ratio, 1))
-    verdict = "met" if ratio >= 1 else "MISSED"
     print(
-        f"{name:36}{median(times['ours']) * 1e3:8.2f} ms  {ratio:.2f}x torch (target 1)  {verdict}"
+        f"{name:38}{median(times['ours']) * 1e3:9.3f} ms",
+        f"{ratio:.2f}x torch (target {TARGET})",
+        verdicts.word(ratio >= TARGET, is_rehearsal),
+        *notes,
+        sep="  ",
+        flush=True,
     )
-    return ratio >= 1
+    return ratio >= TARGET or is_rehearsal
 
 
 def require_close(actual: Tensor, expected: Tensor) -> None:
@@ -55,7 +65,7 @@ def gelu(x: Tensor) -> Tensor:
 
 
 def eager(layer: Any, x: Tensor, mask: Tensor) -> Tensor:
-    """Post-norm, with torch's fused attention."""
+    """Computes the post-norm layer in eager torch, with torch's fused attention."""
     ratio = layer.config.hidden_dropout_ratio * layer.training
     qkv = functional.linear(x, layer.attn_qkvw, layer.attn_qkvb)
     query, key, value = qkv.view(BATCH, LENGTH, 3, HEADS, -1).permute(2, 0, 3, 1, 4)
@@ -68,7 +78,7 @@ def eager(layer: Any, x: Tensor, mask: Tensor) -> Tensor:
     return functional.layer_norm(x, (WIDTH,), layer.norm_w, layer.norm_b, 1e-12)
 
 
-def bert(dtype: torch.dtype, ratio: float) -> bool:
+def bert(dtype: torch.dtype, ratio: float, is_rehearsal: bool = False) -> bool:
     sizes = (BATCH, WIDTH, 4 * WIDTH, HEADS, ratio, ratio, 12, 0.02)
     with contextlib.redirect_stdout(io.StringIO()):  # It prints its config.
         layer = DeepSpeedTransformerLayer(DeepSpeedTransformerConfig(*sizes, pre_layer_norm=False))
@@ -81,6 +91,7 @@ def bert(dtype: torch.dtype, ratio: float) -> bool:
         lambda: torch.autograd.grad(layer(x, mask), wanted, gradient),
         lambda: torch.autograd.grad(eager(layer, x, mask), wanted, gradient),
         rounds=21 if x.is_cuda or cpu_multiplies(dtype) else 1,  # Eager can take a minute.
+        is_rehearsal=is_rehearsal,
     )
 
 
@@ -91,7 +102,7 @@ def _gradient_of(function: Callable[..., Tensor], gradient: Tensor, *given: Tens
 
 
 def fused_pairs(dtype: torch.dtype) -> Iterator[tuple[str, Turn, Turn]]:
-    """Each gives a tensor. The two agree unless the name has `dropout`."""
+    """Yields each op's name, our call and torch's. Their results agree, but for dropout."""
 
     def random(count: int, *shape: int) -> Tensor:
         return torch.randn(count, *shape).to(DEVICE, dtype)
@@ -167,13 +178,13 @@ def fused_pairs(dtype: torch.dtype) -> Iterator[tuple[str, Turn, Turn]]:
     )
 
 
-def fused(dtype: torch.dtype) -> bool:
-    verdicts = []
+def fused(dtype: torch.dtype, is_rehearsal: bool = False) -> bool:
+    met = []
     for name, ours, peer in fused_pairs(dtype):
         if "dropout" not in name:
             require_close(ours(), peer())
-        verdicts.append(judge(f"{name} ({str(dtype)[6:]})", ours, peer, rounds=51))
-    return all(verdicts)
+        met.append(judge(f"{name} ({str(dtype)[6:]})", ours, peer, 51, is_rehearsal))
+    return all(met)
 
 
 BENCHMARKS: dict[str, Callable[[], bool]] = {
@@ -184,6 +195,18 @@ BENCHMARKS: dict[str, Callable[[], bool]] = {
     "fused-bf16": partial(fused, torch.bfloat16),
 }
 
+
+def main() -> int:
+    print(describe_machine())
+    if HAS_GPU:
+        return verdicts.exit_status(BENCHMARKS.values())
+    return verdicts.exit_status(
+        [
+            partial(bert, torch.float32, 0.1, is_rehearsal=True),
+            partial(fused, torch.float32, is_rehearsal=True),
+        ]
+    )
+
+
 if __name__ == "__main__":
-    verdicts = [benchmark() for benchmark in BENCHMARKS.values()]
-    sys.exit(not all(verdicts))
+    sys.exit(main())

@@ -10,8 +10,7 @@ import deepspeed
 import torch
 import transformers
 
-HAS_GPU = torch.cuda.is_available()
-DEVICE = "cuda" if HAS_GPU else "cpu"
+from .gpu_timing import DEVICE
 
 
 @dataclass(frozen=True)
@@ -63,16 +62,15 @@ def prompt_of(length: int) -> torch.Tensor:
 
 
 def generate(model: Any, length: int, count: int, beams: int = 1) -> list[int]:
-    """The new tokens after a prompt of that length."""
+    """Generates `count` tokens after a prompt of `length` tokens, and returns the new ones."""
     prompt = prompt_of(length)
     options = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "pad_token_id": 0}
-    tokens: list[int] = model.generate(prompt, max_new_tokens=count, num_beams=beams, **options)[
-        0
-    ].tolist()
-    return tokens[length:]
+    sequences = model.generate(prompt, max_new_tokens=count, num_beams=beams, **options)
+    tokens: list[int] = sequences[0, length:].tolist()
+    return tokens
 
 
 def streamed_weights(model: Any) -> list[torch.Tensor]:
-    """The matrices that a step reads whole."""
+    """Returns the weight matrices that each decode step reads in full."""
     modules = (each for each in model.modules() if not isinstance(each, torch.nn.Embedding))
     return [weight for each in modules for weight in each.parameters(False) if weight.dim() == 2]

@@ -1,4 +1,4 @@
-"""DeepSpeedCPUAdam against torch.optim.AdamW(fused=True), and against the memory's limit."""
+"""Times DeepSpeedCPUAdam against torch.optim.AdamW(fused=True) and the memory bandwidth."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from statistics import median
 import torch
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 
-from .race import NEAR_THE_LIMIT, Result, race, results, speedup
+from .race import NEAR_THE_LIMIT, race, speedup
 
 ACCESSES = 7  # for each value: four arrays read, three written
 LR, WEIGHT_DECAY = 1e-3, 0.01
@@ -35,7 +35,7 @@ def require_agreement(ours: torch.Tensor, theirs: torch.Tensor) -> None:
 
 @functools.cache
 def time_native_calls() -> list[float]:
-    """From now on, the seconds that each step spends in the library are added to the result."""
+    """Returns a list to which each later optimizer step appends its seconds in the library."""
     library = importlib.import_module("_deepwheel.native.library").library()
     step, seconds = library.dw_optimizer_step, []
 
@@ -59,7 +59,7 @@ def measure(name: str, dtype: torch.dtype, sizes: list[int], target: float) -> b
         peer.step()
     require_agreement(mine[-1], theirs[-1])
 
-    # The limit: the same traffic, as torch's simplest loops move it. The faster one counts.
+    # The bandwidth limit is the faster of two simple torch ops that move as many bytes.
     traffic = ACCESSES * sum(sizes) * dtype.itemsize
     scaled, (summed, addend) = torch.ones(traffic // 8), torch.ones(2, traffic // 12)
     native_seconds.clear()
@@ -73,7 +73,6 @@ def measure(name: str, dtype: torch.dtype, sizes: list[int], target: float) -> b
     )
     limit = traffic / min(median(times["scale"]), median(times["add"])) / 1e9
     kernel, ratio = traffic / median(native_seconds) / 1e9, speedup(times, "ours", "peer")
-    results.append(Result(name, ratio, target))
     verdict = "met" if ratio >= target else "MISSED"
     if ratio < target and kernel >= NEAR_THE_LIMIT * limit:
         verdict = "missed, with the kernel at the limit"

@@ -1,4 +1,4 @@
-"""FP8 weights against plain torch. Weights take turns, so that none stays in the last cache."""
+"""Times FP8 weights against plain torch, on enough weights to overflow the last-level cache."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from deepspeed.linear import OptimizedLinear, QuantizationConfig
 from deepspeed.ops.fp_quantizer import FP_Quantize
 from torch import Tensor
 
-from .race import Result, race, results, speedup
+from .race import race, speedup
 
 WIDTH, COUNT, ROUNDS = 4096, 12, 9
 CONFIG = QuantizationConfig()
@@ -60,12 +60,11 @@ def judge(
     moved: list[Tensor],
     target: float,
 ) -> bool:
-    """`moved` is all that a turn must read or write. A target of 0 only reports."""
+    """Times both, and says if ours meets the target. `moved` is what a turn reads or writes."""
     memory = torch.ones(sum(each.nbytes for each in moved) // 4)
     ours(), peer()
     times = race({"ours": ours, "torch": peer, "limit": memory.sum}, ROUNDS)
     ratio = speedup(times, "ours", "torch")
-    results.append(Result(name, ratio, target or None))
     bandwidth = memory.nbytes / median(times["limit"]) / 1e9
     print(
         f"{name:16}{median(times['ours']) * 1e3:7.1f} ms",
@@ -91,7 +90,7 @@ def convert(name: str, target: float) -> bool:
 
 @torch.no_grad()
 def linear(rows: int, target: float) -> bool:
-    # Many rows are bound by arithmetic, wherever the weights lie.
+    # A large batch is compute-bound, so it does not matter if the weights stay in the cache.
     count = COUNT if rows < 100 else 2
     weights, x = random_weights(count, WIDTH, WIDTH), torch.randn(rows, WIDTH).bfloat16()
     layers, plain = [*map(quantized_layer, weights)], partial(torch.nn.functional.linear, x)

@@ -1,34 +1,20 @@
-"""Times several contenders side by side, so that the machine's moods hit them all alike."""
+"""Times several contenders in alternating turns, so that changes in load affect them equally."""
 
 from __future__ import annotations
 
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
-NEAR_THE_LIMIT = 0.9
+NEAR_THE_LIMIT = 0.9  # the share of a bandwidth limit that counts as reaching it
 
 Times = dict[str, list[float]]
-
-
-class Result(NamedTuple):
-    name: str
-    speedup: float
-    target: float | None
-
-
-results: list[Result] = []  # of this process, for the plot
-
-
-def with_results(benchmark: Callable[[], bool]) -> tuple[bool, list[Result]]:
-    return benchmark(), results
 
 
 def race(
     contenders: Mapping[str, Callable[[], object]], rounds: int = 31, pause: float = 0
 ) -> Times:
-    """Seconds in each round. The order reverses from one round to the next."""
+    """Returns each contender's seconds in each round. The order reverses every round."""
     times: Times = {name: [] for name in contenders}
     for index in range(rounds):
         for name in reversed(times) if index % 2 else times:
@@ -40,4 +26,5 @@ def race(
 
 
 def speedup(times: Times, ours: str, peer: str) -> float:
+    """Returns the median over rounds of the peer's time divided by ours."""
     return statistics.median(theirs / own for own, theirs in zip(times[ours], times[peer]))
