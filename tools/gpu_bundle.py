@@ -8,17 +8,19 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from . import gpu_check, wheels
+from . import wheels
 from .environment import run
+from .gpu_check import packages
 from .paths import ROOT
 from .targets import LINUX
 
 MAX_BYTES = 50_000_000
 PYTHON = "3.12"
 SOURCES = (
-    *("pyproject.toml", "tools/__init__.py", "tools/paths.py", "bench/*.py", "tests/*.py"),
-    "tests/*/*.py",
+    *("pyproject.toml", "tools/__init__.py", "tools/paths.py", "bench/*.py"),
+    *("tests/**/*.py", "tools/gpu_check/*.py"),
 )
+MAIN = "from tools.gpu_check.main import main\n\nraise SystemExit(main())\n"
 
 
 def download(folder: Path, python: str, *arguments: str) -> list[Path]:
@@ -35,11 +37,11 @@ def main() -> None:
     bundle = ROOT / "dist/gpu-check.zip"
     bundle.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=bundle.parent) as folder:
-        carried = download(Path(folder, "wheels"), PYTHON, *gpu_check.CARRIED)
+        carried = download(Path(folder, "wheels"), PYTHON, *packages.REQUIRED)
+        older = ("--no-deps", *packages.OLDER_TRANSFORMERS)
         for python in {PYTHON, sysconfig.get_python_version()}:  # The rehearsal uses this one.
-            carried += download(Path(folder, "older-wheels"), python, "--no-deps", *gpu_check.OLDER)
+            carried += download(Path(folder, "older-wheels"), python, *older)
         files = {
-            "__main__.py": Path(gpu_check.__file__),
             "stock.tar.gz": wheels.sdist(),
             **{path.relative_to(folder).as_posix(): path for path in carried},
             f"wheels/{wheels.deepspeed_wheel(LINUX).name}": wheels.deepspeed_wheel(LINUX),
@@ -47,6 +49,7 @@ def main() -> None:
         }
         partial = Path(folder, bundle.name)
         with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr("__main__.py", MAIN)
             for name, path in files.items():
                 archive.write(path, name)
         if (size := partial.stat().st_size) > MAX_BYTES:

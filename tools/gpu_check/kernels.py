@@ -1,0 +1,96 @@
+"""Every CUDA kernel, with the test cases that launch it and check its results.
+
+tests/gpu/test_check_kernels.py compares this table with src/cuda/kernels, and confirms in the
+emulator that each case launches its kernels.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Case:
+    file: str  # under tests/
+    function: str
+    parameters: str = ""  # a regular expression that the id in brackets must contain
+
+    @property
+    def path(self) -> str:
+        return f"tests/{self.file}"
+
+    @property
+    def pattern(self) -> str:
+        """A regular expression for the pytest ids of this case."""
+        return rf"^{re.escape(self.path)}::{self.function}\[.*{self.parameters}"
+
+
+@dataclass(frozen=True)
+class Group:
+    """Kernels that one case launches together. They share a process and a verdict."""
+
+    part: str
+    kernels: tuple[str, ...]
+    case: Case
+    substitute: Case | None = None  # if `case` cannot run under the sanitizer or on the CPU
+
+    @property
+    def portable_case(self) -> Case:
+        return self.substitute or self.case
+
+
+def _optimizer(name: str) -> Case:
+    return Case("optimizers/test_steps.py", "test_every_type_in_one_step", f"newest.*fused_{name}-")
+
+
+_OPS = "inference/test_op_functions.py"
+
+GROUPS = (
+    Group("inference", ("matmul_row",), Case(_OPS, "test_products", r"-1-\d+-(transposed|int8)")),
+    Group("inference", ("matmul_rows",), Case(_OPS, "test_products", r"-5-\d+-(transposed|int8)")),
+    Group("inference", ("attend_heads",), Case(_OPS, "test_softmax_context")),
+    Group(
+        "inference",
+        ("store_step",),
+        # Decoding falls back to plain launches in silence, so the case must count the replays.
+        Case("inference/test_caches.py", "test_steps_replay_a_graph_which_a_move_frees"),
+        # That case reads the statistics of torch's caching allocator, which memcheck runs without.
+        substitute=Case(
+            "inference/test_generation.py",
+            "test_greedy_tokens_through_the_engine_and_the_module",
+            "eager",
+        ),
+    ),
+    Group("optimizers", ("adam_update",), _optimizer("adam")),
+    Group("optimizers", ("lion_update",), _optimizer("lion")),
+    Group("optimizers", ("lamb_measure", "lamb_trust", "lamb_update"), _optimizer("lamb")),
+    Group(
+        "quantizers",
+        ("pack_groups", "unpack_values"),
+        Case("quantization/test_minifloats.py", "test_round_trips_give_the_nearest_value", "-zero"),
+    ),
+    Group(
+        "quantizers",
+        (
+            *("packed_matmul_row", "packed_matmul_rows"),
+            *("transposed_matmul_row", "transposed_matmul_rows"),
+        ),
+        Case("quantization/test_matmul.py", "test_few_rows", "True"),
+    ),
+    Group(
+        "quantizers",
+        ("quantize_groups", "dequantize_groups"),
+        Case("quantization/test_integers.py", "test_round_trips"),
+    ),
+    Group(
+        "layers", ("map_rows",), Case("layers/test_core_ops.py", "test_norms_agree_with_float64")
+    ),
+    Group(
+        "layers",
+        ("backward_rows",),
+        Case("layers/test_transformer.py", "test_values_and_gradients_agree_with_float64", "0.3"),
+    ),
+)
+
+KERNELS = {kernel: group for group in GROUPS for kernel in group.kernels}
