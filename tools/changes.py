@@ -38,7 +38,7 @@ GROUPS = {
         *("python/deepwheel/cli.py", "python/deepwheel/release/", f"{_RUNTIME}nvidia/"),
     ),
     # The examples, and the rehearsal of the GPU check
-    "examples": ("requirements-dev.txt", "bench/", "examples/", "tools/gpu_"),
+    "examples": ("requirements-dev.txt", "bench/", "examples/", "tools/gpu_", "tests/gpu/check_"),
 }
 
 

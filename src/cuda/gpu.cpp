@@ -155,9 +155,9 @@ void Launcher::launch_bytes(const char* kernel, int32_t blocks, const void* argu
   std::array<void*, 5> extra{reinterpret_cast<void*>(1), const_cast<void*>(arguments),
                              reinterpret_cast<void*>(2), &size, nullptr};
   // NOLINTEND(performance-no-int-to-ptr)
-  driver().check(driver().launch(found, static_cast<unsigned>(blocks), 1, 1, kThreads, 1, 1, 0,
-                                 stream_, nullptr, extra.data()),
-                 "launch a kernel");
+  const Result result = driver().launch(found, static_cast<unsigned>(blocks), 1, 1, kThreads, 1, 1,
+                                        0, stream_, nullptr, extra.data());
+  if (result != 0) driver().check(result, (std::string("launch the kernel ") + kernel).c_str());
 }
 
 }  // namespace dw::cuda

@@ -1,4 +1,4 @@
-// The driver's functions, with its numbers for errors and attributes.
+// The emulator's form of the CUDA driver API, with the driver's numbers for errors and attributes.
 #include <array>
 #include <cstdio>
 #include <cstdlib>
@@ -76,6 +76,7 @@ struct Driver {
   std::vector<Launch> graph;
   std::int64_t live_graphs = 0;
   std::int64_t launches = 0;
+  std::map<const Kernel*, std::int64_t> runs;
   void* last_stream = nullptr;
   int last_gpu = -1;
 };
@@ -118,6 +119,7 @@ Result check_image(const char* image, int gpu) {
 }
 
 int run(const Launch& launch) {
+  ++driver().runs[launch.kernel];
   return emulator::run_grid(*launch.kernel, launch.arguments.data(), launch.blocks, launch.threads,
                             driver().backwards);
 }
@@ -416,6 +418,9 @@ void emulator_set_version(int version) { driver().version = version; }
 void emulator_run_warps_backwards(int backwards) { driver().backwards = backwards != 0; }
 std::int64_t emulator_live_graphs() { return driver().live_graphs; }
 std::int64_t emulator_launches() { return driver().launches; }
+std::int64_t emulator_launches_of(const char* kernel) {
+  return driver().runs[Kernel::find(kernel)];
+}
 void* emulator_last_stream() { return driver().last_stream; }
 int emulator_last_gpu() { return driver().last_gpu; }
 int emulator_context_depth() { return static_cast<int>(depth); }

@@ -38,7 +38,8 @@ EMULATOR_API void* emulator_allocate(size_t bytes);
 EMULATOR_API void emulator_free(void* start);
 EMULATOR_API void* emulator_host_view(const void* address);
 
-EMULATOR_API std::int64_t emulator_launches();  // A graph counts as one.
+EMULATOR_API std::int64_t emulator_launches();                       // A graph counts as one.
+EMULATOR_API std::int64_t emulator_launches_of(const char* kernel);  // in graphs too
 EMULATOR_API std::int64_t emulator_live_graphs();
 EMULATOR_API void* emulator_last_stream();
 EMULATOR_API int emulator_last_gpu();

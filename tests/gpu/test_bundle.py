@@ -13,7 +13,7 @@ from ..support.machine import require_x86_linux
 from ..support.processes import run
 from .check_rig import output, verdicts
 
-pytestmark = [needs_no_gpu, pytest.mark.xdist_group("bundle")]
+pytestmark = [needs_no_gpu, pytest.mark.slow(group="examples"), pytest.mark.xdist_group("bundle")]
 
 RATIO = r"\d+\.\d\dx"
 MAY_BE_SKIPPED = "requirements|streams and graphs|memcheck|racecheck|other models|build stock"

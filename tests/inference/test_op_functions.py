@@ -143,7 +143,7 @@ def weights(layout, dtype, inputs, outputs):
 
 @pytest.mark.parametrize("layout", ["plain", "transposed", "int8"])
 @pytest.mark.parametrize(("rows", "width"), [(1, 36), (5, 13), (50, 8)])
-def test_products(dtype, layout, rows, width, place):
+def test_matmuls(dtype, layout, rows, width, place):
     shapes = [(1, rows, width)] * 2 + [(width,)] * 3 + [(22,)]
     (x, r, ib, g, s, b), (x64, r64, ib64, g64, s64, b64) = random(dtype, *shapes)
     (up, us, up64), (down, ds, down64) = (

@@ -62,7 +62,7 @@ def test_norms_agree_with_float64(place, dtype, width, is_in_place):
             assert_near(total, expected_total)
 
 
-def test_a_plain_product(device):
+def test_a_plain_matmul(device):
     x, weights, out = randoms(torch.float32, (2, 3, 5), (7, 5), (2, 3, 7))
     core.blas_linear(out, x, weights)
     assert_near(out, x.double() @ weights.double().t())

@@ -57,7 +57,7 @@ def test_values_and_gradients_agree_with_float64(place, dtype, is_pre, dropout, 
     compare(layer.to(dtype), x, padding_mask(2, 5), monkeypatch)
 
 
-def test_no_product_is_in_a_type_that_the_processor_lacks(dtype, monkeypatch):
+def test_no_matmul_is_in_a_type_that_the_processor_lacks(dtype, monkeypatch):
     seen = []
 
     class Watch(TorchDispatchMode):

@@ -47,8 +47,8 @@ def _optimizer(name: str) -> Case:
 _OPS = "inference/test_op_functions.py"
 
 GROUPS = (
-    Group("inference", ("matmul_row",), Case(_OPS, "test_products", r"-1-\d+-(transposed|int8)")),
-    Group("inference", ("matmul_rows",), Case(_OPS, "test_products", r"-5-\d+-(transposed|int8)")),
+    Group("inference", ("matmul_row",), Case(_OPS, "test_matmuls", r"-1-\d+-(transposed|int8)")),
+    Group("inference", ("matmul_rows",), Case(_OPS, "test_matmuls", r"-5-\d+-(transposed|int8)")),
     Group("inference", ("attend_heads",), Case(_OPS, "test_softmax_context")),
     Group(
         "inference",
