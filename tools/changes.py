@@ -1,19 +1,19 @@
-"""Finds what has changed since the last full run, and so which slow checks must run again.
+"""Finds which slow checks must run again, because their files have changed since they passed.
 
-A slow group's result depends on few files. While those are as they were when `dev.py test --all`
-last passed, the group is left out.
+A slow check is a group of tests, or clang-tidy. Its result depends on few files, so it is left out
+while those are as they were at its last recorded pass.
 """
 
 from __future__ import annotations
 
-import functools
+import os
 import shutil
 import subprocess
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from .paths import ROOT
 
-RECORD = ROOT / ".ci/last-full-run"  # the commit on which `dev.py test --all` passed
+RECORD = ROOT / ".ci/last-passes"  # on each line, a check and the commit on which it last passed
 
 # Each entry is the start of a path. A group's own test files count too.
 _TOOLCHAIN = ("requirements-dev.txt", "tools/native.py", "tools/ninja_build.py", "tools/targets.py")
@@ -21,11 +21,11 @@ _CPP = (*_TOOLCHAIN, "include/", "src/api/", "src/core/", "src/platform/", "test
 _RUNTIME = "python/deepwheel/runtime/"
 
 GROUPS = {
-    # The C++ tests under ASan and UBSan, under qemu's old x86 processors, and under Wine
+    # The C++ tests: here, under ASan and UBSan, on qemu's old x86 processors, and under Wine
     "kernels": (*_CPP, "src/", "tests/native/", "tests/emulator/", "tools/wine.py"),
     # The Arm build, and the C++ tests under qemu
     "arm": (*_CPP, "src/cpu/", "src/math/", "tests/native/", "tools/selection.py"),
-    # The file engine with injected faults: under sanitizers, under Wine and on Arm
+    # The file engine with injected faults: here, under sanitizers, under Wine and on Arm
     "files": (*_CPP, "src/io/", "tests/files/", "tools/wine.py"),
     # That each fix is still needed, and the exchange of checkpoints with a compiled stock DeepSpeed
     "compat": (
@@ -57,10 +57,14 @@ def changed_since(commit: str) -> set[str] | None:
     return None if tracked is None or new is None else {*tracked, *new}
 
 
-@functools.cache
-def changed() -> set[str] | None:
-    """Returns the files that have changed since the last full run, or None if that is unknown."""
-    commit = RECORD.read_text(encoding="utf-8").strip() if RECORD.exists() else ""
+def _last_passes() -> dict[str, str]:
+    words = RECORD.read_text(encoding="utf-8").split() if RECORD.exists() else []
+    return dict(zip(words[::2], words[1::2]))
+
+
+def changed_for(check: str) -> set[str] | None:
+    """Returns the files that have changed since a check last passed, or None if that is unknown."""
+    commit = _last_passes().get(check)
     return changed_since(commit) if commit else None
 
 
@@ -71,14 +75,10 @@ def files_marked(marker: str) -> list[str]:
     return sorted(path.relative_to(ROOT).as_posix() for path in files)
 
 
-def groups_for(files: Collection[str] | None) -> list[str]:
-    """Returns the slow groups that depend on any of the files. None stands for all files."""
-    if files is None:
-        return list(GROUPS)
-    inputs = {
-        group: (*paths, *files_marked(f'slow(group="{group}")')) for group, paths in GROUPS.items()
-    }
-    return [group for group in GROUPS if any(each.startswith(inputs[group]) for each in files)]
+def depends_on(group: str, files: Collection[str] | None) -> bool:
+    """Whether a slow group depends on any of the files. None stands for all files."""
+    inputs = (*GROUPS[group], *files_marked(f'slow(group="{group}")'))
+    return files is None or any(each.startswith(inputs) for each in files)
 
 
 def changes_every_unit(files: Collection[str]) -> bool:
@@ -87,8 +87,22 @@ def changes_every_unit(files: Collection[str]) -> bool:
     return any(each in rules or each.endswith(".clang-tidy") for each in files)
 
 
-def clean_commit() -> str | None:
+def _clean_commit() -> str | None:
     """Returns the commit that the working tree is, or None if it has changes or no history."""
     head, files = _git("rev-parse", "HEAD"), changed_since("HEAD")
     is_clean = files is not None and files <= {RECORD.relative_to(ROOT).as_posix()}
     return head[0].strip() if head and is_clean else None
+
+
+def run_and_record(check: str, passes: Callable[[], bool]) -> bool:
+    """Runs a slow check, and records a pass if the tree was one commit throughout.
+
+    Only a run with CI set counts, since any other may skip tests for want of a tool.
+    """
+    commit = _clean_commit()
+    if not passes():
+        return False
+    if commit and commit == _clean_commit() and os.environ.get("CI"):
+        lines = sorted({**_last_passes(), check: commit}.items())
+        RECORD.write_bytes("".join(f"{name} {value}\n" for name, value in lines).encode())
+    return True

@@ -103,15 +103,18 @@ def _quick_checks(fix: bool) -> dict[str, bool]:
     }
 
 
-def run(changed: Collection[str] | None, *, fix: bool = False) -> bool:
-    """Runs every linter on all code, but clang-tidy only on the units that the changes affect."""
+def run(*, is_whole: bool, fix: bool) -> bool:
+    """Runs every linter on all code, but clang-tidy by default only where files have changed."""
+    changed = None if is_whole else changes.changed_for("clang-tidy")
     jobs = [(target, unit) for target, unit in tidy_jobs() if is_affected(unit, changed)]
     with stage(f"Lint, with clang-tidy on {len(jobs)} of {len(tidy_jobs())} units"):
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             quick = pool.submit(_quick_checks, fix)
             if fix:
                 quick.result()  # clang-tidy must not read a file that is being rewritten.
-            is_tidy = all(list(pool.map(tidy, jobs)))
+            is_tidy = not jobs or changes.run_and_record(
+                "clang-tidy", lambda: all([*pool.map(tidy, jobs)])
+            )
         results = {**quick.result(), "clang-tidy": is_tidy}
         for name, passed in results.items():
             print(f"{name:14}{'ok' if passed else 'FAILED'}")
@@ -123,7 +126,7 @@ def main() -> int:
     parser.add_argument("--fix", action="store_true", help="reformat, and apply ruff's fixes")
     parser.add_argument("--all", action="store_true", help="give clang-tidy unchanged files too")
     options = parser.parse_args()
-    return not run(None if options.all else changes.changed(), fix=options.fix)
+    return not run(is_whole=options.all, fix=options.fix)
 
 
 if __name__ == "__main__":

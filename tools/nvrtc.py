@@ -39,7 +39,8 @@ def _output(program: ctypes.c_void_p, kind: str) -> bytes:
 def compile_image(name: str, files: Mapping[str, str], image: str, flags: Sequence[str]) -> bytes:
     """Returns a cubin for sm_N, or PTX for compute_N. Includes come from `files`, not the disk."""
     nvrtc, program = _library(), ctypes.c_void_p()
-    options = [f"--gpu-architecture={image}", *flags]
+    # With its cache on, NVRTC calls into any driver that it finds, the tests' emulator too.
+    options = [f"--gpu-architecture={image}", "--no-cache", *flags]
     headers = (len(files), _strings(files.values()), _strings(files))
     if nvrtc.nvrtcCreateProgram(ctypes.byref(program), files[name].encode(), b"kernel", *headers):
         raise SystemExit(f"NVRTC could not start on {name}")

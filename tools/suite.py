@@ -6,9 +6,10 @@ import argparse
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
+from functools import partial
 
-from . import changes, lint, simulation
+from . import changes, simulation
 from .paths import ROOT
 from .stages import stage
 from .targets import LINUX, find_target
@@ -27,32 +28,30 @@ def _pytest(*arguments: str, **variables: str) -> bool:
     return subprocess.run(command, cwd=ROOT, env={**os.environ, **variables}).returncode == 0
 
 
-def _in_parallel(markers: str, **variables: str) -> bool:
+def _in_parallel(markers: str, *files: str, **variables: str) -> bool:
     workers = ("-p", "xdist.plugin", "-n", str(min(os.cpu_count() or 1, 4)), "--dist", "loadgroup")
-    return _pytest("-q", *workers, "--durations", "10", "-m", markers, **variables)
+    return _pytest("-q", *workers, "--durations", "10", "-m", markers, *files, **variables)
 
 
-def _run_stages(groups: Sequence[str]) -> list[str]:
-    """Runs every stage, even after a failure, and returns the names of those that failed."""
-    slow = " or ".join(f'slow(group="{group}")' for group in groups)
-    stages = {
-        "Tests on the CPU": lambda: _in_parallel("not (cuda or rerun or slow)"),
-        "Tests on CUDA": lambda: _in_parallel("cuda", **_cuda_variables()),
-        "Wine and older releases": lambda: _in_parallel("rerun and not slow"),
-    }
-    if groups:
-        stages[f"Slow groups: {', '.join(groups)}"] = lambda: _in_parallel(slow)
-    failed = []
-    for name, run in stages.items():
-        with stage(name):
-            failed += [] if run() else [name]
-    return failed
+def _stages(*, is_whole: bool) -> Iterator[tuple[str, Callable[[], bool]]]:
+    """Yields each stage's name, and a function that runs it and says whether it passed."""
+    yield "Tests on the CPU", partial(_in_parallel, "not (cuda or rerun or slow)")
+    yield "Tests on CUDA", lambda: _in_parallel("cuda", **_cuda_variables())
+    rerun = partial(_in_parallel, "rerun and not slow", *changes.files_marked("rerun"))
+    yield "Wine and older releases", rerun
+    for group in changes.GROUPS:
+        if is_whole or changes.depends_on(group, changes.changed_for(group)):
+            marker = f'slow(group="{group}")'
+            passes = partial(_in_parallel, marker, *changes.files_marked(marker))
+            yield f"Slow group: {group}", partial(changes.run_and_record, group, passes)
+        else:
+            print(f"Left out, as unchanged since it passed: the slow group {group}", flush=True)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="dev.py test", allow_abbrev=False)
     choice = parser.add_mutually_exclusive_group()
-    choice.add_argument("--all", action="store_true", help="lint and test all, and record a pass")
+    choice.add_argument("--all", action="store_true", help="run every slow group too")
     choice.add_argument("--cuda", action="store_true", help="the cuda cases among those named")
     options, for_pytest = parser.parse_known_args()
     os.environ.pop("PYTHONPATH", None)  # The tests must see only what is installed.
@@ -63,19 +62,12 @@ def main() -> int:
     if for_pytest:
         return not _pytest(*for_pytest)
 
-    commit = changes.clean_commit()
-    failed = ["Lint"] if options.all and not lint.run(None) else []
-    groups = changes.groups_for(None if options.all else changes.changed())
-    failed += _run_stages(groups)
-    if left_out := [group for group in changes.GROUPS if group not in groups]:
-        print(f"Left out, as unchanged since the last full run: {', '.join(left_out)}")
+    failed = []
+    for name, passes in _stages(is_whole=options.all):  # Later stages run after a failure too.
+        with stage(name):
+            failed += [] if passes() else [name]
     if failed:
         print(f"FAILED: {'; '.join(failed)}")
-    elif options.all and commit and commit == changes.clean_commit() and "CI" in os.environ:
-        changes.RECORD.write_bytes(f"{commit}\n".encode())
-        print(f"Recorded the pass in {changes.RECORD}. Commit that file.")
-    elif options.all:
-        print("The pass is not recorded. That needs a committed tree, and CI=true against skips.")
     return bool(failed)
 
 

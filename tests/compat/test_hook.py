@@ -11,7 +11,7 @@ from ..support.machine import linux_only
 from ..support.processes import in_fresh_process, run
 from . import symptoms
 
-every_version = pytest.mark.parametrize("version", installs.VERSIONS)
+every_version = installs.versions(pytest.mark.slow(group="compat"))
 
 
 def hooks():

@@ -11,6 +11,7 @@ from _deepwheel.ops import async_io
 
 from ..support.machine import linux_only
 
+pytestmark = pytest.mark.by_system
 GUARD = 0x5A
 
 

@@ -14,6 +14,7 @@ from ..support.machine import linux_only
 from ..support.processes import in_fresh_process
 from .values import random_bytes, raw
 
+pytestmark = pytest.mark.by_system
 DATA = random_bytes(40_000)
 
 

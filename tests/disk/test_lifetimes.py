@@ -16,6 +16,7 @@ from ..support.machine import linux_only
 from ..support.processes import in_fresh_process, run
 from .values import random_bytes, raw
 
+pytestmark = pytest.mark.by_system
 SIZE = 8 << 20
 
 

@@ -13,6 +13,7 @@ from ..support.machine import linux_only
 from ..support.processes import in_fresh_process
 from .values import raw
 
+pytestmark = pytest.mark.by_system
 EXAMPLE = torch.empty(0, dtype=torch.bfloat16)
 
 

@@ -14,8 +14,12 @@ from ..support.releases import is_release, needs_release
 from ..training.runs import CUDA_BACKEND
 from . import runs
 
+ON_WINDOWS_TOO = dict.fromkeys(("float32", "fast-writer"), pytest.mark.by_system)
 
-@pytest.mark.parametrize("name", runs.RUNS)
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=ON_WINDOWS_TOO.get(each, ())) for each in runs.RUNS]
+)
 def test_a_run_follows_torch_and_resumes(tmp_path, name):
     if name == "fast-writer" and is_release("<0.17.1"):
         pytest.skip("needs DeepSpeed >=0.17.1")
@@ -39,6 +43,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path):
 
 
 @needs_release(">=0.20.3")
+@pytest.mark.slow(group="compat")
 def test_muon_resumes_with_its_momentum_in_memory(tmp_path):
     in_fresh_process(runs.resume_muon, tmp_path, TORCHDYNAMO_DISABLE="1")
 
@@ -57,6 +62,7 @@ def test_two_ranks_follow_torch_and_resume(tmp_path):
 @needs_release(">=0.17.1")
 @pytest.mark.parametrize("double_buffer", [False, True])
 @pytest.mark.parametrize("is_zip", [False, True])
+@pytest.mark.by_system
 def test_the_fast_writer_saves_over_a_longer_file(handle, file, double_buffer, is_zip):
     from deepspeed.io import FastFileWriter, FastFileWriterConfig
 
@@ -76,7 +82,9 @@ def test_the_fast_writer_saves_over_a_longer_file(handle, file, double_buffer, i
     [
         pytest.param("--read --handle --io_parallel 2", marks=needs_release(">=0.15.2,<0.17.1")),
         pytest.param("--read --io_parallel 2", marks=needs_release(">=0.17.1")),
-        pytest.param("--engine torch_fastio", marks=needs_release(">=0.17.1")),
+        pytest.param(
+            "--engine torch_fastio", marks=[needs_release(">=0.17.1"), pytest.mark.by_system]
+        ),
     ],
 )
 def test_ds_io(tmp_path, options):

@@ -13,6 +13,7 @@ from _deepwheel.native.files import tensor_files
 from ..support.machine import linux_only
 from .values import random_bytes, raw
 
+pytestmark = pytest.mark.by_system
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
@@ -52,6 +53,7 @@ def test_random_requests_follow_a_byte_array(aio, file, seed):
         assert file.read_bytes() == model
 
 
+@pytest.mark.by_release
 def test_every_function_takes_deepspeeds_arguments(aio, file):
     handle, name = aio.aio_handle(4096, 3, True, False, 2), str(file)
     getters = (

@@ -58,6 +58,7 @@ def save(handle, path, state, double_buffer=True, threads=3, source=None):
 
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("double_buffer", [False, True])
+@pytest.mark.by_system
 def test_the_file_is_what_torch_would_save(handle, file, double_buffer, threads):
     file.write_bytes(bytes(5_000_000))
     save(handle, file, state := make_state(), double_buffer, threads)
@@ -65,6 +66,7 @@ def test_the_file_is_what_torch_would_save(handle, file, double_buffer, threads)
     assert file.read_bytes() == plain.getvalue()
 
 
+@pytest.mark.by_system
 def test_tensor_sources_are_copied_and_then_checksummed(handle, file):
     """DeepSpeed takes this path for a GPU's tensors: torch copies, and crc32() follows."""
     source = mock.Mock(
@@ -76,6 +78,7 @@ def test_tensor_sources_are_copied_and_then_checksummed(handle, file):
     assert crc32.called
 
 
+@pytest.mark.by_system
 def test_a_mapped_checkpoint_is_saved_again(handle, file, tmp_path):
     from deepspeed.io import FastFileReader
 

@@ -23,6 +23,7 @@ def in_ranks(size, folder, *rest):
 
 
 @pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.by_system
 def test_every_collective(tmp_path, size, record_property):
     if size > 1 and lacks_gloo:
         record_property("outcome", "refused")

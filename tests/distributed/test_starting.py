@@ -116,6 +116,7 @@ def train_with_trainer(folder):
     assert curves[1][-1] < curves[1][0] - 0.3
 
 
+@pytest.mark.by_system
 def test_trainer_with_plain_python(tmp_path):
     in_fresh_process(train_with_trainer, tmp_path)
 
@@ -140,6 +141,7 @@ pathlib.Path(sys.argv[1], f"{rank}.json").write_text(json.dumps(losses))
 """
 
 
+@pytest.mark.by_system
 def test_the_launcher_trains_two_ranks(tmp_path):
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
     variables = {"PYTHONPATH": path, "LOCAL_SIZE": 2, "OMP_NUM_THREADS": 1}
@@ -160,6 +162,7 @@ time.sleep(300)
 """
 
 
+@pytest.mark.by_system
 def test_stopping_the_launcher_stops_its_ranks(tmp_path):
     """By Ctrl-C on Linux. On Windows it is killed, which leaves it less chance to act."""
     with subprocess.Popen(

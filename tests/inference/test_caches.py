@@ -16,6 +16,7 @@ from ..support.places import CUDA
 from . import models
 from .models import assert_close, both, from_release, generate, pairs_in, step, tokens, with_pairs
 
+pytestmark = pytest.mark.by_release
 TOO_LONG = pytest.mark.needs_hardware("its length")
 
 
@@ -99,6 +100,7 @@ def test_a_caches_own_methods(family, place):
     assert_close(*results)
 
 
+@pytest.mark.by_system
 def test_two_models_and_four_threads_are_independent(place):
     pairs, prompts = [both("gpt2"), both("llama")], [tokens(1 + n // 2, 3 + n) for n in range(4)]
 

@@ -11,6 +11,7 @@ from ..support.processes import in_fresh_process
 from . import models
 from .models import assert_close, generate, inject, plain_model, step, tokens
 
+pytestmark = pytest.mark.by_release
 with_tuples = pytest.mark.skipif(models.RELEASE > (4, 36), reason="needs caches that are tuples")
 
 

@@ -9,6 +9,7 @@ from deepspeed.model_implementations import DeepSpeedTransformerInference
 from . import models
 from .models import assert_close, both, from_release, generate, inject, plain_model, step, tokens
 
+pytestmark = pytest.mark.by_release
 ATTENTIONS = pytest.mark.parametrize(
     ("family", "attention"),
     [
@@ -27,6 +28,7 @@ def padded_prompt(batch=3, length=6):
 
 
 @ATTENTIONS
+@pytest.mark.by_system
 def test_greedy_tokens_through_the_engine_and_the_module(family, attention, place):
     plain, prompt = plain_model(family, attention), padded_prompt()
     engine, expected = inject(plain), generate(plain, prompt, 5)
@@ -148,6 +150,7 @@ def error(actual, expected):
     ("dtype", "bound"), [(torch.float16, 3e-3), (torch.bfloat16, 3e-2), (torch.int8, 5e-2)], ids=str
 )
 @pytest.mark.parametrize("length", [6, 60])
+@pytest.mark.by_system
 def test_narrow_types_against_float32(family, dtype, bound, length, place):
     active = torch.float16 if dtype == torch.int8 else dtype
     plain, sequence = plain_model(family, "eager").to(active), tokens(1, length)

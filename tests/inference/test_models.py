@@ -13,6 +13,8 @@ from torch import nn
 from . import models
 from .models import assert_close, both, generate, inject, layers_of, plain_model, step, tokens
 
+pytestmark = pytest.mark.by_release
+
 
 def scores(model, prompt, **options):
     return generate(model, prompt, 5, output_scores=True, return_dict_in_generate=True, **options)

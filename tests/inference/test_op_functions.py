@@ -276,6 +276,8 @@ def test_softmax_context(dtype, size, settings, place):
     check(torch.stack(cache), torch.stack([k, v]), dtype, 2)
 
 
+@pytest.mark.by_release
+@pytest.mark.by_system
 def test_the_ops_own_cache(place):
     qkv = torch.randn(1, 4, 48)
     OP.allocate_workspace_fp32(16, 4, 3, 1, 2, 1, False, 0, 2, 1)
@@ -303,6 +305,8 @@ def test_attention_without_a_cache(place):
     )
 
 
+@pytest.mark.by_release
+@pytest.mark.by_system
 def test_deepspeed_finds_every_function_that_it_looks_for():
     from deepspeed.ops.transformer.inference.config import DeepSpeedInferenceConfig
     from deepspeed.utils.types import NormType

@@ -36,6 +36,8 @@ def test_activations_agree_with_float64(place, dtype, width):
 
 @widths
 @pytest.mark.parametrize("is_in_place", [False, True])
+@pytest.mark.by_release
+@pytest.mark.by_system
 def test_norms_agree_with_float64(place, dtype, width, is_in_place):
     given, residual, gain, shift = randoms(dtype, (3, width), (3, width), (width,), (width,))
     both = given.double() + residual
@@ -87,6 +89,8 @@ def test_fp6_agrees_with_float64(quantizer_place, tokens, outputs):
 
 @pytest.mark.parametrize("shape", [(2, 37, 3, 5), (1, 1, 1, 1), (2, 7, 67)])
 @pytest.mark.parametrize("is_channels_last", [True, False])
+@pytest.mark.by_release
+@pytest.mark.by_system
 def test_spatial_agrees_with_float64(place, dtype, shape, is_channels_last):
     from deepspeed.ops.transformer.inference.bias_add import nhwc_bias_add
 

@@ -11,6 +11,8 @@ ltd, ragged = ops.load("random_ltd"), ops.load("ragged_ops")
 
 @pytest.mark.parametrize("batch_first", [True, False])
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.by_release
+@pytest.mark.by_system
 def test_random_ltd_values_and_gradients(device, dtype, batch_first, seed):
     from deepspeed.ops.random_ltd.dropping_utils import (
         GatherTokens,
@@ -64,6 +66,8 @@ def test_random_ltd_refuses_what_does_not_fit():
     assert not x.any()
 
 
+@pytest.mark.by_release
+@pytest.mark.by_system
 def test_ragged_views_share_the_buffer(device, dtype):
     buffer, like = torch.zeros(200, dtype=torch.uint8)[8:], torch.randn(3, 5).to(dtype).t()
     view = ragged.allocate_view_on(like, buffer, 16).copy_(like)

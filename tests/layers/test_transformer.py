@@ -91,6 +91,8 @@ def test_any_size_and_options(seed, monkeypatch):
 
 @both_norms
 @pytest.mark.parametrize("saves", [False, True])
+@pytest.mark.by_release
+@pytest.mark.by_system
 def test_through_deepspeeds_own_function(place, is_pre, saves, monkeypatch):
     layer = make_layer(dropout=0.2, pre_layer_norm=is_pre, **dict.fromkeys(SAVINGS, saves))
     compare(layer, torch.randn(1, 16, 24), padding_mask(1, 16), monkeypatch, grads=[])

@@ -8,6 +8,8 @@ import torch
 
 from .kinds import CPU_ADAM, DTYPES, FUSED_ADAM, Pair, parameter
 
+pytestmark = pytest.mark.by_release
+
 
 def through_a_file(state_dict):
     file = io.BytesIO()

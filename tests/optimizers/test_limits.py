@@ -13,6 +13,7 @@ from _deepwheel.native import threads
 from ..support.machine import linux_only
 from .kinds import CPU_ADAM, CPU_KINDS, FUSED_KINDS, FUSED_LAMB, Pair, native_calls, parameter
 
+pytestmark = pytest.mark.by_system
 GIB = 1 << 30
 
 

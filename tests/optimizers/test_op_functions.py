@@ -20,6 +20,7 @@ from .kinds import (
     parameter,
 )
 
+pytestmark = [pytest.mark.by_release, pytest.mark.by_system]
 ID = 1 << 20  # clear of the ids that DeepSpeed hands out
 LR, (BETA1, BETA2), EPS, DECAY = map(CPU_ADAM.settings.get, ("lr", "betas", "eps", "weight_decay"))
 ADAM = (LR, BETA1, BETA2, EPS, DECAY, True)

@@ -9,6 +9,7 @@ from _deepwheel.native.abi import Rule
 
 from .kinds import CPU_ADAM, FUSED_ADAM, FUSED_LAMB, native_calls, parameter
 
+pytestmark = pytest.mark.by_release
 PLACE = re.escape("param_groups[0]['params'][1]")
 
 
@@ -64,6 +65,7 @@ def first_moment(kind):
 
 
 @pytest.mark.parametrize("bad", BAD_TENSORS)
+@pytest.mark.by_system
 def test_bad_state(kind, bad):
     make, message = BAD_TENSORS[bad]
     optimizer, param = stepped_once(kind)

@@ -18,6 +18,7 @@ from .kinds import (
     parameter,
 )
 
+pytestmark = pytest.mark.by_release
 SIZES = [0, 1, 3, 7, 8, 9, 31, 32, 33, 127, 1009, 70_001]
 
 
@@ -31,6 +32,7 @@ def test_several_steps_with_a_changing_rate(kind):
 
 
 @pytest.mark.parametrize("grad_dtype", DTYPES)
+@pytest.mark.by_system
 def test_every_type_in_one_step(kind, grad_dtype):
     params = [parameter(size, dtype=dtype) for size in (1, 33, 300) for dtype in DTYPES]
     for param in params:
@@ -90,6 +92,7 @@ def test_channels_last_needs_no_copy(kind, monkeypatch):
     assert staged[0].operands["grad"][0].data_ptr() == conv.weight.grad.data_ptr()
 
 
+@pytest.mark.by_system
 def test_plain_tensors_take_the_quick_path(kind, monkeypatch):
     monkeypatch.delattr(native, "Staging")
     pair = Pair(

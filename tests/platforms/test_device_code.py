@@ -16,6 +16,9 @@ from tools.targets import LINUX_ARM
 from ..support import emulator
 from ..support.processes import in_fresh_process, run
 
+ARM_IMAGES = [
+    pytest.param(each, marks=pytest.mark.slow(group="arm")) for each in LINUX_ARM.own_images
+]
 KPARAM_INFO = b"\x04\x17\x0c\x00"  # the tag and length of a parameter's record in .nv.info
 
 
@@ -53,7 +56,7 @@ def read_ptx(code):
     return architecture, {name: [(0, int(size))] for name, size in entries}
 
 
-@pytest.mark.parametrize("image", [*selection.DEFAULT_IMAGES, *LINUX_ARM.own_images])
+@pytest.mark.parametrize("image", [*selection.DEFAULT_IMAGES, *ARM_IMAGES])
 @pytest.mark.parametrize("module", device_code.modules(), ids=lambda module: module.stem)
 def test_an_image_has_its_architecture_and_its_launchers_layout(module, image, host_sizes):
     read = read_cubin if image.startswith("sm_") else read_ptx

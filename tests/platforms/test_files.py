@@ -12,6 +12,7 @@ from ..support.machine import linux_only, require, require_program, require_x86_
 from ..support.processes import run
 from .test_native import ARM_ROOT
 
+pytestmark = pytest.mark.slow(group="files")
 CASES = sum(path.read_text().count("const Case k") for path in ROOT.glob("tests/files/*.cpp"))
 
 
@@ -26,21 +27,18 @@ def test_on_this_machine(tmp_path):
 
 @linux_only
 @pytest.mark.parametrize("kinds", ["thread", "address,undefined"])
-@pytest.mark.slow(group="files")
 def test_under_sanitizers(kinds, tmp_path):
     compiler = native.sanitizing(require_program("g++"), find_target(), BUILD, kinds)
     # Older ThreadSanitizers cannot cope with the address randomisation of newer kernels.
     check(run("setarch", "-R", compiler.file_test_program(is_standalone=True), tmp_path))
 
 
-@pytest.mark.slow(group="files")
 def test_on_emulated_arm(tmp_path):
     qemu = require_program("qemu-aarch64")
     require(ARM_ROOT.exists(), "libc6-arm64-cross")
     check(run(qemu, "-L", ARM_ROOT, native.zig(LINUX_ARM, BUILD).file_test_program(), tmp_path))
 
 
-@pytest.mark.slow(group="files")
 def test_the_dll_under_wine(tmp_path):
     require_x86_linux()
     require_program("wine")

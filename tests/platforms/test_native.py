@@ -38,6 +38,7 @@ def check_on_this_processor(result):
     assert passed_on(result) == (usable[-1], {*usable, *EMULATED})
 
 
+@pytest.mark.slow(group="kernels")
 def test_on_this_machine():
     check_on_this_processor(run(program_for(find_target())))
 

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from .reference import weight_of
 
+pytestmark = pytest.mark.by_release
 LORA, QUANTIZATION = LoRAConfig(lora_r=2), QuantizationConfig()
 TOKENS = torch.arange(9)[None]
 SHAPE = {"hidden_size": 24, "intermediate_size": 36, "num_hidden_layers": 2, "vocab_size": 50}
@@ -54,6 +55,7 @@ def test_a_saved_model(plain, tmp_path, loader, lora, quantization):
 
 
 @pytest.mark.skipif(transformers.__version__ < "5", reason="release 4 loads all the floats first")
+@pytest.mark.by_system
 def test_weights_are_quantized_as_they_load(plain, tmp_path, monkeypatch):
     tie, seen = LlamaForCausalLM.tie_weights, []
 

@@ -163,6 +163,8 @@ def test_error_feedback(place, op, kind):
     )
 
 
+@pytest.mark.by_release
+@pytest.mark.by_system
 def test_deepspeeds_own_callers(place):
     from deepspeed.runtime.zero.partition_parameters import CUDAQuantizer
 

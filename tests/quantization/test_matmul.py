@@ -50,6 +50,8 @@ def test_many_rows_by_tiles(place, inputs, outputs, dtype, is_widened, monkeypat
         check_both_ways(layer, torch.randn(shape, dtype=dtype))
 
 
+@pytest.mark.by_release
+@pytest.mark.by_system
 def test_the_limit_of_few_rows_on_several_threads(place):
     layer = OptimizedLinear(2112, 150, quantization_config=config(), dtype=torch.float32)
     for rows in (1, 5, 6, 7, 16, 17, 32, 33):
@@ -73,6 +75,8 @@ def test_every_code_times_inputs_of_any_size(name, has_zero, monkeypatch):
 
 
 @pytest.mark.parametrize("rows", [1, 7, 100])
+@pytest.mark.by_release
+@pytest.mark.by_system
 def test_matmul_fp8_uses_the_scales_that_it_is_given(any_place, rows):
     quantizer, weight = FP_Quantize(config()), torch.randn(20, 96).bfloat16()
     exact = decoded(quantizer.quantize(weight), "e4m3", codec.minifloats_have_zero).view(20, 96)
@@ -86,6 +90,7 @@ def test_matmul_fp8_uses_the_scales_that_it_is_given(any_place, rows):
 
 
 @pytest.mark.parametrize("rows", [2, 100])
+@pytest.mark.by_release
 def test_lora_with_a_bias_under_autocast_and_in_place_changes(place, rows):
     lora = LoRAConfig(lora_r=4, lora_alpha=6)
     layer = OptimizedLinear(40, 24, True, lora, config(), torch.empty(0).device, torch.float32)
@@ -109,6 +114,7 @@ def test_lora_with_a_bias_under_autocast_and_in_place_changes(place, rows):
     assert x.grad.any()
 
 
+@pytest.mark.by_release
 def test_backward_keeps_no_weight(place):
     for lora in (None, LoRAConfig(lora_r=2)):
         layer = OptimizedLinear(512, 256, False, lora, QuantizationConfig(), torch.empty(0).device)

@@ -34,6 +34,7 @@ def spread_out(groups, size, dtype):
 
 
 @every_format
+@pytest.mark.by_release
 def test_every_code_decodes(any_place, name, has_zero):
     bits, scales = bits_of(name), (1.0, 2.0**-10 * 0.7)
     packed = torch.tensor([group_bytes(range(2**bits), s, bits) for s in scales], dtype=torch.uint8)
@@ -62,6 +63,8 @@ def test_every_value_encodes_as_itself_and_ties_go_away_from_zero(any_place, nam
 
 
 @every_format
+@pytest.mark.by_release
+@pytest.mark.by_system
 def test_round_trips_give_the_nearest_value(any_place, name, has_zero):
     choose = random.Random(name)
     sizes = torch.tensor(values_of(name, has_zero), dtype=torch.float64).abs().unique()
@@ -97,6 +100,7 @@ def test_plain_torch_gives_the_same_bytes(place, name, has_zero, stochastic, mon
             assert torch.equal(packed(values), ours)
 
 
+@pytest.mark.by_system
 def test_every_instruction_set_and_number_of_threads_gives_the_same_bytes(monkeypatch):
     values, threads, results = spread_out(400, 520, torch.bfloat16), torch.get_num_threads(), []
     for count, name in enumerate(library.info().instruction_sets, 1):
@@ -144,6 +148,7 @@ def test_stochastic_rounding_is_unbiased_and_follows_the_seed(place, name):
 
 @every_format
 @pytest.mark.parametrize("shape", [(6, 3, 16), (4, 5, 4), (8, 3, 1), (2, 1, 4104)])
+@pytest.mark.by_release
 def test_selected_slices(any_place, name, shape):
     each, values = quantizer(8), torch.randn(shape).bfloat16()
     packed = each.quantize(values, **settings(name))
@@ -158,6 +163,7 @@ def test_selected_slices(any_place, name, shape):
             each.selective_dequantize(packed, torch.tensor([0, index]), **settings(name))
 
 
+@pytest.mark.by_release
 def test_codes_and_scales_apart(any_place):
     each, values = quantizer(32), torch.randn(3, 2, 64).half()
     whole = each.dequantize(each.quantize(values))
@@ -216,6 +222,7 @@ def test_an_empty_tensor():
         (lambda q, p: q.get_scales(), ValueError, "no scales yet"),
     ],
 )
+@pytest.mark.by_release
 def test_a_mistake_is_named_and_changes_nothing(call, error, message):
     each = quantizer(32)
     packed = each.quantize(torch.randn(4, 1, 32))

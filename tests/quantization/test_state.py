@@ -12,6 +12,7 @@ from deepspeed.ops.fp_quantizer import Quantizer
 
 from .reference import assert_near, weight_of
 
+pytestmark = pytest.mark.by_release
 CONFIG = QuantizationConfig(group_size=64)
 
 

@@ -8,7 +8,10 @@ from ..support.processes import in_fresh_process
 from ..training.runs import CUDA_BACKEND
 from . import runs
 
+pytestmark = pytest.mark.by_release
 
+
+@pytest.mark.by_system
 def test_one_rank_follows_plain_torch_and_resumes(tmp_path):
     in_fresh_process(runs.on_one_rank, tmp_path, DS_ACCELERATOR="cpu")
 

@@ -83,7 +83,7 @@ def test_requirements_and_licences(version):
     required = {each.name for each in metadata.requires_dist if each.marker is None}
     assert required >= {"torch", "numpy", "pydantic", "psutil", "packaging"}
     assert not required & {"ninja", "pynvml", "deepwheel"}
-    assert ("setuptools" in required) == (version != installs.NEWEST)
+    assert ("setuptools" in required) == (not version.startswith("0.20."))
     ours = {f"deepwheel/{name}" for name in ("LICENSE", "NOTICE", "xsimd.txt", "libcxx.txt")}
     assert set(metadata.license_files) >= {"LICENSE", *ours}
     assert all((dist_info(version) / "licenses" / name).stat().st_size for name in ours)
@@ -99,7 +99,7 @@ def help_of_every_command(folder):
     return statuses
 
 
-@every_version
+@installs.versions(pytest.mark.slow(group="packaging"))
 def test_every_command_starts(version):
     path = installs.our_wheel(version)
     statuses = in_fresh_process(help_of_every_command, dist_info(version), path=path)

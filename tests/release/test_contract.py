@@ -1,5 +1,6 @@
 """Tests the check that a release's source fits our ops and fixes."""
 
+import functools
 import importlib
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 
 import deepwheel.runtime
 from deepwheel.release import contract
+from deepwheel.release.matrix import find_release
 from deepwheel.release.runtime import get_runtime
 from deepwheel.release.sdist import get_sdist
 from deepwheel.runtime import ops
@@ -48,11 +50,17 @@ def test_a_module_that_has_moved():
     ]
 
 
+@functools.cache
+def source_of(release):
+    return contract.Source(get_sdist(release, wheels.sdist(release.version)).files)
+
+
 @pytest.mark.parametrize("op", ops.SUPPLIED)
 def test_what_it_finds_is_really_there(op):
     module = importlib.import_module(f"_deepwheel.ops.{op}")
     owners = [module, *(each for each in vars(module).values() if isinstance(each, type))]
     source = Path(deepwheel.runtime.__file__).with_name("ops") / f"{op}.py"
-    calls = contract.Source(get_sdist(NEWEST, wheels.sdist()).files).calls(op)
+    release = find_release("0.20.3") if op == "utils" else NEWEST  # Later ones never call it.
+    calls = source_of(release).calls(op)
     assert (supplied := calls & contract.functions_of(source.read_bytes()))
     assert [name for name in supplied if not any(hasattr(each, name) for each in owners)] == []

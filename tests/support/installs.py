@@ -5,6 +5,8 @@ import sys
 import tarfile
 import zipfile
 
+import pytest
+
 from tools import release, wheels
 from tools.once import once
 from tools.paths import BUILD
@@ -15,6 +17,15 @@ from .processes import run
 NEWEST, OLDEST = wheels.RELEASES[0].version, wheels.RELEASES[-1].version
 OLDEST_WITH_LINEAR = "0.16.7"  # of the listed releases, the first with deepspeed.linear
 VERSIONS = [release.version for release in wheels.RELEASES]
+
+
+def versions(mark_of_the_rest):
+    """Parametrizes a test by release, with a mark on all but the newest and the oldest."""
+    ends = (NEWEST, OLDEST)
+    cases = [
+        pytest.param(each, marks=() if each in ends else mark_of_the_rest) for each in VERSIONS
+    ]
+    return pytest.mark.parametrize("version", cases)
 
 
 def _empty_folder(name):

@@ -33,18 +33,32 @@ def git(tmp_path, monkeypatch):
 
 def test_every_kind_of_change_is_seen(git, tmp_path):
     first = git("rev-parse", "HEAD")
-    assert (changes.clean_commit(), changes.changed_since(first)) == (first, set())
+    assert changes.changed_since(first) == set()
     git("mv", "moved", "a new näme")
     git("commit", "-qm", "second")
     (tmp_path / "edited").write_text("other")
     (tmp_path / "untracked").touch()
     assert changes.changed_since(first) == {"edited", "moved", "a new näme", "untracked"}
-    assert changes.clean_commit() is None
+
+
+def test_only_a_pass_in_ci_on_a_committed_tree_is_recorded(git, tmp_path, monkeypatch):
+    def edit_and_pass():
+        return bool((tmp_path / "edited").write_text("other"))
+
+    monkeypatch.setenv("CI", "")
+    assert changes.run_and_record("outside-ci", lambda: True)
+    monkeypatch.setenv("CI", "true")
+    assert not changes.run_and_record("failed", lambda: False)
+    assert all(changes.run_and_record(name, lambda: True) for name in ("one", "two"))
+    assert all(changes.run_and_record(name, edit_and_pass) for name in ("during", "after"))
+    assert changes.RECORD.read_text().split()[::2] == ["one", "two"]
+    assert changes.changed_for("one") == {"edited", "record"}
+    assert changes.changed_for("failed") is None
 
 
 def test_with_an_unknown_commit_everything_runs(git):
     assert changes.changed_since("0" * 39 + "1") is None
-    assert changes.groups_for(None) == list(changes.GROUPS)
+    assert all(changes.depends_on(group, None) for group in changes.GROUPS)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +77,7 @@ def test_with_an_unknown_commit_everything_runs(git):
 )
 def test_a_file_triggers_its_groups(file, groups):
     assert (ROOT / file).exists()
-    assert changes.groups_for([file]) == groups.split()
+    assert [each for each in changes.GROUPS if changes.depends_on(each, [file])] == groups.split()
 
 
 def test_the_table_fits_the_tree_and_the_markers():

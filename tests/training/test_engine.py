@@ -9,6 +9,7 @@ from ..support.processes import in_fresh_process
 from . import runs
 
 
+@pytest.mark.by_system
 def test_every_optimizer_follows_torch_and_resumes(tmp_path):
     in_fresh_process(runs.follow_and_resume, tmp_path, list(runs.RUNS), PATH="")
 
