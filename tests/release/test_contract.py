@@ -8,7 +8,6 @@ import pytest
 
 import deepwheel.runtime
 from deepwheel.release import contract
-from deepwheel.release.matrix import find_release
 from deepwheel.release.runtime import get_runtime
 from deepwheel.release.sdist import get_sdist
 from deepwheel.runtime import ops
@@ -51,8 +50,8 @@ def test_a_module_that_has_moved():
 
 
 @functools.cache
-def source_of(release):
-    return contract.Source(get_sdist(release, wheels.sdist(release.version)).files)
+def source_of(version):
+    return contract.Source(get_sdist(version, wheels.sdist(version)).files)
 
 
 @pytest.mark.parametrize("op", ops.SUPPLIED)
@@ -60,7 +59,7 @@ def test_what_it_finds_is_really_there(op):
     module = importlib.import_module(f"_deepwheel.ops.{op}")
     owners = [module, *(each for each in vars(module).values() if isinstance(each, type))]
     source = Path(deepwheel.runtime.__file__).with_name("ops") / f"{op}.py"
-    release = find_release("0.20.3") if op == "utils" else NEWEST  # Later ones never call it.
-    calls = source_of(release).calls(op)
+    version = "0.20.3" if op == "utils" else NEWEST  # Later ones never call it.
+    calls = source_of(version).calls(op)
     assert (supplied := calls & contract.functions_of(source.read_bytes()))
     assert [name for name in supplied if not any(hasattr(each, name) for each in owners)] == []
