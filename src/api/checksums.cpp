@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "api/counters.h"
 #include "api/status.h"
 #include "cpu/crc32.h"
@@ -8,7 +10,7 @@ bool overlaps(const dw_crc32_job& job) {
   const auto source = reinterpret_cast<uintptr_t>(job.source);
   const auto destination = reinterpret_cast<uintptr_t>(job.destination);
   const uintptr_t distance = source < destination ? destination - source : source - destination;
-  return job.destination != nullptr && distance < static_cast<uintptr_t>(job.bytes);
+  return job.destination != nullptr && std::cmp_less(distance, job.bytes);
 }
 
 }  // namespace
@@ -23,7 +25,7 @@ dw_status dw_crc32(const dw_crc32_job* job, const dw_executor* executor, uint32_
     if (executor->gpu != DW_CPU) dw::refuse("CRC-32 runs only on the CPU");
     if (job->bytes < 0) dw::refuse("bytes is negative");
     if (job->source == nullptr && job->bytes > 0) dw::refuse("the source has no memory");
-    if (job->crc < 0 || job->crc > UINT32_MAX) dw::refuse("crc does not fit in 32 bits");
+    if (!std::in_range<uint32_t>(job->crc)) dw::refuse("crc does not fit in 32 bits");
     if (overlaps(*job)) dw::refuse("dst and src overlap in memory. Clone src first.");
     *crc = dw::cpu::crc32(*job, *executor);
     ++dw::checksum_calls;
