@@ -5,7 +5,7 @@
 #ifdef _WIN32
 // The stand-in CUDA runtime is for Linux, so nothing allocates device memory here.
 emulator::KernelAccess::KernelAccess(const void* /*arguments*/, size_t /*bytes*/) {}
-emulator::KernelAccess::~KernelAccess() = default;
+emulator::KernelAccess::~KernelAccess() {}  // NOLINT(modernize-use-equals-default)
 bool emulator::KernelAccess::has_strayed() { return false; }
 #else
 #include <sys/mman.h>
@@ -27,14 +27,15 @@ namespace {
 constexpr size_t kArenaBytes = size_t{1} << 40;  // Addresses are never used twice.
 constexpr size_t kPageBytes = 4096;
 
+size_t distance(const void* from, const void* to) {
+  return reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from);
+}
+
 struct Range {
   const char* start;
   size_t bytes;
 
-  [[nodiscard]] bool holds(const void* address) const {
-    return reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(start) <
-           bytes;
-  }
+  [[nodiscard]] bool holds(const void* address) const { return distance(start, address) < bytes; }
 };
 
 // One sparse file, mapped twice: where device pointers point, and where the host can reach it.
@@ -73,7 +74,7 @@ inline void check_access(const void* address) {
   if (open_memory.holds(address) || kernel_arguments.holds(address)) return;
   // A thread's locals are on its fiber's stack, and shared memory is this library's static data.
   const Range stack{.start = static_cast<char*>(__builtin_frame_address(0)), .bytes = kStackBytes};
-  const Range library{.start = __ehdr_start, .bytes = static_cast<size_t>(_end - __ehdr_start)};
+  const Range library{.start = __ehdr_start, .bytes = distance(__ehdr_start, _end)};
   if (!stack.holds(address) && !library.holds(address)) strayed = true;
 }
 
@@ -133,6 +134,6 @@ void* emulator_host_view(const void* address) {
   using namespace emulator;
   const Range arena{.start = device_view, .bytes = device_view == nullptr ? 0 : kArenaBytes};
   if (!arena.holds(address)) return const_cast<void*>(address);
-  return host_view + (static_cast<const char*>(address) - device_view);
+  return host_view + distance(device_view, address);
 }
 #endif
