@@ -11,6 +11,7 @@ from _deepwheel.native.abi import Function
 from _deepwheel.native.rowwise import map_dense_rows
 
 from ..support import emulator
+from ..support.places import tensors_on_cuda
 from ..support.processes import run
 
 pytestmark = [pytest.mark.cuda, pytest.mark.needs_simulation]
@@ -71,6 +72,13 @@ def test_the_host_cannot_reach_device_memory(tmp_path):
     program += "ctypes.string_at(x.data_ptr(), 4)"
     result = run(sys.executable, "-c", program, check=False, cwd=tmp_path)
     assert (result.stdout, result.returncode) == ("9.0\n", -signal.SIGSEGV)
+
+
+def test_the_tests_default_device_cannot_hide_a_forgotten_one():
+    with tensors_on_cuda():
+        assert torch.empty(1).is_cuda
+        with pytest.raises(AssertionError, match="made a tensor with no device"):
+            eval("torch.empty(1)", {"__name__": "_deepwheel.example", "torch": torch})
 
 
 def test_cuda_has_a_random_state_of_its_own():

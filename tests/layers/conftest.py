@@ -1,7 +1,9 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 
-from ..support.places import CUDA, PLACES, run_in
+from ..support.places import CUDA, PLACES, run_in, tensors_on_cuda
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +19,7 @@ def place(request):
 @pytest.fixture(params=["cpu", CUDA])
 def device(request):
     """The default device, for tests of ops that only move values and so count no native call."""
-    with torch.device(request.param):
+    with tensors_on_cuda() if request.param == "cuda" else nullcontext():
         yield request.param
 
 

@@ -6,6 +6,7 @@ from _deepwheel.native import executor, library
 from _deepwheel.native.optimizers import parameter_table, step
 
 from ..support import emulator
+from ..support.places import tensors_on_cuda
 from .kinds import CPU_KINDS, FUSED_KINDS
 
 
@@ -37,7 +38,7 @@ def kind(request, monkeypatch):
     """Each optimizer in each place where it runs. The test's tensors are made there."""
     kind, place = request.param
     if place == "cuda":
-        with torch.device("cuda"):
+        with tensors_on_cuda():
             yield kind
     elif place == "emulator":
         stand_in = emulator.load()
