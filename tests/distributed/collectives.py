@@ -4,6 +4,7 @@ import random
 import sys
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -161,6 +162,13 @@ def check(group, device, gloo=None):
                 torch.testing.assert_close(*pair, msg=f"{collective.__name__}, seed {seed}")
 
 
+def check_timeout(pair):
+    """Checks that a wait ends at its own timeout, and not at the group's. It breaks the group."""
+    never_sent = dist.irecv(torch.zeros(1), 1, pair)
+    with pytest.raises(RuntimeError, match="Timed out waiting 50ms"):
+        never_sent.wait(timedelta(milliseconds=50))
+
+
 def one_rank_of(folder, rank, size, device="cpu"):
     """Runs one rank of the test: checks every collective on the whole group and on a subgroup."""
     import deepspeed
@@ -181,5 +189,8 @@ def one_rank_of(folder, rank, size, device="cpu"):
     pair = dist.new_group([*range(min(size, 2))], timeout=TIMEOUT)
     if rank < 2:
         check(pair, device)
+    dist.barrier()
+    if rank == 0 and size > 1:
+        check_timeout(pair)
     dist.barrier()
     dist.destroy_process_group()

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -33,11 +32,17 @@ class _Pending(Work):
 
     def __init__(self, wait: Wait) -> None:
         super().__init__()
-        self._source_rank = functools.cache(wait)
+        self._wait = wait
+        self._sender: int | None = None  # Set once the transfer is done.
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._source_rank()
+        if self._sender is None:
+            self._sender = self._wait(timeout or timedelta(0))
         return True
+
+    def _source_rank(self) -> int | None:
+        self.wait()
+        return self._sender
 
 
 def _reduction(opts: Any) -> Any:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ..native.tensors import bytes_of
 
-Wait = Callable[[], object]
+# Waits for a transfer, and returns the sender's rank. A timeout of zero means the group's own.
+Wait = Callable[[timedelta], int]
 
 
 def put(target: Tensor, source: Tensor) -> None:
@@ -105,17 +106,21 @@ class Gloo:
         self._gloo.barrier(dist.BarrierOptions()).wait()
 
     def send(self, tensor: Tensor, peer: int | None, tag: int) -> Wait:
-        wait: Wait = self._gloo.send([bytes_of(tensor).cpu()], peer, tag).wait
+        work = self._gloo.send([bytes_of(tensor).cpu()], peer, tag)
+
+        def wait(timeout: timedelta) -> int:
+            work.wait(timeout)
+            return int(self._gloo.rank())
+
         return wait
 
     def receive(self, tensor: Tensor, peer: int | None, tag: int) -> Wait:
-        """Starts a receive. Returns a function that waits for it and returns the sender's rank."""
         data, gloo = _byte_buffer(tensor.nbytes), self._gloo
         work = gloo.recv_anysource([data], tag) if peer is None else gloo.recv([data], peer, tag)
 
-        def wait() -> object:
-            work.wait()
+        def wait(timeout: timedelta) -> int:
+            work.wait(timeout)
             _put_bytes(tensor, data)
-            return work._source_rank()
+            return int(work._source_rank())
 
         return wait
