@@ -3,6 +3,7 @@
 import _thread
 import gc
 import os
+import signal
 import sys
 import threading
 import time
@@ -87,6 +88,8 @@ def test_both_sides_of_a_fork_go_on(file):
 def is_interrupted(wait):
     """The timer's thread can fire during the wait only if that releases the GIL."""
     has_returned = False
+    # A shell's background job ignores SIGINT, and interrupt_main() would then do nothing.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         threading.Timer(0.05, _thread.interrupt_main).start()
         wait()
@@ -95,6 +98,8 @@ def is_interrupted(wait):
             time.sleep(0.01)
     except KeyboardInterrupt:
         return not has_returned
+    finally:
+        signal.signal(signal.SIGINT, inherited)
 
 
 def test_ctrl_c_ends_a_wait_and_loses_nothing(aio, file):
