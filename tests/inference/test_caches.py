@@ -64,6 +64,19 @@ def test_random_uses_of_caches_equal_one_pass(family, seed, place):
         assert_close(pairs_in(cache), pairs_in(step(plain, history)[1]), 1e-3)
 
 
+def test_a_saved_cache_holds_no_uninitialized_memory(family, place):
+    ours, cache = both(family)[1], None
+    torch.use_deterministic_algorithms(True, warn_only=True)  # New memory is then full of NaN.
+    try:
+        for new in tokens(2, 5).split([3, 1, 1], 1):
+            _, cache = step(ours, new, cache)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    for keys, values in pairs_in(saved_and_loaded(cache)):
+        stored = keys.new_empty(0).set_(keys.untyped_storage())
+        assert stored.count_nonzero() == keys.count_nonzero() + values.count_nonzero()
+
+
 def test_a_cache_passes_between_the_plain_model_and_ours(family, place):
     (plain, ours), sequence, cache = both(family), tokens(2, 9), None
     for model, new in zip([plain, ours, ours, plain, ours], sequence.split([2, 3, 1, 1, 2], 1)):

@@ -30,6 +30,8 @@ class KVBuffer:
         self._memory = torch.empty(
             (2, batch, heads, self.capacity, size), dtype=dtype, device=device
         )
+        # torch.save() writes a view's whole buffer, which must not leak what the memory last held.
+        self._memory.narrow(3, length, self.capacity - length).zero_()
         self._start, *self._strides = self._memory.stride()
         self._front = self._memory.data_ptr()
         values = self._front + self._start * self._memory.element_size()
