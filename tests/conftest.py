@@ -11,7 +11,7 @@ if sys.platform == "linux":
 # Tests run side by side, where a thread that spins takes another's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-LARGE = ("test_limits.py", "test_transfers.py", "test_windows.py")
+LARGE = ("test_limits.py", "test_transfers.py")
 IS_SIMULATED = "SIMULATED_CUDA_RUNTIME" in os.environ
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from tools import native, wheels, wine
 from tools.changes import files_marked
+from tools.once import once
 from tools.paths import BUILD
 from tools.targets import WINDOWS
 
@@ -26,27 +27,37 @@ def install_the_newest():
     succeeds(SCRIPTS / "deepwheel.exe", "install", "--sdist", wine.windows_path(wheels.sdist()))
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _installed():
-    require_x86_linux()
-    require_program("wine")
+@once
+def install_our_wheels():
     runtime = wine.windows_path(wheels.runtime_wheel(WINDOWS))
     succeeds(wine.python(), "-m", "pip", "install", "--force-reinstall", "--no-deps", runtime)
     install_the_newest()
+    return SCRIPTS
 
 
+@pytest.fixture(autouse=True)
+def _installed():
+    require_x86_linux()
+    require_program("wine")
+    install_our_wheels()
+
+
+# xdist starts with the largest group, so the DLL is built while other tests run.
+@pytest.mark.xdist_group("commands")
 def test_the_doctor():
     report = json.loads(succeeds(SCRIPTS / "ds_doctor.exe", "--json"))
     assert (report["platform"], report["deepspeed"].partition("+")[0]) == ("win-amd64", NEWEST)
     assert report["thread_source"] == "torch's OpenMP runtime"
 
 
+@pytest.mark.xdist_group("commands")
 def test_the_report_lists_all_our_ops():
     report = succeeds(SCRIPTS / "ds_report.exe")
     assert (report.count("[YES]"), "FAIL" in report, "Error" in report) == (18, False, False)
 
 
 @pytest.mark.slow(group="packaging")
+@pytest.mark.xdist_group("commands")
 def test_windows_builds_the_same_wheel(tmp_path):
     sdist = wine.windows_path(wheels.sdist())
     succeeds(
@@ -57,6 +68,7 @@ def test_windows_builds_the_same_wheel(tmp_path):
 
 
 @pytest.mark.slow(group="packaging")
+@pytest.mark.xdist_group("commands")
 def test_an_apps_pin_installs_from_the_index():
     index = wine.windows_path(whole_release() / "simple")
     try:
@@ -73,8 +85,13 @@ def pytest_passes(*arguments, **variables):
     succeeds(wine.PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments, **variables)
 
 
-def test_what_depends_on_the_system():
-    pytest_passes(*files_marked("by_system"), "-m", "by_system and not cuda", "-k", "not emulator")
+@pytest.mark.parametrize("starts_ranks", [True, False], ids=["ranks", "the rest"])
+def test_what_depends_on_the_system(starts_ranks):
+    """In two halves, so that two workers can share it."""
+    files = [
+        each for each in files_marked("by_system") if ("/distributed/" in each) == starts_ranks
+    ]
+    pytest_passes(*files, "-m", "by_system and not cuda", "-k", "not emulator")
 
 
 @pytest.mark.slow(group="kernels")
