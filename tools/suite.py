@@ -28,17 +28,21 @@ def _pytest(*arguments: str, **variables: str) -> bool:
     return subprocess.run(command, cwd=ROOT, env={**os.environ, **variables}).returncode == 0
 
 
-def _in_parallel(markers: str, *files: str, **variables: str) -> bool:
-    workers = ("-p", "xdist.plugin", "-n", str(min(os.cpu_count() or 1, 4)), "--dist", "loadgroup")
-    return _pytest("-q", *workers, "--durations", "10", "-m", markers, *files, **variables)
+def _in_parallel(
+    markers: str, *files: str, spare_workers: int = 0, variables: dict[str, str] | None = None
+) -> bool:
+    count = min(os.cpu_count() or 1, 4) + spare_workers
+    workers = ("-p", "xdist.plugin", "-n", str(count), "--dist", "loadgroup")
+    return _pytest("-q", *workers, "--durations", "10", "-m", markers, *files, **variables or {})
 
 
 def _stages(*, is_whole: bool) -> Iterator[tuple[str, Callable[[], bool]]]:
     """Yields each stage's name, and a function that runs it and says whether it passed."""
     yield "Tests on the CPU", partial(_in_parallel, "not (cuda or rerun or slow)")
-    yield "Tests on CUDA", lambda: _in_parallel("cuda", **_cuda_variables())
-    rerun = partial(_in_parallel, "rerun and not slow", *changes.files_marked("rerun"))
-    yield "Wine and older releases", rerun
+    yield "Tests on CUDA", lambda: _in_parallel("cuda", variables=_cuda_variables())
+    # A worker often waits here, for a download or for another's build.
+    rerun = ("rerun and not slow", *changes.files_marked("rerun"))
+    yield "Wine and older releases", partial(_in_parallel, *rerun, spare_workers=1)
     for group in changes.GROUPS:
         if is_whole or changes.depends_on(group, changes.changed_for(group)):
             marker = f'slow(group="{group}")'

@@ -85,12 +85,10 @@ def pytest_passes(*arguments, **variables):
     succeeds(wine.PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments, **variables)
 
 
-@pytest.mark.parametrize("starts_ranks", [True, False], ids=["ranks", "the rest"])
-def test_what_depends_on_the_system(starts_ranks):
-    """In two halves, so that two workers can share it."""
-    files = [
-        each for each in files_marked("by_system") if ("/distributed/" in each) == starts_ranks
-    ]
+@pytest.mark.parametrize("has_ranks", [True, False], ids=["ranks", "the rest"])
+def test_what_depends_on_the_system(has_ranks):
+    """Runs in two halves, so that two workers can share the work."""
+    files = [each for each in files_marked("by_system") if ("/distributed/" in each) == has_ranks]
     pytest_passes(*files, "-m", "by_system and not cuda", "-k", "not emulator")
 
 

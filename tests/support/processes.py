@@ -1,5 +1,6 @@
 """Runs test code where DeepSpeed has not been imported yet."""
 
+import gc
 import multiprocessing
 import os
 import subprocess
@@ -15,6 +16,7 @@ if sys.platform == "linux":
 
 
 def _prepare(path, variables):
+    gc.freeze()  # Each collection would walk all of torch's objects, and copy their pages.
     sys.path[:0] = [str(path)] if path else []
     for name, value in variables.items():
         if value is None:
