@@ -12,7 +12,15 @@ from unittest import mock
 import pytest
 import torch
 
-from . import disk_symptoms, linear_symptoms, release_symptoms
+from . import (
+    client_symptoms,
+    config_symptoms,
+    disk_symptoms,
+    feature_symptoms,
+    linear_symptoms,
+    release_symptoms,
+    training_symptoms,
+)
 
 SUPPLIED = {"cpu_adagrad", "cpu_adam", "cpu_lion", "fused_adam", "fused_lamb", "fused_lion"}
 SUPPLIED |= {
@@ -272,6 +280,13 @@ CHECKS = {
         check.__name__.replace("_", "-"): partial(
             succeeds, partial(disk_symptoms.in_a_folder, check)
         )
-        for check in (*disk_symptoms.CHECKS, *release_symptoms.CHECKS)
+        for check in (
+            *client_symptoms.CHECKS,
+            *config_symptoms.CHECKS,
+            *disk_symptoms.CHECKS,
+            *feature_symptoms.CHECKS,
+            *release_symptoms.CHECKS,
+            *training_symptoms.CHECKS,
+        )
     },
 }

@@ -66,7 +66,7 @@ def test_with_an_unknown_commit_everything_runs(git):
     [
         ("docs/gpus.md", ""),
         ("python/deepwheel/runtime/inference/layers.py", ""),
-        ("python/deepwheel/runtime/compat/fixes.py", "compat"),
+        ("python/deepwheel/runtime/compat/fixes/disk.py", "compat"),
         ("python/deepwheel/release/page.html", "packaging"),
         ("src/cuda/kernels/matmul.h", "kernels"),
         ("src/math/adam.h", "kernels arm"),

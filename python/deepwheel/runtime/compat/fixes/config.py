@@ -1,0 +1,5 @@
+"""The fixes to how a config is read."""
+
+from .fix import Fix
+
+FIXES: tuple[Fix, ...] = ()

@@ -1,0 +1,157 @@
+"""The fixes to disk offload, the fast writer and `ds_io`."""
+
+from .fix import CUDA, ENGINE, Fix
+
+_FAST_WRITER = "io.fast_file_writer"
+_SWAP = "runtime.swap_tensor"
+_HAS_WRITER = ">=0.17.1"
+
+FIXES = (
+    Fix(
+        name="swap-buffers",
+        function="offload.disk.lock_buffers",
+        inside_deepspeed=f"{_SWAP}.utils {_SWAP}.async_swapper {_SWAP}.optimizer_utils "
+        f"{_SWAP}.partitioned_optimizer_swapper {_SWAP}.partitioned_param_swapper",
+        targets="get_accelerator",
+        releases="<0.19.5",
+    ),
+    Fix(
+        name="swap-dtype",
+        function="offload.disk.keep_parameter_dtype",
+        inside_deepspeed=f"{_SWAP}.partitioned_param_swapper",
+        targets="AsyncPartitionedParameterSwapper.__init__ invalid_buffer",
+        releases="<0.20.3",
+    ),
+    Fix(
+        name="swap-gradients",
+        function="offload.disk.keep_every_gradient",
+        inside_deepspeed="runtime.zero.stage3",
+        targets="*.partition_grads",
+        releases="<0.12.4",
+    ),
+    Fix(
+        name="swap-names",
+        function="offload.disk.name_masters_in_time",
+        inside_deepspeed="runtime.zero.stage3",
+        targets="*._swap_in_sub_group_to_flat_buffer fp16_partitioned_groups_flat_id",
+        releases=">=0.13,<0.14.5",
+    ),
+    Fix(
+        name="swap-asserts",
+        function="offload.disk.need_asserts",
+        inside_deepspeed=f"{_SWAP}.utils io.base_io_buffer",
+        targets="swap_out_tensors",
+    ),
+    Fix(
+        name="swap-save",
+        function="offload.checkpoints.save_live_files",
+        inside_deepspeed=ENGINE,
+        targets="*.save_checkpoint *._save_zero_checkpoint ~swap_params_info",
+        releases=">=0.13",
+    ),
+    Fix(
+        name="swap-resume",
+        function="offload.checkpoints.resume_whole",
+        inside_deepspeed=ENGINE,
+        targets="*.load_checkpoint *._load_checkpoint *._load_zero_checkpoint "
+        "*._get_zero_param_shapes "
+        "~_rigid_load_state_dict ~_restore_from_bit16_weights ~_swappable_optimizer_subgroup "
+        "~_prepare_sub_group ~_release_sub_group ~_reassign_or_swap_out_partitioned_parameters "
+        "~_set_fp32_optimizer_param_groups ~_io_aligned_numel ~add_state_tensors "
+        "~fp16_partitioned_groups_flat_numel ~sub_group_to_group_id",
+        releases=">=0.13",
+    ),
+    Fix(
+        name="register-once",
+        function="offload.disk.register_once",
+        inside_deepspeed=CUDA,
+        targets="CUDA_Accelerator.register_host_memory",
+        releases=">=0.20.3",
+    ),
+    Fix(
+        name="writer-buffer",
+        function="offload.disk.lock_writer_buffer",
+        inside_deepspeed="runtime.model_checkpointing.writer_factory",
+        targets="CheckpointWriterFactory._setup_for_aio _dnvme_handle _io_buffer",
+        releases=_HAS_WRITER,
+    ),
+    Fix(
+        name="writer-open",
+        function="offload.disk.write_anywhere",
+        inside_deepspeed=_FAST_WRITER,
+        targets="os O_DIRECT",
+        releases=_HAS_WRITER,
+    ),
+    Fix(
+        name="writer-close",
+        function="offload.disk.close_when_done",
+        inside_deepspeed=_FAST_WRITER,
+        targets="FastFileWriter._fini FastFileWriter._force_drain _aio_fd",
+        releases=f"{_HAS_WRITER},<0.19.5",
+    ),
+    Fix(
+        name="writer-launcher",
+        function="offload.disk.count_machines",
+        inside_deepspeed="runtime.model_checkpointing.utils",
+        targets="create_universal_parallel_info os",
+        releases=_HAS_WRITER,
+    ),
+    Fix(
+        name="writer-stages",
+        function="offload.disk.write_at_any_stage",
+        inside_deepspeed="runtime.checkpoint_engine.utils",
+        targets="create_checkpoint_engine config_params groups zero_stage has_moe_layers "
+        "optimize_dp_state ~is_data_parallel_writer",
+        releases=_HAS_WRITER,
+    ),
+    Fix(
+        name="writer-load",
+        function="offload.disk.load_as_the_default_does",
+        inside_deepspeed="runtime.checkpoint_engine.fast_checkpoint_engine "
+        "runtime.checkpoint_engine.decoupled_checkpoint_engine",
+        targets="FastCheckpointEngine.load DecoupledCheckpointEngine.load",
+        releases=_HAS_WRITER,
+    ),
+    Fix(
+        name="writer-zip",
+        function="offload.fast_io.write_zip_once",
+        inside_deepspeed=_FAST_WRITER,
+        targets="FastFileWriter._window_bytes os fstat ftruncate",
+        releases=">=0.20.4",
+    ),
+    Fix(
+        name="fast-reader",
+        function="offload.fast_io.read_anywhere",
+        inside_deepspeed="io.fast_file_reader",
+        targets="FileMap.__init__ spans os pread",
+        releases=">=0.20.4",
+    ),
+    Fix(
+        name="no-fadvise",
+        function="offload.fast_io.prefetch_if_possible",
+        inside_deepspeed="checkpoint.autoep_universal",
+        targets="_prefetch_key_ranges",
+        releases=">=0.20.4",
+    ),
+    Fix(
+        name="io-engines",
+        function="offload.ds_io.repair_engines",
+        inside_deepspeed="nvme.io_engine",
+        targets="AIOBasic_Engine TorchIO_Engine Torch_FastIO_Engine",
+        releases=_HAS_WRITER,
+    ),
+    Fix(
+        name="no-dd",
+        function="offload.ds_io.skip_dd",
+        inside_deepspeed="nvme.test_ds_aio_utils",
+        targets="create_file",
+        releases=">=0.15.2",
+    ),
+    Fix(
+        name="drive-letters",
+        function="offload.ds_io.allow_drive_letters",
+        inside_deepspeed="nvme.ds_aio_args",
+        targets="refine_args",
+        releases=">=0.15.2",
+    ),
+)

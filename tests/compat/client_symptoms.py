@@ -1,0 +1,3 @@
+"""Symptom checks of the fixes for Trainer and accelerate."""
+
+CHECKS = ()

@@ -1,0 +1,3 @@
+"""Symptom checks of the fixes to optional features and tools."""
+
+CHECKS = ()
