@@ -18,6 +18,7 @@ from . import (
     disk_symptoms,
     feature_symptoms,
     linear_symptoms,
+    part_symptoms,
     release_symptoms,
     training_symptoms,
 )
@@ -285,6 +286,7 @@ CHECKS = {
             *config_symptoms.CHECKS,
             *disk_symptoms.CHECKS,
             *feature_symptoms.CHECKS,
+            *part_symptoms.CHECKS,
             *release_symptoms.CHECKS,
             *training_symptoms.CHECKS,
         )

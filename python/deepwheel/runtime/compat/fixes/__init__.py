@@ -1,6 +1,18 @@
 """Lists every change that the hook makes to DeepSpeed. Each fix's function says why."""
 
-from . import clients, config, disk, features, layers, linear, ops, optimizers, startup, training
+from . import (
+    clients,
+    config,
+    disk,
+    features,
+    layers,
+    linear,
+    ops,
+    optimizers,
+    parts,
+    startup,
+    training,
+)
 from .fix import Fix, Harm
 
 __all__ = ["FIXES", "Fix", "Harm"]
@@ -12,6 +24,7 @@ FIXES = (
     *config.FIXES,
     *optimizers.FIXES,
     *training.FIXES,
+    *parts.FIXES,
     *features.FIXES,
     *clients.FIXES,
     *layers.FIXES,

@@ -1,0 +1,3 @@
+"""Symptom checks of the fixes to the parts around the engine."""
+
+CHECKS = ()
