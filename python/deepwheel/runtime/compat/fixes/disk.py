@@ -13,14 +13,14 @@ FIXES = (
         inside_deepspeed=f"{_SWAP}.utils {_SWAP}.async_swapper {_SWAP}.optimizer_utils "
         f"{_SWAP}.partitioned_optimizer_swapper {_SWAP}.partitioned_param_swapper",
         targets="get_accelerator",
-        releases="<0.19.5",
+        releases="<0.19.4",
     ),
     Fix(
         name="swap-dtype",
         function="offload.disk.keep_parameter_dtype",
         inside_deepspeed=f"{_SWAP}.partitioned_param_swapper",
         targets="AsyncPartitionedParameterSwapper.__init__ invalid_buffer",
-        releases="<0.20.3",
+        releases="<0.20.2",
     ),
     Fix(
         name="swap-gradients",
@@ -66,7 +66,7 @@ FIXES = (
         function="offload.disk.register_once",
         inside_deepspeed=CUDA,
         targets="CUDA_Accelerator.register_host_memory",
-        releases=">=0.20.3",
+        releases=">=0.19.6",
     ),
     Fix(
         name="writer-buffer",
@@ -87,7 +87,7 @@ FIXES = (
         function="offload.disk.close_when_done",
         inside_deepspeed=_FAST_WRITER,
         targets="FastFileWriter._fini FastFileWriter._force_drain _aio_fd",
-        releases=f"{_HAS_WRITER},<0.19.5",
+        releases=f"{_HAS_WRITER},<0.19.1",
     ),
     Fix(
         name="writer-launcher",

@@ -19,8 +19,7 @@ FIXES = (
         name="fp-quantize",
         function="linear.fp_quantize.accept_any_tensor",
         inside_deepspeed=_FP_QUANTIZE,
-        targets="FP_Quantize.quantize FP_Quantize.dequantize FP_Quantize.selective_dequantize "
-        "FP_Quantize.get_scales fp_quant_module",
+        targets="FP_Quantize.quantize FP_Quantize.dequantize fp_quant_module",
         releases=">=0.14.1",
     ),
     Fix(

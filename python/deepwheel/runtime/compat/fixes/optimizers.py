@@ -54,13 +54,13 @@ FIXES = (
         function="optimizers.checkpoints.keep_fp32_state",
         inside_deepspeed=_CPU_OPTIMIZERS,
         targets="fp32_optimizer_states",
-        releases="<0.20.3",
+        releases="<0.20.2",
     ),
     Fix(
         name="safe-del",
         function="optimizers.lifetime.guard_del",
         inside_deepspeed=_CPU_OPTIMIZERS,
         targets="*.__del__",
-        releases="<0.20.3",
+        releases="<0.19.8",
     ),
 )

@@ -153,7 +153,8 @@ FIXES = (
         function="startup.libraries.load_own_classes",
         inside_deepspeed="runtime.checkpoint_engine.torch_checkpoint_engine inference.engine "
         "module_inject.replace_module checkpoint.deepspeed_checkpoint checkpoint.zero_checkpoint "
-        "checkpoint.universal_checkpoint checkpoint.ds_to_universal utils.zero_to_fp32",
+        "checkpoint.universal_checkpoint checkpoint.ds_to_universal utils.zero_to_fp32 "
+        "runtime.base_optimizer",
         targets="torch load",
         releases="<0.16",
     ),

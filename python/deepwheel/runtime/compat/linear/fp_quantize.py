@@ -110,12 +110,8 @@ def accept_any_tensor(module: Any) -> None:
         module.fp_quant_module = ops.load(OP)  # Other accelerators have no builder for it.
         original(*args, **kwargs)
 
-    replace(
-        module.FP_Quantize,
-        quantize=_quantize,
-        dequantize=_dequantize,
-        selective_dequantize=_selective_dequantize,
-    )
+    replace(module.FP_Quantize, quantize=_quantize, dequantize=_dequantize)
+    module.FP_Quantize.selective_dequantize = _selective_dequantize  # 0.14.1 has none.
 
 
 @where_ours

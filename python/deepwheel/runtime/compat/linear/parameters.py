@@ -18,15 +18,19 @@ from .fp_quantize import format_of
 from .weights import has_other_quantizer, is_packed, padded
 
 
+def _packed_dtype(config: Any) -> Any:
+    return getattr(config, "q_dtype", torch.uint8)  # It is a setting from 0.16.4.
+
+
 def _ensure_quantized(parameter: Any, tensor: Tensor) -> None:
     config, quantizer, values = parameter.quantization_config, parameter.quantizer, tensor.data
-    if values.dtype == config.q_dtype or values.is_meta or not values.numel():
+    if values.dtype == _packed_dtype(config) or values.is_meta or not values.numel():
         return
     settings = {"q_bits": config.q_bits, "q_mantisa_bits": config.mantissa_bits}
     if has_other_quantizer(parameter):
         tensor.data = quantizer.quantize(values, **settings)
         return
-    if config.q_dtype != torch.uint8:
+    if _packed_dtype(config) != torch.uint8:
         raise ValueError(f"q_dtype is {config.q_dtype}, but must be torch.uint8.")
     check_dense("the weight", values)
     groups, _ = codec.shape_for(values.numel(), format_of(quantizer, *settings.values()))
@@ -37,7 +41,7 @@ def _ensure_quantized(parameter: Any, tensor: Tensor) -> None:
 def _dequantized(parameter: Any) -> Any:
     config, quantizer = parameter.quantization_config, parameter.quantizer
     data: Tensor = parameter.data
-    if data.dtype != config.q_dtype:
+    if data.dtype != _packed_dtype(config):
         return data
     if has_other_quantizer(parameter):
         return quantizer.dequantize(data, q_bits=config.q_bits, q_mantisa_bits=config.mantissa_bits)
