@@ -1,6 +1,6 @@
 """The fixes to DeepSpeed's optimizer classes."""
 
-from .fix import CPU_ADAM, CPU_LION, Fix
+from .fix import CPU_ADAM, CPU_LION, Fix, Harm
 
 _CPU_ADAGRAD = "ops.adagrad.cpu_adagrad"
 _FUSED_ADAM = "ops.adam.fused_adam"
@@ -11,7 +11,7 @@ FIXES = (
         name="cpu-adam-step",
         function="optimizers.steps.cpu_adam",
         inside_deepspeed=CPU_ADAM,
-        targets="*.step adam_w_mode fp32_optimizer_states",
+        targets="DeepSpeedCPUAdam.step adam_w_mode fp32_optimizer_states",
     ),
     Fix(
         name="cpu-adagrad-step",
@@ -42,6 +42,15 @@ FIXES = (
         function="optimizers.steps.fused_lamb",
         inside_deepspeed="ops.lamb.fused_lamb",
         targets="*.step eps_mode lamb_coeffs",
+    ),
+    Fix(
+        name="optimizer-maximize",
+        function="optimizers.maximize.take_maximize",
+        inside_deepspeed=f"{_CPU_OPTIMIZERS} {_FUSED_ADAM} ops.lion.fused_lion ops.lamb.fused_lamb",
+        targets="*.__init__",
+        harm=Harm.WRONG,
+        symptom="DeepSpeed's optimizers ignore `maximize` in a parameter group or in a checkpoint "
+        "from torch, and so step the wrong way. In a config, it raises a `TypeError`.",
     ),
     Fix(
         name="fused-adam-counts",

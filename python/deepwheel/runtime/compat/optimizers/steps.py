@@ -6,7 +6,8 @@ DeepSpeed's steps call the op once for each tensor, so a bad tensor leaves a mod
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import repeat
 from types import GeneratorType, ModuleType
 from typing import Any, Optional
@@ -15,13 +16,38 @@ import torch
 
 from ...native.abi import Rule
 from ...native.optimizers.batch import Options
+from ...native.optimizers.versions import mark_changed
 from ...ops import cpu_adam as adam_op
 from ...ops import fused_lamb as lamb_op
 from ...ops.whole_step import WholeStep
 from ..patching import Function, optimizer_class, wrap
+from .maximize import sign
 
 Closure = Optional[Callable[[], Any]]
 Group = dict[str, Any]
+
+
+@contextmanager
+def _stock_loop(optimizer: Any) -> Iterator[None]:
+    """Makes one of DeepSpeed's own loops follow `maximize`, and marks its weights as changed.
+
+    The loops give the op no sign, and pass `param.data`, which has its own version counter.
+    """
+    stepped = [
+        (param, sign(group))
+        for group in optimizer.param_groups
+        for param in group["params"]
+        if param.grad is not None
+    ]
+    flipped = [(param.grad, param.grad.data) for param, factor in stepped if factor < 0]
+    try:
+        for grad, values in flipped:
+            grad.data = -values
+        yield
+    finally:
+        for grad, values in flipped:
+            grad.data = values
+        mark_changed([param for param, _ in stepped])
 
 
 def _replace_step(module: ModuleType) -> Callable[[Function], None]:
@@ -37,7 +63,10 @@ def _replace_step(module: ModuleType) -> Callable[[Function], None]:
         ) -> Any:
             if fp16_param_groups is None:
                 return step(original, self, closure)
-            return original(self, closure, fp16_param_groups)  # One op call for each tensor.
+            loss = _loss(closure)
+            with _stock_loop(self):
+                original(self, None, fp16_param_groups)  # One op call for each tensor.
+            return loss
 
         wrap(optimizer, "step")(old_step if "fp16_param_groups" in theirs else step)
 
@@ -57,18 +86,23 @@ def _adam_options(group: Group, adamw: bool, grad_scale: float = 1.0) -> Options
     beta1, beta2 = group["betas"]
     # A group loaded from torch's AdamW lacks this key, and torch always applies bias correction.
     corrected = group.get("bias_correction", True)
+    scale = grad_scale * sign(group)
     return adam_op.options(
-        group["lr"], beta1, beta2, group["eps"], group["weight_decay"], corrected, adamw, grad_scale
+        group["lr"], beta1, beta2, group["eps"], group["weight_decay"], corrected, adamw, scale
     )
 
 
 def _lion_options(group: Group) -> Options:
     beta1, beta2 = group["betas"]
-    return Options(group["lr"], beta1, beta2, weight_decay=group["weight_decay"])
+    return Options(
+        group["lr"], beta1, beta2, weight_decay=group["weight_decay"], grad_scale=sign(group)
+    )
 
 
 def _adagrad_options(group: Group) -> Options:
-    return Options(group["lr"], eps=group["eps"], weight_decay=group["weight_decay"])
+    return Options(
+        group["lr"], eps=group["eps"], weight_decay=group["weight_decay"], grad_scale=sign(group)
+    )
 
 
 def _step_on_cpu(optimizer: Any, rule: Rule, options_of: Callable[[Group], Options]) -> None:
@@ -79,6 +113,15 @@ def _step_on_cpu(optimizer: Any, rule: Rule, options_of: Callable[[Group], Optio
     for group in optimizer.param_groups:
         whole.add_group(group, options_of(group))
     whole.run()
+
+
+def _on_subgroup(
+    original: Function, self: Any, number: object = None, closure: Closure = None, **named: object
+) -> Any:
+    loss = _loss(closure)
+    with _stock_loop(self):
+        original(self, *([] if number is None else [number]), **named)
+    return loss
 
 
 def cpu_adam(module: ModuleType) -> None:
@@ -92,11 +135,17 @@ def cpu_adam(module: ModuleType) -> None:
         grad_scale: float = 1.0,
         bf16_copy: object = None,
     ) -> Any:
-        if bf16_copy is not None:  # This mode steps in chunks, and runs caller code between them.
-            return original(self, closure, grad_scale, bf16_copy)
         loss = _loss(closure)
-        _step_on_cpu(self, Rule.ADAM, lambda g: _adam_options(g, self.adam_w_mode, grad_scale))
+        if bf16_copy is None:
+            _step_on_cpu(self, Rule.ADAM, lambda g: _adam_options(g, self.adam_w_mode, grad_scale))
+        else:  # This mode steps in chunks, and runs caller code between them.
+            with _stock_loop(self):
+                original(self, None, grad_scale, bf16_copy)
         return loss
+
+    for name in ("step_subgroup", "rollback_subgroup"):
+        if hasattr(module.DeepSpeedCPUAdam, name):
+            wrap(module.DeepSpeedCPUAdam, name)(_on_subgroup)
 
 
 def _plain_cpu_step(module: ModuleType, rule: Rule, options_of: Callable[[Group], Options]) -> None:
@@ -181,8 +230,8 @@ def _lamb_options(self: Any, group: Group, scale: float, grad_norm: float | None
         scale *= max(1.0, (float(grad_norm) / scale + 1e-6) / group["max_grad_norm"])
     beta1, beta2 = group["betas"]
     return lamb_op.options(
-        group["lr"], beta1, beta2, group["max_coeff"], group["min_coeff"], group["eps"], scale,
-        self.eps_mode, group["bias_correction"], group["weight_decay"],
+        group["lr"], beta1, beta2, group["max_coeff"], group["min_coeff"], group["eps"],
+        scale * sign(group), self.eps_mode, group["bias_correction"], group["weight_decay"],
     )  # fmt: skip
 
 

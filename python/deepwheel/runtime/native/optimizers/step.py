@@ -15,6 +15,7 @@ from ..executor import executor
 from . import parameter_table
 from .batch import Batch
 from .tensor_checks import Staging
+from .versions import mark_changed
 
 _device_of = attrgetter("device")
 
@@ -68,6 +69,10 @@ def run(batch: Batch) -> list[Tensor]:
     """Checks everything, then steps. Returns LAMB's trust ratios, one for each parameter."""
     if (ready := parameter_table.pack_if_ready(batch)) is not None:
         parameters, device = ready
-        return _call(batch, parameters, len(batch), device)
-    with torch.no_grad():
-        return _run_staged(batch, Staging(batch))
+        ratios = _call(batch, parameters, len(batch), device)
+    else:
+        with torch.no_grad():
+            ratios = _run_staged(batch, Staging(batch))
+        mark_changed([copy for copy in batch.copies if copy is not None])
+    mark_changed(batch.operands["param"])
+    return ratios
