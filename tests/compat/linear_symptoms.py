@@ -1,23 +1,20 @@
 """Symptom checks for the fixes to deepspeed.linear and FP_Quantize."""
 
 import copy
+import os
 import pickle
+import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
-from ..quantization import runs
+from ..quantization import early_runs, runs
+from ..support.processes import in_fresh_process
 from ..training.runs import join
 
 X = torch.linspace(-1, 1, 64).view(1, 64).bfloat16()
-
-
-def quantizer():
-    from deepspeed.linear import QuantizationConfig
-    from deepspeed.ops.fp_quantizer import FP_Quantize
-
-    return FP_Quantize(QuantizationConfig(group_size=64))
 
 
 def layer(lora=False, bias=False):
@@ -27,17 +24,19 @@ def layer(lora=False, bias=False):
 
 
 def fp_no_zero():
-    each = quantizer()
+    each = runs.quantizer(64)
     assert each.dequantize(each.quantize(torch.eye(1, 64) * 480))[0, 1] == 2**-7
 
 
 def fp_quantize():
-    each = quantizer()
-    assert each.dequantize(each.quantize(X.half())).dtype == torch.half
+    each = runs.quantizer(64)
+    packed = each.quantize(X.half())
+    assert each.dequantize(packed).dtype == torch.half
+    assert torch.equal(each.dequantize(packed.view(torch.int8)), each.dequantize(packed))
 
 
 def fp_move():
-    each = quantizer()
+    each = runs.quantizer(64)
     each.to("cpu")
     each.quantize(X, return_meta_tensor=True)
     each.to(torch.bfloat16)
@@ -45,9 +44,10 @@ def fp_move():
 
 
 def fp8_matmul():
+    sys.modules["triton"] = None  # as on Windows
     from deepspeed.ops.fp_quantizer import matmul_fp8
 
-    each = quantizer()
+    each = runs.quantizer(64)
     codes, scales = each.quantize(torch.ones(64, 64).bfloat16(), return_meta_tensor=True)
     each.quantize(X)
     assert matmul_fp8(X.abs(), codes, scales, 64, each)[0, 0] == X.abs().sum()
@@ -101,8 +101,12 @@ def lora_offload():
 def zero_dtype():
     with tempfile.TemporaryDirectory() as folder:
         join(Path(folder))
-        first, second = runs.train(runs.engine_for(runs.network(0)), 2)
-        assert second < first
+        engine, losses = runs.engine_for(layer(lora=True), bf16={"enabled": True}), []
+        for _ in range(3):
+            engine.backward(loss := engine(X).float().square().mean())
+            engine.step()
+            losses.append(loss.item())
+        assert losses[-1] < losses[0]
 
 
 def lora_checkpoint():
@@ -112,6 +116,27 @@ def lora_checkpoint():
         runs.engine_for(runs.network(0, is_quantized=False)).save_checkpoint(folder)
         (engine := runs.engine_for(runs.network(1))).load_checkpoint(folder)
         assert torch.equal(engine.module[0].weight, runs.network(0)[0].weight)
+
+
+def early_lora_device():
+    assert layer(lora=True)(X).shape == (1, 32)
+
+
+def early_lora_load():
+    each, state = layer(lora=True), layer(lora=True).state_dict()
+    each.load_state_dict({**state, "base_weight": state["base_weight"].view(torch.int8)})
+    assert torch.equal(each.base_weight, state["base_weight"])
+    each.load_state_dict({**state, "base_weight": torch.ones(32, 64)})
+    assert each.base_weight.dequantized().eq(1).all()
+
+
+def early_lora_shards():
+    def one_rank(rank):
+        in_fresh_process(early_runs.on_one_of_two_ranks, Path(folder), rank, **inherited)
+
+    inherited = {"path": sys.path[0], "DEEPWHEEL_SKIP_FIXES": os.getenv("DEEPWHEEL_SKIP_FIXES")}
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
+        list(pool.map(one_rank, range(2)))
 
 
 def linear_init():
@@ -124,5 +149,5 @@ def linear_init():
 CHECKS = (
     *(fp_no_zero, fp_quantize, fp_move, fp8_matmul, quantized_anywhere, quantized_copy),
     *(quantized_linear, quantized_load, lora_bias, lora_forward, lora_offload, lora_checkpoint),
-    *(zero_dtype, linear_init),
+    *(zero_dtype, early_lora_device, early_lora_load, early_lora_shards, linear_init),
 )

@@ -6,9 +6,20 @@ import pytest
 import torch
 from torch import nn
 
+from ..support.releases import is_release
 from ..training.runs import ADAMW, BUCKETS, join
 
 WIDTHS, ROWS = (37, 50, 21), 4
+
+
+def quantizer(group_size):
+    from deepspeed.ops.fp_quantizer import FP_Quantize
+
+    if is_release("<0.16.4"):
+        return FP_Quantize(group_size)
+    from deepspeed.linear import QuantizationConfig
+
+    return FP_Quantize(QuantizationConfig(group_size=group_size))
 
 
 def network(seed, shards=1, is_quantized=True, offload_ratio=0.0):
@@ -24,7 +35,7 @@ def network(seed, shards=1, is_quantized=True, offload_ratio=0.0):
     return nn.Sequential(first, nn.Tanh(), second)
 
 
-def engine_for(model, stage=2):
+def engine_for(model, stage=2, **more):
     import deepspeed
 
     config = {
@@ -32,6 +43,7 @@ def engine_for(model, stage=2):
         "gradient_clipping": 0.0,
         "optimizer": {"type": "AdamW", "params": dict(ADAMW)},
         "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 500, **BUCKETS},
+        **more,
     }
     return deepspeed.initialize(model=model, config=config)[0]
 

@@ -3,8 +3,9 @@ import torch
 from _deepwheel.native import library
 from _deepwheel.quantized import codec, matmul
 from deepspeed.linear import LoRAConfig, OptimizedLinear, QuantizationConfig
-from deepspeed.ops.fp_quantizer import FP_Quantize, matmul_fp8
+from deepspeed.ops.fp_quantizer import matmul_fp8
 
+from . import runs
 from .reference import DTYPES, FORMATS, assert_near, bits_of, decoded, weight_of
 
 
@@ -78,7 +79,7 @@ def test_every_code_times_inputs_of_any_size(name, has_zero, monkeypatch):
 @pytest.mark.by_release
 @pytest.mark.by_system
 def test_matmul_fp8_uses_the_scales_that_it_is_given(any_place, rows):
-    quantizer, weight = FP_Quantize(config()), torch.randn(20, 96).bfloat16()
+    quantizer, weight = runs.quantizer(64), torch.randn(20, 96).bfloat16()
     exact = decoded(quantizer.quantize(weight), "e4m3", codec.minifloats_have_zero).view(20, 96)
     codes, scales = quantizer.quantize(weight, return_meta_tensor=True)
     floats, x = quantizer.get_scales(), torch.randn(rows, 20).bfloat16().requires_grad_()

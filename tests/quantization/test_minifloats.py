@@ -4,11 +4,10 @@ import pytest
 import torch
 from _deepwheel.native import executor, library
 from _deepwheel.quantized import codec
-from deepspeed.linear import QuantizationConfig
-from deepspeed.ops.fp_quantizer import FP_Quantize
 from deepspeed.ops.op_builder import FPQuantizerBuilder
 
 from .reference import DTYPES, FORMATS, bits_of, decoded, group_bytes, parsed, values_of
+from .runs import quantizer
 
 every_format = pytest.mark.parametrize("name", FORMATS)
 
@@ -17,10 +16,6 @@ every_format = pytest.mark.parametrize("name", FORMATS)
 def has_zero(request, monkeypatch):
     monkeypatch.setattr(codec, "minifloats_have_zero", request.param)
     return request.param
-
-
-def quantizer(group_size):
-    return FP_Quantize(QuantizationConfig(group_size=group_size))
 
 
 def settings(name):

@@ -5,7 +5,8 @@ from .fix import ENGINE, Fix
 _FP_QUANTIZE = "ops.fp_quantizer.quantize"
 _QUANTIZED = "linear.quantization"
 _LORA = "linear.optimized_linear"
-_HAS_LINEAR = ">=0.14.5"
+_HAS_LINEAR = ">=0.14.2"
+_EARLY_LORA, _LATER_LORA = ">=0.14.2,<0.14.5", ">=0.14.5"
 
 FIXES = (
     Fix(
@@ -27,14 +28,14 @@ FIXES = (
         function="linear.fp_quantize.move_only_tensors",
         inside_deepspeed=_FP_QUANTIZE,
         targets="FP_Quantize.to",
-        releases=_HAS_LINEAR,
+        releases=">=0.14.5",
     ),
     Fix(
         name="fp8-matmul",
         function="linear.fp_quantize.multiply_natively",
-        inside_deepspeed="ops.fp_quantizer.fp8_gemm",
+        inside_deepspeed="ops.fp_quantizer.fp8_gemm ops.fp_quantizer",
         targets="matmul_fp8",
-        releases=_HAS_LINEAR,
+        releases=">=0.14.5",
     ),
     Fix(
         name="quantized-anywhere",
@@ -62,7 +63,7 @@ FIXES = (
         name="quantized-load",
         function="linear.loading.load_any_weight",
         inside_deepspeed=_LORA,
-        targets="QuantizedLinear LoRAOptimizedLinear._load_from_state_dict",
+        targets="QuantizedLinear LoRAOptimizedLinear",
         releases=_HAS_LINEAR,
     ),
     Fix(
@@ -70,14 +71,14 @@ FIXES = (
         function="linear.layers.accept_any_layer",
         inside_deepspeed=_LORA,
         targets="LoRAOptimizedLinear.init_lora OptimizedLinear.__new__",
-        releases=_HAS_LINEAR,
+        releases=_LATER_LORA,
     ),
     Fix(
         name="lora-forward",
         function="linear.layers.gather_packed",
         inside_deepspeed=_LORA,
         targets="LoRAOptimizedLinear.forward LoRAOptimizedLinear.full_weight",
-        releases=_HAS_LINEAR,
+        releases=_LATER_LORA,
     ),
     Fix(
         name="lora-offload",
@@ -85,7 +86,7 @@ FIXES = (
         inside_deepspeed=ENGINE,
         targets="*._optimized_linear_offload_setup *._configure_distributed_model "
         "*._set_client_model",
-        releases=_HAS_LINEAR,
+        releases=_LATER_LORA,
     ),
     Fix(
         name="zero-dtype",
@@ -99,13 +100,35 @@ FIXES = (
         function="linear.engine.save_every_shard",
         inside_deepspeed=ENGINE,
         targets="*.save_checkpoint *.load_module_state_dict FROZEN_PARAM_FRAGMENTS",
-        releases=_HAS_LINEAR,
+        releases=_LATER_LORA,
+    ),
+    Fix(
+        name="early-lora-device",
+        function="linear.early_lora.name_the_device",
+        inside_deepspeed=_LORA,
+        targets="LoRAOptimizedLinear.__init__ device",
+        releases=">=0.14.2,<0.14.3",
+    ),
+    Fix(
+        name="early-lora-load",
+        function="linear.early_lora.load_own_part",
+        inside_deepspeed=_LORA,
+        targets="LoRAOptimizedLinear base_weight zero_shards sharded_weight_size",
+        releases=_EARLY_LORA,
+    ),
+    Fix(
+        name="early-lora-shards",
+        function="linear.early_lora.keep_every_shard",
+        inside_deepspeed=ENGINE,
+        targets="*._broadcast_model *.save_checkpoint *.load_module_state_dict param_names "
+        "FROZEN_PARAM_FRAGMENTS ~base_weight",
+        releases=_EARLY_LORA,
     ),
     Fix(
         name="linear-init",
         function="linear.context.convert_after_loading",
         inside_deepspeed="linear.context_manager",
         targets="Init.__enter__ Init.__exit__ init_lora",
-        releases=_HAS_LINEAR,
+        releases=_LATER_LORA,
     ),
 )

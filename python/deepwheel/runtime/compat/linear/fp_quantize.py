@@ -31,10 +31,15 @@ def format_of(quantizer: Any, bits: int, mantissa_bits: int) -> Format:
     return codec.format_for(bits, mantissa_bits, quantizer.group_size, has_zero)
 
 
+def unsigned(data: Tensor) -> Tensor:
+    """Views packed bytes as uint8. Before 0.14.5, stock DeepSpeed saves them as int8."""
+    return data.view(torch.uint8) if getattr(data, "dtype", None) == torch.int8 else data
+
+
 def _packed(data: Tensor, format: Format, scale: Tensor | None) -> Packed:
     if scale is None:
-        return codec.as_packed("the quantized tensor", data, format)
-    return codec.joined(data, scale, format)
+        return codec.as_packed("the quantized tensor", unsigned(data), format)
+    return codec.joined(unsigned(data), unsigned(scale), format)
 
 
 def _new_output(quantizer: Any, like: Tensor, count: int | None = None) -> Tensor:
@@ -152,5 +157,8 @@ def multiply_natively(module: ModuleType) -> None:
 
     Stock picks triton where it cannot run, and its fallback misreads float32 scales.
     """
-    replace(module, matmul_fp8=_matmul_fp8)
-    vars(module)["matmul_fp8_fallback"] = _matmul_fp8  # from 0.16.3
+    if hasattr(module, "__path__"):  # Before 0.16.3 the package goes without, if triton is missing.
+        vars(module)["matmul_fp8"] = _matmul_fp8
+    else:
+        replace(module, matmul_fp8=_matmul_fp8)
+        vars(module)["matmul_fp8_fallback"] = _matmul_fp8  # from 0.16.3

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ...quantized import codec, portable
 from ..patching import Function, replace, wrap
 from . import where_ours
+from .fp_quantize import unsigned
 from .weights import Layout, has_other_quantizer, is_packed, set_weight
 
 NOTE = "deepwheel_weight"
@@ -78,7 +79,7 @@ def _local_shard(saved: Tensor, note: dict[str, Any], layer: Any) -> Tensor:
 
 def _load_weight(layer: Any, saved: Tensor, metadata: dict[str, Any]) -> None:
     note, old = metadata.get(NOTE, {}), layer.weight
-    share = _local_shard(saved.detach(), note, layer)
+    share = _local_shard(unsigned(saved.detach()), note, layer)
     is_assigned = metadata.get("assign_to_params_buffers") or old.is_meta
     is_offloaded = getattr(old, "ds_offload", False)
     share = share if is_assigned and not is_offloaded else share.to(old.device)
@@ -146,6 +147,7 @@ def load_any_weight(module: ModuleType) -> None:
         _load(layer, state_dict, prefix, *rest)
 
     replace(module.QuantizedLinear, _load_from_state_dict=_load)
-    replace(module.LoRAOptimizedLinear, _load_from_state_dict=load_lora)
     _write_notes(module.QuantizedLinear)
-    _write_notes(module.LoRAOptimizedLinear)
+    if hasattr(module.LoRAOptimizedLinear, "init_lora"):  # early_lora.py has the layer before it.
+        replace(module.LoRAOptimizedLinear, _load_from_state_dict=load_lora)
+        _write_notes(module.LoRAOptimizedLinear)
