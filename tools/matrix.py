@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from xml.etree import ElementTree
 
-from . import conda, wheels, wine
+from . import conda, every_release, wheels, wine
 from .environment import run
+from .matrix_results import (
+    FOLDER,
+    NOT_RUN,
+    PYTEST,
+    Outcomes,
+    end_if_failed,
+    kept,
+    markdown_table,
+    outcomes,
+    verdict,
+    write_page,
+)
 from .matrix_rows import CHECKS, ROWS, Row
 from .paths import BUILD, ROOT
 from .targets import LINUX, WINDOWS
-
-FOLDER, PAGE = BUILD / "matrix", ROOT / "docs/compatibility.md"
-RESULTS = FOLDER / "results.json"
-NOT_RUN, FAILED = "not run", "FAILED"
-Outcomes = dict[str, str]  # by check
 
 
 def _wheel(row: Row) -> Path:
@@ -68,38 +71,15 @@ class _Environment:
     def check(self, row: Row) -> Outcomes:
         report = self._home.with_name(f"{row.name}.xml")
         tests = [test for tests in row.checks.values() for test in tests]
-        options = ("-q", "-p", "no:cacheprovider", "-o", "addopts=", "-o", "junit_family=xunit1")
         result = self._module(
-            *("pytest", *options, "-m", "not cuda"),
+            *(*PYTEST, "-m", "not cuda"),
             f"--junitxml={wine.windows_path(report) if self._is_wine else report}",
             *tests,
         )
         (FOLDER / f"{row.name}.log").write_text(result.stdout, encoding="utf-8")
         if result.returncode:
             print(result.stdout[-6000:])
-        return outcomes(row, report.read_bytes() if report.exists() else b"<none/>")
-
-
-def outcomes(row: Row, junit: bytes) -> Outcomes:
-    """Reads pytest's report. A check passes if each of its tests passed a case and failed none."""
-    cases = {
-        f"{case.get('classname', '').replace('.', '/')}.py::{case.get('name')}": case
-        for case in ElementTree.fromstring(junit).iter("testcase")
-    }
-
-    def outcome(tests: Sequence[str]) -> str:
-        remarks = []
-        for test in tests:
-            found = [case for name, case in cases.items() if name.startswith(test)]
-            tags = [{child.tag for child in case} for case in found]
-            if any(each & {"failure", "error"} for each in tags) or all(
-                "skipped" in each for each in tags
-            ):
-                return FAILED
-            remarks += [each.get("value", "") for case in found for each in case.iter("property")]
-        return remarks[0] if remarks else "passed"
-
-    return {check: outcome(tests) for check, tests in row.checks.items()}
+        return outcomes(row.checks, report.read_bytes() if report.exists() else b"<none/>")
 
 
 def try_in_turn(rows: list[Row]) -> dict[str, Outcomes]:
@@ -112,41 +92,28 @@ def try_in_turn(rows: list[Row]) -> dict[str, Outcomes]:
             start = time.monotonic()
             environment.install(row)
             results[row.name] = found = environment.check(row)
-            failed = ", ".join(check for check, outcome in found.items() if outcome == FAILED)
-            verdict = f"{FAILED}: {failed}" if failed else "passed"
-            print(f"{row.name}: {verdict} ({time.monotonic() - start:.0f} s)", flush=True)
+            print(f"{row.name}: {verdict(found)} ({time.monotonic() - start:.0f} s)", flush=True)
     return results
 
 
 def table(results: dict[str, Outcomes]) -> str:
-    lines = [["DeepSpeed", "Ran on", "Python", "torch", "numpy", "transformers", *CHECKS]]
-    lines.append(["---"] * len(lines[0]))
-    newest_first = [release.version for release in wheels.RELEASES]
+    newest_first, lines = [release.version for release in wheels.RELEASES], []
     for row in sorted(ROWS, key=lambda row: newest_first.index(row.deepspeed)):
-        versions = [
-            row.deepspeed,
-            row.system,
-            row.python,
-            row.torch,
-            str(row.numpy),
-            row.transformers,
-        ]
-        lines.append(
-            [*versions, *(results.get(row.name, {}).get(each, NOT_RUN) for each in CHECKS)]
-        )
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
-
-
-def _write_page(results: dict[str, Outcomes]) -> None:
-    page = PAGE.read_text(encoding="utf-8")
-    between_marks = r"(?s)(?<=<!-- matrix -->\n).*(?=<!-- /matrix -->)"
-    PAGE.write_text(re.sub(between_marks, lambda _: table(results), page), encoding="utf-8")
+        pins = [row.python, row.torch, str(row.numpy), row.transformers]
+        found = [results.get(row.name, {}).get(each, NOT_RUN) for each in CHECKS]
+        lines.append([row.deepspeed, row.system, *pins, *found])
+    head = ["DeepSpeed", "Ran on", "Python", "torch", "numpy", "transformers", *CHECKS]
+    return markdown_table(head, lines)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="dev.py matrix")
     parser.add_argument("words", nargs="*", help="only rows whose name has one, such as ds0.11.2")
+    parser.add_argument("--all", action="store_true", help="try every release instead of the rows")
     options = parser.parse_args()
+    if options.all:
+        every_release.main(options.words)
+        return
     words = [word.lower() for word in options.words or [""]]
     chosen = [row for row in ROWS if any(word in row.name for word in words)]
     if not chosen:
@@ -167,11 +134,8 @@ def main() -> None:
         for found in pool.map(try_in_turn, longest_first):
             results.update(found)
 
-    earlier = json.loads(RESULTS.read_bytes()) if options.words and RESULTS.exists() else {}
-    RESULTS.write_text(json.dumps({**earlier, **results}), encoding="utf-8")
-    _write_page({**earlier, **results})
-    if any(FAILED in each.values() for each in results.values()):
-        raise SystemExit(f"Some checks failed. Their output is in {FOLDER}.")
+    write_page("matrix", table(kept("results", results, is_partial=bool(options.words))))
+    end_if_failed(results)
 
 
 if __name__ == "__main__":

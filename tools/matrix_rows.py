@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from deepwheel.release.matrix import RELEASES
+
 NEWEST_TORCH, NEWEST_TRANSFORMERS = "2.16.0", "5.27.1"
 
 
@@ -51,8 +53,7 @@ ROWS = (
     Row("0.17.1", "3.11", "2.8.0", "4.52.1", with_ranks=True),
     Row("0.17.5", "3.12", "2.7.1", "4.52.1"),
     Row("0.17.5", "3.12", "2.8.0", "4.52.1"),
-    *(Row(each, "3.13") for each in ("0.12.6", "0.13.1", "0.14.0", "0.16.7", "0.17.1", "0.17.5")),
-    Row("0.20.3", "3.13"),
+    *(Row(each.version, "3.13") for each in reversed(RELEASES[1:-1])),
     Row("0.11.2", "3.14"),
     Row("0.20.4", "3.14", is_corner=True),
     Row("0.11.2", "3.10", "2.1.2", "4.36.2", "Wine"),

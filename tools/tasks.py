@@ -37,7 +37,7 @@ def test(arguments: list[str]) -> None:
 
 
 def matrix(arguments: list[str]) -> None:
-    """check the wheels with each Python and torch, and update docs/compatibility.md"""
+    """check each Python and torch, or with --all each release, for docs/compatibility.md"""
     development().tool("matrix", *arguments)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .release.errors import ReleaseError
-from .release.matrix import VERSIONS
+from .release.matrix import RELEASES, TRIED
 from .runtime import __version__
 from .runtime.doctor import command as doctor
 
@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
         "release",
         nargs="?",
         metavar="VERSION",
-        help=f"{VERSIONS}, or an untried one. The default is the first.",
+        help=f"any release from {TRIED[-1].version} on. The default is {RELEASES[0].version}.",
     )
     source.add_argument(
         "--sdist", type=_path, metavar="FILE", help="DeepSpeed's .tar.gz, instead of a download"

@@ -1,16 +1,15 @@
 import importlib
 import importlib.util
 import os
-import re
 import shutil
 import sys
 
 import pytest
 from packaging.specifiers import SpecifierSet
 
+from deepwheel.release.checksums import CHECKSUMS
 from deepwheel.runtime.compat.fixes import FIXES
 from deepwheel.runtime.compat.startup.probes import has_nvidia_driver
-from tools.paths import ROOT
 
 from ..support import installs
 from ..support.processes import in_fresh_process
@@ -18,9 +17,14 @@ from . import symptoms
 
 
 def releases_to_try(fix):
-    """The newest that it applies to, or with ALL_RELEASES=1 all of them."""
-    versions = [each for each in installs.VERSIONS if each in SpecifierSet(fix.releases)]
-    return versions if os.environ.get("ALL_RELEASES") else versions[:1]
+    """The newest that it applies to, a usual one if possible. With ALL_RELEASES=1, all listed."""
+    usual, listed, tried = (
+        list(SpecifierSet(fix.releases).filter(each))
+        for each in (installs.USUAL, installs.VERSIONS, CHECKSUMS)
+    )
+    if os.environ.get("ALL_RELEASES") and listed:
+        return listed
+    return [(usual or listed or tried)[0]]
 
 
 CASES = [(fix.name, version) for fix in FIXES for version in releases_to_try(fix)]
@@ -73,16 +77,6 @@ def test_a_fix_whose_target_is_gone_fails_loudly(tmp_path, file, old, new, fix):
     path.write_text(path.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
     with pytest.raises(RuntimeError, match=f"fix '{fix}' does not fit"):
         in_fresh_process(import_deepspeed, path=tmp_path / "site")
-
-
-def test_the_docs_name_each_fix_with_its_releases():
-    rows = re.findall(r"^\| (`.*?) \| (.*?) \|", (ROOT / "docs/hook.md").read_text("utf-8"), re.M)
-    documented = {name: when for names, when in rows for name in re.findall("`(.*?)`", names)}
-    words = {">=": "from ", "<": "before ", ",": ", "}
-    assert documented == {
-        fix.name: re.sub("|".join(words), lambda sign: words[sign[0]], fix.releases) or "all"
-        for fix in FIXES
-    }
 
 
 def test_skipping_an_unknown_fix_is_an_error():

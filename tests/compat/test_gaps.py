@@ -10,7 +10,7 @@ from tools.paths import ROOT
 from ..support import installs
 
 
-@pytest.mark.parametrize("version", installs.VERSIONS)
+@installs.versions(pytest.mark.slow(group="compat"))
 def test_no_op_is_passed_over(version):
     folder = installs.our_wheel(version) / "deepspeed/ops/op_builder"
     text = "".join(

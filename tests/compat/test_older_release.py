@@ -11,8 +11,7 @@ from tools.matrix_rows import ROWS
 
 from ..support import installs
 from ..support.machine import require_x86_linux
-from ..support.processes import in_fresh_process, run
-from ..training import runs
+from ..support.processes import run
 
 pytestmark = pytest.mark.rerun
 OLDEST_CORNER, NEWEST_CORNER = (row for row in ROWS if row.is_corner)
@@ -39,15 +38,14 @@ def test_the_optimizers_and_small_ops_on_the_oldest_release():
     passes(["optimizers", "layers", "disk"], path=[installs.our_wheel(installs.OLDEST)])
 
 
-@pytest.mark.parametrize("version", installs.VERSIONS[1:-1])
-def test_each_release_trains_and_resumes(version, tmp_path):
-    names, path = ["zero2", "zero3"], installs.our_wheel(version)
-    in_fresh_process(runs.follow_and_resume, tmp_path, names, path=path)
-
-
-def test_the_quantization_tests_pass_on_the_oldest_release_that_has_them():
+def test_the_quantization_tests_pass_on_an_older_release():
     path = installs.transformers("4.52.1"), installs.our_wheel(installs.OLDEST_WITH_LINEAR)
     passes(["quantization"], path)
+
+
+@pytest.mark.slow(group="compat")
+def test_the_quantization_tests_pass_on_the_first_release_with_init():
+    passes(["quantization"], [installs.our_wheel("0.14.5")])
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def fails_on(request, tmp_path, monkeypatch, fails):
             return fails("--runtime", path, "--sdist", wheels.sdist())
         path.write_bytes(tar_of(files))
         pinned = matrix.Release(NEWEST, hashlib.sha256(path.read_bytes()).hexdigest())
-        monkeypatch.setattr(sdist, "RELEASES", (pinned,))
+        monkeypatch.setattr(sdist, "TRIED", (pinned,))
         return fails("--sdist", path)
 
     return attempt
@@ -124,9 +124,18 @@ def test_a_version_as_people_type_it(typed):
     assert matrix.find_release(typed).version == "0.17.5"
 
 
-@pytest.mark.parametrize("typed", ["0.17", "0.9.9", ">=0.17.5", "nonsense"])
+@pytest.mark.parametrize("typed", ["0.17", "0.11", ">=0.17.5", "nonsense"])
 def test_an_unknown_version(fails, typed):
     assert f"Choose one of {NEWEST}" in fails(typed)
+
+
+@pytest.mark.parametrize("typed", ["0.8.3", "deepspeed==0.8.3", "0.9", "0.11.1", "0.10.3+abc"])
+def test_an_older_version_is_told_what_to_pin(fails, typed):
+    assert "Pin deepspeed==0.11.2" in fails(typed)
+
+
+def test_a_local_label_names_the_same_release():
+    assert matrix.find_release("0.14.2+dw.0.2.0") == matrix.find_release("0.14.2")
 
 
 @linux_only

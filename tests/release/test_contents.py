@@ -11,15 +11,16 @@ from pathlib import Path
 import pytest
 from packaging.metadata import Metadata
 from packaging.utils import parse_wheel_filename
+from packaging.version import Version
 
-from deepwheel import __version__
+from deepwheel import __version__, cli
 from tools import wheels
 from tools.targets import find_target
 
 from ..support import installs
 from ..support.processes import in_fresh_process, run
 
-every_version = pytest.mark.parametrize("version", installs.VERSIONS)
+every_version = installs.versions(pytest.mark.slow(group="packaging"))
 
 
 def dist_info(version):
@@ -83,10 +84,22 @@ def test_requirements_and_licences(version):
     required = {each.name for each in metadata.requires_dist if each.marker is None}
     assert required >= {"torch", "numpy", "pydantic", "psutil", "packaging"}
     assert not required & {"ninja", "pynvml", "deepwheel"}
-    assert ("setuptools" in required) == (not version.startswith("0.20."))
+    assert ("setuptools" in required) == (Version(version) < Version("0.19.8"))
     ours = {f"deepwheel/{name}" for name in ("LICENSE", "NOTICE", "xsimd.txt", "libcxx.txt")}
     assert set(metadata.license_files) >= {"LICENSE", *ours}
     assert all((dist_info(version) / "licenses" / name).stat().st_size for name in ours)
+
+
+def test_an_unlisted_release_builds_with_no_index_and_is_not_called_untried(
+    output, pip_settings, caplog
+):
+    sdist = wheels.sdist("0.14.2")
+    pip_settings(no_index=1)
+    assert cli.main(["build", "--sdist", str(sdist), "-o", str(output)]) == 0
+    with zipfile.ZipFile(next(output.glob("deepspeed-0.14.2+dw.*"))) as wheel:
+        names = ("/METADATA", "/git_version_info_installed.py")
+        texts = [wheel.read(name).decode() for name in wheel.namelist() if name.endswith(names)]
+    assert ["untried" in each for each in (*texts, caplog.text)] == [False] * 3
 
 
 def help_of_every_command(folder):
@@ -99,7 +112,7 @@ def help_of_every_command(folder):
     return statuses
 
 
-@installs.versions(pytest.mark.slow(group="packaging"))
+@every_version
 def test_every_command_starts(version):
     path = installs.our_wheel(version)
     statuses = in_fresh_process(help_of_every_command, dist_info(version), path=path)

@@ -125,7 +125,7 @@ def test_a_download_past_the_limit(index, fails, monkeypatch):
     assert "past the limit of 1 MiB" in fails()
 
 
-def publish_unlisted(index, spoil=lambda data: data):
+def publish_newer(index, spoil=lambda data: data):
     """The newest release, under a later number."""
     files = archives.inside(archives.read_tar(index.sdist, "it"), f"deepspeed-{RELEASE.version}")
     index.sdist = tar_of({f"deepspeed-0.99.1/{name}": spoil(data) for name, data in files.items()})
@@ -133,8 +133,8 @@ def publish_unlisted(index, spoil=lambda data: data):
     index.fragment = f"#sha256={hashlib.sha256(index.sdist).hexdigest()}"
 
 
-def test_an_unlisted_release_that_fits_is_marked_as_untried(index, output, caplog):
-    publish_unlisted(index)
+def test_a_newer_release_that_fits_is_marked_as_untried(index, output, caplog):
+    publish_newer(index)
     assert cli.main(["build", "v0.99.1", "-o", str(output)]) == 0
     assert "untried" in caplog.text
     with zipfile.ZipFile(next(output.glob("deepspeed-0.99.1+dw.*"))) as wheel:
@@ -143,8 +143,8 @@ def test_an_unlisted_release_that_fits_is_marked_as_untried(index, output, caplo
         assert b"untried" in wheel.read("deepspeed/git_version_info_installed.py")
 
 
-def test_an_unlisted_release_needs_the_indexs_checksum(index, fails, tmp_path):
-    publish_unlisted(index)
+def test_a_newer_release_needs_the_indexs_checksum(index, fails, tmp_path):
+    publish_newer(index)
     (tmp_path / "other").write_bytes(index.sdist + b"\0")
     assert "wrong checksum" in fails("0.99.1", "--sdist", tmp_path / "other")
     index.sdist += b"\0"
@@ -154,6 +154,6 @@ def test_an_unlisted_release_needs_the_indexs_checksum(index, fails, tmp_path):
     assert "not listed" in fails("0.99.2")
 
 
-def test_an_unlisted_release_that_does_not_fit(index, fails):
-    publish_unlisted(index, lambda data: data.replace(b"def jit_load(", b"def compile("))
+def test_a_newer_release_that_does_not_fit(index, fails):
+    publish_newer(index, lambda data: data.replace(b"def jit_load(", b"def compile("))
     assert "The fix builders does not find OpBuilder.jit_load" in fails("0.99.1")

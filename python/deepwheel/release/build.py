@@ -28,6 +28,6 @@ def build(
     if breaches := contract.breaches(number, source.files, ours.files):
         lines = "".join(f"  {each}\n" for each in breaches)
         raise ReleaseError(f"DeepSpeed {number} does not fit:\n{lines}Choose one of {VERSIONS}.")
-    if not source.release.is_listed:
+    if not source.release.is_tried:
         _log.warning("DeepSpeed %s fits our ops and fixes, but is untried. Run ds_doctor.", number)
     return wheel.write(contents.plan(source, ours), folder)

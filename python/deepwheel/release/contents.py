@@ -17,13 +17,13 @@ _NATIVE_SOURCES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp")
 _LICENCE = re.compile(r"(LICENSE|NOTICE|THIRD_PARTY)[^/]*")
 
 
-def _version_file(version: str, upstream: bytes, is_listed: bool) -> bytes:
+def _version_file(version: str, upstream: bytes, is_tried: bool) -> bytes:
     git_hash = re.search(rb"^git_hash\s*=\s*'(\w+)'", upstream, re.MULTILINE)
     unknown = dict.fromkeys(("version", "cuda_version", "nccl_version", "hip_version"), "0.0")
     values = {
         "version": version,
         "git_hash": git_hash[1].decode() if git_hash else "unknown",
-        "git_branch": "deepwheel" if is_listed else UNTRIED_BRANCH,
+        "git_branch": "deepwheel" if is_tried else UNTRIED_BRANCH,
         "installed_ops": {},
         "accelerator_name": "",
         "torch_info": {**unknown, "bf16_support": True},
@@ -40,7 +40,7 @@ def _deepspeed_package(sdist: Sdist, version: str) -> Files:
     }
     files["__init__.py"] = HOOK_LINE + files["__init__.py"]
     files[VERSION_FILE] = _version_file(
-        version, files.get(VERSION_FILE, b""), sdist.release.is_listed
+        version, files.get(VERSION_FILE, b""), sdist.release.is_tried
     )
     return files
 

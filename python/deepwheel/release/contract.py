@@ -62,11 +62,19 @@ class Source:
 
     def __init__(self, files: Files) -> None:
         self.files, self.package = files, inside(files, "deepspeed")
+        self._names: dict[str, set[str]] = {}
 
     @functools.cached_property
     def words(self) -> set[str]:
         code = b"\n".join(data for name, data in self.package.items() if name.endswith(".py"))
         return {word.decode() for word in set(re.findall(rb"\w+", code))}
+
+    def names_in(self, path: str) -> set[str]:
+        """Returns the names and class members in one file of the package."""
+        if path not in self._names:  # Many fixes change the same few large files.
+            tree = _parsed(self.package[path])
+            self._names[path] = {*_names(tree), *_members(tree)}
+        return self._names[path]
 
     def exports(self, op: str) -> set[tuple[str, bool]]:
         """Returns each name that the op's C++ and CUDA sources export, and whether it is a stem."""
@@ -108,9 +116,9 @@ def functions_of(module: bytes) -> set[str]:
 
 def _missing_targets(fix: Fix, source: Source) -> list[str]:
     paths = [f"{name.replace('.', '/')}.py" for name in fix.inside_deepspeed.split()]
-    if not (trees := [_parsed(source.package[path]) for path in paths if path in source.package]):
+    if not (present := [path for path in paths if path in source.package]):
         return [fix.modules[0]]
-    found = {name for tree in trees for name in (*_names(tree), *_members(tree))}
+    found = set().union(*map(source.names_in, present))
     return [
         target.lstrip("~")
         for target in fix.targets.split()

@@ -73,7 +73,7 @@ def _fetch(client: PyPIClient, link: Link) -> bytes:
 def _sha256(client: PyPIClient, link: Link) -> str:
     digest = link.hash if link.hash_name == "sha256" else (link.hashes or {}).get("sha256")
     if not digest:
-        raise LookupError("it gives no SHA-256, which a release that deepwheel does not list needs")
+        raise LookupError("it gives no SHA-256, which an untried release needs")
     return digest.lower()
 
 
@@ -105,7 +105,7 @@ def _from_first_source(release: Release, use: Use[Result]) -> Result:
         except Exception as error:  # Which HTTP library raises depends on unearth's version.
             failures.append(f"  {source}: {str(error) or type(error).__name__}")
     causes = "\n".join(failures) or "  pip is configured with no-index, and no find-links"
-    remedy = _REMEDY if release.is_listed else f"Check the number, or choose one of {VERSIONS}."
+    remedy = _REMEDY if release.is_tried else f"Check the number, or choose one of {VERSIONS}."
     raise ReleaseError(_without_passwords(f"Cannot get {release.sdist_name}.\n{causes}\n{remedy}"))
 
 

@@ -72,7 +72,7 @@ def _nvshmem_extras() -> Iterator[tuple[str, str]]:
 
 def core_metadata(sdist: Sdist, version: str, licence_files: Iterable[str]) -> str:
     upstream = HeaderParser().parsestr(sdist.files["PKG-INFO"].decode())
-    remark = "" if sdist.release.is_listed else " (an untried release)"
+    remark = "" if sdist.release.is_tried else " (an untried release)"
     fields = [
         ("Metadata-Version", "2.4"),
         ("Name", "deepspeed"),

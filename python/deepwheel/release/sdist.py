@@ -9,7 +9,7 @@ from pathlib import Path
 from . import archives
 from .download import download, published_sha256
 from .errors import ReleaseError
-from .matrix import RELEASES, Release, find_release
+from .matrix import TRIED, Release, find_release
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ def get_sdist(version: str | None, path: Path | None) -> Sdist:
     data = archives.read_file(path) if path else download(release)
     what = str(path) if path else f"The downloaded {release.sdist_name}"
     digest = hashlib.sha256(data).hexdigest()
-    actual = next((each for each in RELEASES if each.sha256 == digest), None)
-    if not release.is_listed and digest == expected:
+    actual = next((each for each in TRIED if each.sha256 == digest), None)
+    if not release.is_tried and digest == expected:
         actual = release
     if actual is None:
         raise ReleaseError(
