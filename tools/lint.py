@@ -10,7 +10,7 @@ from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import changes, includes, native, wine
+from . import changes, corrections, includes, native, wine
 from .paths import ROOT
 from .stages import stage
 from .targets import LINUX, LINUX_ARM, WINDOWS, Target
@@ -100,6 +100,7 @@ def _quick_checks(fix: bool) -> dict[str, bool]:
         "mypy": passes("mypy"),
         "imports": passes("lint-imports", PYTHONPATH=str(ROOT / "python")),
         "includes": includes_run_one_way(),
+        "corrections": corrections.is_current(rewrite=fix),
     }
 
 

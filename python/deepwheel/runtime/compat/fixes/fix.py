@@ -27,8 +27,8 @@ class Fix:
     # What it needs of them: `name`, or `Class.member`, where * is any class. `deepwheel build`
     # looks for each in their source. With a leading ~, it looks anywhere in DeepSpeed.
     targets: str
-    harm: Harm = Harm.LACKS
-    symptom: str = ""  # what stock DeepSpeed does, in Markdown, for the page of corrections
+    harm: Harm
+    symptom: str  # what stock DeepSpeed does, in Markdown, for the page of corrections
     releases: str = ""  # a version specifier; empty for all
     # Runs on the empty module, and may return a function to call once the module has run.
     before_import: bool = False

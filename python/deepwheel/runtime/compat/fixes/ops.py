@@ -1,6 +1,6 @@
 """The fixes that give DeepSpeed our ops."""
 
-from .fix import CPU, Fix
+from .fix import CPU, Fix, Harm
 
 FIXES = (
     Fix(
@@ -8,30 +8,45 @@ FIXES = (
         function="ops.builders.supply_ops",
         inside_deepspeed="ops.op_builder.builder",
         targets="OpBuilder.load OpBuilder.jit_load OpBuilder.is_compatible",
+        harm=Harm.LACKS,
+        symptom="Each op is compiled at first use, and `shm_comm` unasked. Builders now load our "
+        "ops; DeepSpeed's other ops report themselves incompatible, and loading one raises an "
+        "error that names it. An application's own builders are left alone.",
     ),
     Fix(
         name="cpu-builders",
         function="ops.builders.offer_on_cpu",
         inside_deepspeed=CPU,
         targets="CPU_Accelerator.get_op_builder NotImplementedBuilder",
+        harm=Harm.LACKS,
+        symptom="The CPU accelerator has no builder for some of our ops, and its error for an "
+        "unavailable op does not name the op.",
     ),
     Fix(
         name="op-list",
         function="ops.report.list_ops",
         inside_deepspeed="ops.op_builder.all_ops",
         targets="ALL_OPS get_accelerator",
+        harm=Harm.LACKS,
+        symptom="On the CPU accelerator, `deepspeed.ops.__compatible_ops__` leaves out some of "
+        "our ops.",
     ),
     Fix(
         name="installed-ops",
         function="ops.report.mark_installed",
         inside_deepspeed="git_version_info",
         targets="installed_ops torch_info",
+        harm=Harm.LACKS,
+        symptom="`installed_ops` describes the machine that built the package. It now marks our "
+        "ops as installed, for whichever accelerator and torch are in use.",
     ),
     Fix(
         name="compatible-ops",
         function="ops.report.mark_compatible",
         inside_deepspeed="git_version_info",
         targets="compatible_ops",
+        harm=Harm.LACKS,
+        symptom="`compatible_ops` holds what was found at build time, not at import.",
         releases="<0.14.1",
     ),
     Fix(
@@ -39,12 +54,17 @@ FIXES = (
         function="ops.report.drop_compiler_checks",
         inside_deepspeed="env_report",
         targets="nvcc_version op_report",
+        harm=Harm.LACKS,
+        symptom="`ds_report` shows FAIL without ninja and nvcc. In our wheels only, it no longer "
+        "asks for them.",
     ),
     Fix(
         name="no-statvfs",
         function="ops.report.skip_statvfs",
         inside_deepspeed="env_report",
         targets="get_shm_size",
+        harm=Harm.STOPS,
+        symptom="`ds_report` fails on Windows, which has no `os.statvfs`.",
         releases="<0.14.5",
     ),
 )

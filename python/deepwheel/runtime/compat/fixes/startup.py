@@ -1,6 +1,6 @@
 """The fixes that let DeepSpeed start on any machine, with any torch and numpy."""
 
-from .fix import CPU, CPU_ADAM, CPU_LION, CUDA, ENGINE, Fix
+from .fix import CPU, CPU_ADAM, CPU_LION, CUDA, ENGINE, Fix, Harm
 
 FIXES = (
     Fix(
@@ -9,6 +9,9 @@ FIXES = (
         inside_deepspeed=f"{CPU_ADAM} {CPU_LION} runtime.reflow.reflow_cpu_adam "
         "runtime.reflow.reflow_cpu_lion",
         targets="cpuinfo",
+        harm=Harm.LACKS,
+        symptom="The CPU optimizers call py-cpuinfo, which starts three programs. Their "
+        "`cpu_vendor` is now `unknown`.",
         before_import=True,
     ),
     Fix(
@@ -16,6 +19,8 @@ FIXES = (
         function="startup.probes.skip_df",
         inside_deepspeed="ops.transformer.inference.triton.matmul_ext",
         targets="subprocess check_output",
+        harm=Harm.LACKS,
+        symptom="At import, the triton cache runs `df` to look for NFS.",
         releases=">=0.14.1",
         before_import=True,
     ),
@@ -24,6 +29,8 @@ FIXES = (
         function="startup.probes.replace_triton_cache",
         inside_deepspeed="ops.transformer.inference.triton.matmul_ext",
         targets="os rename",
+        harm=Harm.STOPS,
+        symptom="On Windows, saving the triton cache a second time fails.",
         releases="<0.16.3",
     ),
     Fix(
@@ -31,6 +38,8 @@ FIXES = (
         function="startup.probes.accept_no_gpu",
         inside_deepspeed="accelerator.real_accelerator",
         targets="accel_logger",
+        harm=Harm.LACKS,
+        symptom="DeepSpeed warns that it found no GPU, even on a machine with no NVIDIA driver.",
         releases=">=0.14.1",
     ),
     Fix(
@@ -38,6 +47,9 @@ FIXES = (
         function="startup.old_cpu.find_cpu",
         inside_deepspeed="accelerator.real_accelerator",
         targets="get_accelerator ds_accelerator",
+        harm=Harm.STOPS,
+        symptom="With no GPU, DeepSpeed still chooses CUDA, and it refuses the CPU without "
+        "Intel's extension. In 0.12.6, `DS_ACCELERATOR=cuda` recurses without end.",
         releases="<0.14.1",
     ),
     Fix(
@@ -45,6 +57,9 @@ FIXES = (
         function="startup.old_cpu.need_no_oneccl",
         inside_deepspeed=CPU,
         targets="oneccl_bindings_for_pytorch _communication_backend_name",
+        harm=Harm.STOPS,
+        symptom="The CPU accelerator needs Intel's oneCCL. It now uses gloo unless oneCCL is "
+        "installed.",
         releases="<0.14.1",
         before_import=True,
     ),
@@ -53,6 +68,9 @@ FIXES = (
         function="startup.old_cpu.count_one_cpu",
         inside_deepspeed=CPU,
         targets="CPU_Accelerator.device_count",
+        harm=Harm.STOPS,
+        symptom="On the CPU, ZeRO-3 and the launcher fail where there is no `numactl`. The CPU "
+        "now counts as one device there.",
         releases="<0.16",
     ),
     Fix(
@@ -60,6 +78,8 @@ FIXES = (
         function="startup.old_cpu.lend_stream",
         inside_deepspeed=CPU,
         targets="CPU_Accelerator.current_stream",
+        harm=Harm.STOPS,
+        symptom="ZeRO-3 fails on the CPU, which has no stream to wait for.",
         releases="<0.14.1",
     ),
     Fix(
@@ -67,6 +87,8 @@ FIXES = (
         function="startup.old_cpu.sort_cpu_gradients",
         inside_deepspeed=ENGINE,
         targets="split_half_float_double_sparse",
+        harm=Harm.STOPS,
+        symptom="Training without ZeRO fails on the CPU.",
         releases="<0.13",
     ),
     Fix(
@@ -74,30 +96,42 @@ FIXES = (
         function="startup.gpus.allow_pascal_fp16",
         inside_deepspeed=CUDA,
         targets="CUDA_Accelerator.is_fp16_supported",
+        harm=Harm.STOPS,
+        symptom="float16 is refused on compute capability 6.x, such as a GTX 10 card.",
     ),
     Fix(
         name="cpu-fp16",
         function="inference.allow_cpu_fp16",
         inside_deepspeed=CPU,
         targets="CPU_Accelerator.is_fp16_supported CPU_Accelerator.supported_dtypes",
+        harm=Harm.STOPS,
+        symptom="float16 is refused on a CPU that has no float16 arithmetic.",
     ),
     Fix(
         name="no-launcher",
         function="startup.ranks.need_no_launcher",
         inside_deepspeed="comm.comm",
         targets="init_distributed auto_mpi_discovery dist_init_required in_aml in_aws_sm",
+        harm=Harm.STOPS,
+        symptom="Even [one rank](windows.md#one-rank) needs a launcher or mpi4py.",
     ),
     Fix(
         name="backend",
         function="startup.ranks.choose_backend",
         inside_deepspeed="comm.torch",
         targets="TorchBackend.init_process_group",
+        harm=Harm.STOPS,
+        symptom="DeepSpeed cannot start where nccl and gloo are missing or unsuitable. It now "
+        "starts [our process group](windows.md#one-rank) there.",
     ),
     Fix(
         name="stop-ranks",
         function="startup.launcher.stop_ranks",
         inside_deepspeed="launcher.runner",
         targets="main",
+        harm=Harm.STOPS,
+        symptom="On Windows, the ranks outlive a killed launcher. Ctrl-C prints a traceback, "
+        "where it now gives exit status 130.",
     ),
     Fix(
         name="utf8-files",
@@ -106,6 +140,9 @@ FIXES = (
         "runtime.tensor_parallel.init_utils "
         "compression.compress launcher.runner",
         targets="open",
+        harm=Harm.STOPS,
+        symptom="[Configs and hostfiles](windows.md#config-files) are read in the system's code "
+        "page, not as UTF-8, and a byte order mark is an error.",
         before_import=True,
     ),
     Fix(
@@ -113,6 +150,8 @@ FIXES = (
         function="startup.libraries.lend_jit_script",
         inside_deepspeed="moe.sharded_moe runtime.zero.mics_utils sequence.fpdt_layer",
         targets="script",
+        harm=Harm.STOPS,
+        symptom="`import deepspeed` fails on a torch without `torch.jit.script`, such as 2.16.",
         releases="<0.18.6",
         before_import=True,
     ),
@@ -121,6 +160,8 @@ FIXES = (
         function="startup.libraries.lend_elastic_names",
         inside_deepspeed="elasticity.elastic_agent",
         targets="log _get_socket_with_port",
+        harm=Harm.STOPS,
+        symptom="`import deepspeed` fails on torch 2.4 and later.",
         releases="<0.14.4",
         before_import=True,
     ),
@@ -129,6 +170,8 @@ FIXES = (
         function="startup.libraries.lend_bufsize",
         inside_deepspeed="autotuning.scheduler",
         targets="BUFSIZE",
+        harm=Harm.STOPS,
+        symptom="`import deepspeed` fails on numpy 2.",
         releases="<0.14.4",
         before_import=True,
     ),
@@ -137,6 +180,8 @@ FIXES = (
         function="startup.libraries.lend_dynamo_decorator",
         inside_deepspeed="ops.adam.zenflow_torch_adam",
         targets="_disable_dynamo_if_unsupported",
+        harm=Harm.STOPS,
+        symptom="`import deepspeed` fails on a torch as old as 2.1.",
         releases=">=0.17.5,<0.17.6",
         before_import=True,
     ),
@@ -145,6 +190,9 @@ FIXES = (
         function="startup.libraries.give_zeros_helpers",
         inside_deepspeed="runtime.utils",
         targets="_get_grad_fn_or_grad_acc",
+        harm=Harm.STOPS,
+        symptom="ZeRO fails on torch 2.1 and 2.2. The fix adds `compiler.is_compiling` and one "
+        "private helper to those torch versions.",
         releases=">=0.18.3",
         before_import=True,
     ),
@@ -156,6 +204,8 @@ FIXES = (
         "checkpoint.universal_checkpoint checkpoint.ds_to_universal utils.zero_to_fp32 "
         "runtime.base_optimizer",
         targets="torch load",
+        harm=Harm.STOPS,
+        symptom="Checkpoints do not load on torch 2.6 and later, in `zero_to_fp32.py` either.",
         releases="<0.16",
     ),
 )
