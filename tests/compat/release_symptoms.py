@@ -10,6 +10,7 @@ import torch
 
 from ..disk import runs
 from ..support.processes import run
+from ..support.releases import is_release
 
 CONFIG = '{\r\n  "train_batch_size": 2,\r\n  "tensorboard": {"output_path": "D:/Zoë/語"}\r\n}\r\n'
 
@@ -98,7 +99,9 @@ def zenflow_import(folder):
 
 def torch_helpers(folder):
     del torch.autograd.graph._get_grad_fn_or_grad_acc
-    step(folder)
+    weight = next(step(folder).parameters())
+    with torch.no_grad():
+        assert torch.autograd.graph._get_grad_fn_or_grad_acc(weight).variable is weight
 
 
 def torch_load(folder):
@@ -115,7 +118,9 @@ def torch_load(folder):
         folder / "whole.pt",
         PYTHONPATH=sys.path[0],
     )
-    assert torch.load(folder / "whole.pt")["2.weight"].shape == (runs.WIDTH,) * 2
+    whole = folder / "whole.pt"
+    [file] = whole.glob("*.bin") if is_release(">=0.15.3") else [whole]
+    assert torch.load(file)["2.weight"].shape == (runs.WIDTH,) * 2
 
 
 def no_launcher(folder):

@@ -75,7 +75,8 @@ def give_zeros_helpers(module: ModuleType) -> None:
     """
 
     def node_of(tensor: torch.Tensor) -> object:
-        view: Any = tensor.view_as(tensor)
+        with torch.enable_grad():  # Some releases ask during the backward pass.
+            view: Any = tensor.view_as(tensor)
         return view.grad_fn.next_functions[0][0]
 
     require_mention(module, "_get_grad_fn_or_grad_acc")
