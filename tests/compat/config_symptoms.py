@@ -1,5 +1,7 @@
 """Symptom checks of the fixes to configs."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -27,4 +29,27 @@ def optimizer_maximize(folder):
     assert weight_after_a_step(engine) == pytest.approx(0.5)
 
 
-CHECKS = (optimizer_maximize,)
+def config_values(folder):
+    import deepspeed
+
+    typed = {"train_batch_size": 1, "dataloader_drop_last": "false"}
+    assert deepspeed.DeepSpeedConfig(typed).dataloader_drop_last is False
+
+
+def config_arguments(folder):
+    import deepspeed
+
+    config = {"max_out_tokens": 77}
+    with mock.patch.object(deepspeed, "InferenceEngine", lambda model, config: config):
+        assert deepspeed.init_inference(None, config, dtype="fp32").dtype == torch.float32
+        assert config == {"max_out_tokens": 77}
+        (folder / "config.json").write_text('{"max_out_tokens": "1e2"}')
+        assert deepspeed.init_inference(None, folder / "config.json").max_out_tokens == 100
+
+
+def config_uses(folder):
+    with pytest.raises(ValueError, match=r"Move it into optimizer\.params"):
+        engine_for(optimizer={"type": "AdamW", "lr": 0.5})
+
+
+CHECKS = (optimizer_maximize, config_values, config_arguments, config_uses)
