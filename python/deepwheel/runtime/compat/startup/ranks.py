@@ -37,7 +37,7 @@ def _mpi_size() -> int | None:
     return int(MPI.COMM_WORLD.Get_size())
 
 
-def _is_alone(size: int) -> bool:
+def is_alone(size: int = -1) -> bool:
     """Whether this process is the only rank.
 
     Any sign of other ranks counts, since a wrong True would make every rank train by itself.
@@ -69,7 +69,7 @@ def need_no_launcher(module: Any) -> None:
         starts = not dist.is_initialized() and given["dist_init_required"] is not False
         if starts and missing and not (module.in_aml() or module.in_aws_sm()):
             mpi_size = _mpi_size() if given["auto_mpi_discovery"] else None
-            if _is_alone(given["world_size"]) and mpi_size in (None, 1):
+            if is_alone(given["world_size"]) and mpi_size in (None, 1):
                 os.environ.update(RANK="0", WORLD_SIZE="1")
                 os.environ.setdefault("LOCAL_RANK", "0")  # It picks the GPU.
                 given["auto_mpi_discovery"] = False
@@ -87,7 +87,9 @@ def _needs_ours(backend: str | None, size: int, init_method: str | None) -> bool
     name = (backend or "nccl").lower()
     if name not in ("nccl", "gloo"):
         return name == "deepwheel"
-    if IS_WINDOWS or (name == "nccl" and not dist.is_nccl_available()):
+    if IS_WINDOWS:
+        return True
+    if name == "nccl" and not (dist.is_nccl_available() and torch.cuda.is_available()):
         return True
     if name == "gloo" and _HAS_OLD_GLOO:
         return True
@@ -98,7 +100,7 @@ def choose_backend(module: ModuleType) -> None:
     """Uses our process group where nccl or gloo is missing, too old or unreliable.
 
     Windows has no nccl, and its gloo may fail to start, or crash on a CUDA tensor. Ours also serves
-    a single rank that has no rendezvous address.
+    a single rank that has no rendezvous address, and a program that asks for nccl without a GPU.
     """
 
     @wrap(module.TorchBackend, "init_process_group")

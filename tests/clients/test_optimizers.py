@@ -1,0 +1,50 @@
+"""accelerate trains with the optimizer that it was given, when that optimizer is offloaded."""
+
+import random
+from functools import partial
+
+import pytest
+import torch
+
+from ..support.processes import in_fresh_process
+from . import loops
+
+
+def drawn_optimizers(draw):
+    """Yields the class that DeepSpeed must end up with, the user's optimizer and its reference."""
+    from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
+
+    def settings():
+        return {"lr": draw.uniform(0.01, 0.05), "weight_decay": draw.uniform(0.05, 0.3)}
+
+    optim = torch.optim
+    for name, kind, more in [
+        ("DeepSpeedCPUAdam", optim.Adam, {"betas": (0.8, 0.9)}),
+        ("DeepSpeedCPUAdam", optim.AdamW, {"eps": 0.01}),
+        ("AdamW", optim.AdamW, {"amsgrad": True, "betas": (0.5, 0.5)}),
+        ("SGD", optim.SGD, {"momentum": 0.9}),
+        ("RMSprop", optim.RMSprop, {"eps": 0.01}),
+    ]:
+        make = partial(kind, **settings(), **more)
+        yield name, make, make
+    for kind in (DeepSpeedCPUAdam, FusedAdam):
+        drawn = settings()
+        yield kind.__name__, partial(kind, **drawn), partial(optim.AdamW, **drawn)
+
+
+def train_each(folder):
+    draw, data = random.Random(0), loops.rows(8)
+    for index, (name, make, reference) in enumerate(drawn_optimizers(draw)):
+        stage, expected = draw.randint(1, 3), loops.plain(data, reference)
+        for checkpoint in ("save_to", "resume_from"):
+            accelerator = loops.accelerator_for(stage, **loops.OFFLOAD)
+            got = loops.train(accelerator, data, make, **{checkpoint: folder / str(index)})
+            assert (
+                type(accelerator.deepspeed_engine_wrapped.engine.basic_optimizer).__name__ == name
+            )
+            loops.assert_same(got, expected)
+
+
+def test_an_offloaded_optimizer_trains_and_resumes_as_in_torch(tmp_path):
+    pytest.importorskip("accelerate", minversion="1")
+    in_fresh_process(train_each, tmp_path)
