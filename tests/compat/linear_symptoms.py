@@ -30,9 +30,7 @@ def fp_no_zero():
 
 def fp_quantize():
     each = runs.quantizer(64)
-    packed = each.quantize(X.half())
-    assert each.dequantize(packed).dtype == torch.half
-    assert torch.equal(each.dequantize(packed.view(torch.int8)), each.dequantize(packed))
+    assert each.dequantize(each.quantize(X.half())).dtype == torch.half
 
 
 def fp_move():
@@ -128,6 +126,8 @@ def early_lora_load():
     assert torch.equal(each.base_weight, state["base_weight"])
     each.load_state_dict({**state, "base_weight": torch.ones(32, 64)})
     assert each.base_weight.dequantized().eq(1).all()
+    (plain := layer()).load_state_dict({"weight": each.base_weight.data.view(torch.int8)})
+    assert plain.weight.dequantized().eq(1).all()
 
 
 def early_lora_shards():

@@ -6,18 +6,18 @@ It calls its frozen weight `base_weight`, and shards it by columns. Its arithmet
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+import torch
 from deepspeed import comm
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
 from ..patching import Function, wrap
 from . import where_ours
-from .fp_quantize import unsigned
 from .weights import gathered, is_packed
 
 
@@ -41,10 +41,15 @@ def name_the_device(module: ModuleType) -> None:
         original(**given)
 
 
+def _unsigned(saved: Tensor) -> Tensor:
+    """Views packed bytes as uint8. These releases' own quantizer saves them as int8."""
+    return saved.view(torch.uint8) if saved.dtype == torch.int8 else saved
+
+
 def _own_part(layer: Any, saved: Tensor) -> Tensor:
     """Returns what this rank's base weight takes from a saved one, in the weight's own form."""
     weight, shards = layer.base_weight, layer.zero_shards
-    saved = unsigned(saved)
+    saved = _unsigned(saved)
     if shards > 1 and saved.dim() == 3 and len(saved) == shards:
         saved = saved[comm.get_rank()]
     elif shards > 1 and saved.shape == (layer.output_dim, layer.input_dim) and not is_packed(saved):
@@ -56,18 +61,22 @@ def _own_part(layer: Any, saved: Tensor) -> Tensor:
     return saved
 
 
+def _convert_on_loading(kind: type, name: str, convert: Callable[[Any, Tensor], Tensor]) -> None:
+    @wrap(kind, "_load_from_state_dict")
+    def _(original: Function, layer: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if isinstance(saved := state.get(prefix + name), Tensor):
+            state = {**state, prefix + name: convert(layer, saved.detach())}
+        original(layer, state, prefix, *rest)
+
+
 @where_ours
 def load_own_part(module: ModuleType) -> None:
     """Lets the layer load a whole float weight, or its own shard from a stack of all of them.
 
     Stock takes only a tensor that is already quantized and sharded.
     """
-
-    @wrap(module.LoRAOptimizedLinear, "_load_from_state_dict")
-    def _(original: Function, layer: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if isinstance(saved := state.get(key := f"{prefix}base_weight"), Tensor):
-            state = {**state, key: _own_part(layer, saved.detach())}
-        original(layer, state, prefix, *rest)
+    _convert_on_loading(module.LoRAOptimizedLinear, "base_weight", _own_part)
+    _convert_on_loading(module.QuantizedLinear, "weight", lambda layer, saved: _unsigned(saved))
 
 
 @contextmanager

@@ -31,15 +31,10 @@ def format_of(quantizer: Any, bits: int, mantissa_bits: int) -> Format:
     return codec.format_for(bits, mantissa_bits, quantizer.group_size, has_zero)
 
 
-def unsigned(data: Tensor) -> Tensor:
-    """Views packed bytes as uint8. Before 0.14.5, stock DeepSpeed saves them as int8."""
-    return data.view(torch.uint8) if getattr(data, "dtype", None) == torch.int8 else data
-
-
 def _packed(data: Tensor, format: Format, scale: Tensor | None) -> Packed:
     if scale is None:
-        return codec.as_packed("the quantized tensor", unsigned(data), format)
-    return codec.joined(unsigned(data), unsigned(scale), format)
+        return codec.as_packed("the quantized tensor", data, format)
+    return codec.joined(data, scale, format)
 
 
 def _new_output(quantizer: Any, like: Tensor, count: int | None = None) -> Tensor:
@@ -116,6 +111,7 @@ def accept_any_tensor(module: Any) -> None:
         original(*args, **kwargs)
 
     replace(module.FP_Quantize, quantize=_quantize, dequantize=_dequantize)
+    module.FP_Quantize.scale = module.FP_Quantize.num_groups = None  # as from 0.16.4
     module.FP_Quantize.selective_dequantize = _selective_dequantize  # 0.14.1 has none.
 
 

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from ...quantized import codec, portable
 from ..patching import Function, replace, wrap
 from . import where_ours
-from .fp_quantize import unsigned
 from .weights import Layout, has_other_quantizer, is_packed, set_weight
 
 NOTE = "deepwheel_weight"
@@ -79,7 +78,7 @@ def _local_shard(saved: Tensor, note: dict[str, Any], layer: Any) -> Tensor:
 
 def _load_weight(layer: Any, saved: Tensor, metadata: dict[str, Any]) -> None:
     note, old = metadata.get(NOTE, {}), layer.weight
-    share = _local_shard(unsigned(saved.detach()), note, layer)
+    share = _local_shard(saved.detach(), note, layer)
     is_assigned = metadata.get("assign_to_params_buffers") or old.is_meta
     is_offloaded = getattr(old, "ds_offload", False)
     share = share if is_assigned and not is_offloaded else share.to(old.device)
