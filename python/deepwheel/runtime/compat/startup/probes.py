@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import builtins
 import logging
 import os
+import pickle
 import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
+from typing import Any
 
-from ..patching import replace, substitute_import
+from ..patching import Function, own_builtins, replace, require_mention, substitute_import, wrap
 
 
 def skip_cpuinfo(module: ModuleType) -> None:
@@ -44,6 +48,46 @@ def replace_triton_cache(module: ModuleType) -> None:
     At exit, stock renames the new cache file over the old one, which fails on Windows.
     """
     replace(module, os=SimpleNamespace(**{**vars(os), "rename": os.replace}))
+
+
+def _make_optional(manager: Any) -> None:
+    @wrap(manager, "__init__")
+    def _(original: Function, self: Any, key: str) -> None:
+        try:
+            original(self, key)
+        except (OSError, RuntimeError):  # Path.home() raises the second if there is no home.
+            self.file_path = None
+
+    @wrap(manager, "load")
+    def _(original: Function, self: Any) -> Any:
+        with suppress(OSError, EOFError, pickle.UnpicklingError):
+            return original(self) if self.file_path else None
+
+    @wrap(manager, "put")
+    def _(original: Function, self: Any, table: object) -> None:
+        if self.file_path and table:
+            with suppress(OSError):
+                # On Windows, the file lock would wait forever in a read-only folder.
+                probe = Path(f"{self.file_path}.{os.getpid()}")
+                probe.touch()
+                probe.unlink()
+                original(self, table)
+
+
+def need_no_cache_folder(module: ModuleType) -> None:
+    """Makes triton's autotuning cache, which is in the home folder, do nothing where it cannot be.
+
+    The module uses the cache as it is imported, so the class is changed as soon as it is defined.
+    """
+    require_mention(module, "AutotuneCacheManager")
+
+    def build_class(*args: Any, **kwargs: Any) -> Any:
+        made = builtins.__build_class__(*args, **kwargs)
+        if made.__name__ == "AutotuneCacheManager":
+            _make_optional(made)
+        return made
+
+    own_builtins(module)["__build_class__"] = build_class
 
 
 def has_nvidia_driver() -> bool:

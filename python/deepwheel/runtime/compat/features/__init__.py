@@ -1,0 +1,1 @@
+"""Fixes to DeepSpeed's optional features: Muon, ZenFlow, activation checkpointing and export."""

@@ -1,0 +1,145 @@
+"""Gives zero_to_fp32 our reader, and makes the engine save all that an export needs."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import inspect
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from ..patching import Function, swapped, wrap
+from . import saved_weights
+
+_READ = "_get_fp32_state_dict_from_zero_checkpoint"
+
+
+def use_our_reader(module: Any) -> None:
+    """Changes the module zero_to_fp32, or a copy of it from any release."""
+    is_lazy = hasattr(module, "to_torch_tensor")
+
+    def materialized(weights: dict[str, Any]) -> dict[str, Any]:
+        if is_lazy:
+            return weights
+        tensors = {each: each.contiguous() for each in set(weights.values())}
+        return {name: tensors[each] for name, each in weights.items()}
+
+    @wrap(module, _READ)
+    def _(original: Function, folder: str, *exclude_frozen: bool) -> Any:
+        weights = saved_weights.read(Path(folder), exclude_frozen=any(exclude_frozen))
+        return original(folder, *exclude_frozen) if weights is None else materialized(weights)
+
+    if is_lazy:
+
+        @wrap(module, "to_torch_tensor")
+        def _(original: Function, weights: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+            return original(dict(weights), *args, **kwargs)  # 0.16.0 overwrites what it is given.
+
+    def convert(original: Function, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        tied = getattr(module, _READ)
+
+        def untied(*arguments: Any) -> dict[str, Any]:
+            """safetensors refuses tensors that share memory."""
+            found, seen = tied(*arguments), set()
+            for name, each in found.items():
+                if id(each) in seen:
+                    found[name] = each.clone() if hasattr(each, "clone") else copy.copy(each)
+                seen.add(id(each))
+            return found  # type: ignore[no-any-return]
+
+        folder = Path(given["output_dir"]) if "output_dir" in given else None
+        (folder or Path(given["output_file"]).parent).mkdir(parents=True, exist_ok=True)
+        with swapped(module, _READ, untied if given.get("safe_serialization") else tied):
+            return original(*args, **kwargs)
+
+    name = "convert_zero_checkpoint_to_state_dict"
+    name = name if hasattr(module, name) else "convert_zero_checkpoint_to_fp32_state_dict"
+    wrap(module, name)(convert)
+
+
+def _reach_the_script() -> None:
+    """Gives our reader to the copy of zero_to_fp32.py in a checkpoint, if that is the program.
+
+    It imports argparse, then DeepSpeed, and defines its functions before it makes its parser.
+    """
+    script: Any = sys.modules["__main__"]
+    if Path(getattr(script, "__file__", None) or "").name != "zero_to_fp32.py":
+        return
+
+    def parser(*args: Any, **kwargs: Any) -> argparse.ArgumentParser:
+        if hasattr(script, _READ):
+            use_our_reader(script)
+        script.argparse = argparse
+        return argparse.ArgumentParser(*args, **kwargs)
+
+    script.argparse = SimpleNamespace(**{**vars(argparse), "ArgumentParser": parser})
+
+
+def _stage_0_shapes(engine: Any) -> list[dict[str, Any]]:
+    """Returns the names and shapes in each group, which stock records only with ZeRO."""
+    wrapper = vars(engine.optimizer)
+    groups = wrapper.get("bf16_groups") or wrapper.get("fp16_groups")
+    groups = groups or [group["params"] for group in wrapper.get("param_groups", ())]
+    names = {each: name for name, each in engine.module.named_parameters()}
+    if any(each not in names for group in groups for each in group):
+        return []
+    return [{names[each]: each.shape for each in group} for group in groups]
+
+
+def export_any_stage(module: Any) -> None:
+    """Makes zero_to_fp32 read every stage, as a module and as the script in a checkpoint."""
+    if module.__name__.endswith("zero_to_fp32"):
+        use_our_reader(module)
+        return
+    _reach_the_script()
+
+    @wrap(module.DeepSpeedEngine, "_save_checkpoint")
+    def _(original: Function, engine: Any, folder: str, tag: object, **options: Any) -> Any:
+        if engine.zero_optimization():
+            return original(engine, folder, tag, **options)
+        if engine.optimizer is not None and (shapes := _stage_0_shapes(engine)):
+            options["client_state"] = {"param_shapes": shapes, **options.get("client_state", {})}
+        result = original(engine, folder, tag, **options)
+        if engine.global_rank == 0:
+            engine._copy_recovery_script(folder)
+        return result
+
+
+def _further_names(model: Any) -> dict[str, str]:
+    """Maps each further name of a parameter or buffer to its first."""
+    firsts = {each: name for name, each in (*model.named_parameters(), *model.named_buffers())}
+    every = {"remove_duplicate": False}
+    named = (*model.named_parameters(**every), *model.named_buffers(**every))
+    return {name: firsts[each] for name, each in named if name != firsts[each]}
+
+
+def save_every_name(module: Any) -> None:
+    """Makes saved weights treat all the names of a tied parameter alike.
+
+    Stage 3 misses a layer's second name in one parent. Leaving out frozen weights misses any.
+    """
+    engine_class = module.DeepSpeedEngine
+
+    @wrap(engine_class, "_get_shared_params")
+    def _(original: Function, engine: Any) -> dict[str, str]:
+        return {**original(engine), **_further_names(engine.module)}
+
+    @wrap(engine_class, "_zero3_consolidated_16bit_state_dict")
+    def _(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
+        if (weights := original(engine, *args, **kwargs)) is not None:
+            for name, first in _further_names(engine.module).items():
+                if first in weights:
+                    weights.setdefault(name, weights[first])
+        return weights
+
+    @wrap(engine_class, "module_state_dict")
+    def _(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
+        weights = original(engine, *args, **kwargs)
+        if kwargs.get("exclude_frozen_parameters"):
+            for name, first in _further_names(engine.module).items():
+                if first not in weights:
+                    weights.pop(name, None)
+        return weights
