@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from ..support.releases import is_release, warm_up_as_zero_does
+from ..support.releases import is_release
 from ..training.runs import join
 
 WIDTH = 777  # A matrix of this width is swapped, and is no whole number of pages.
@@ -36,8 +36,6 @@ def reference_losses():
         losses.append((loss := loss_of(plain, batch.double())).item())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
-        if len(losses) == 1:
-            warm_up_as_zero_does(optimizer)
         optimizer.step()
     assert losses[-1] < losses[0] / 2
     return losses

@@ -6,7 +6,6 @@ from datetime import timedelta
 import torch
 
 from ..support.reference import Lamb, Lion
-from ..support.releases import warm_up_as_zero_does
 
 # With no backend named, DeepSpeed gets our process group.
 CUDA_BACKEND = "nccl" if torch.distributed.is_nccl_available() else None
@@ -48,7 +47,7 @@ def batches(rows=BATCH):
 
 
 def reference_losses(name, data):
-    zero, _, settings, _, make = RUNS[name]
+    _, _, settings, _, make = RUNS[name]
     plain, losses = model().double(), []
     optimizer = make(plain.parameters(), **settings)
     for batch in data:
@@ -56,8 +55,6 @@ def reference_losses(name, data):
         loss = plain(input_ids=batch, labels=batch).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
-        if zero["stage"] and not losses:
-            warm_up_as_zero_does(optimizer)
         optimizer.step()
         losses.append(loss.item())
     assert losses[-1] < losses[0] - 0.05, "The reference must learn, or any optimizer would pass."

@@ -94,10 +94,15 @@ def _release() -> str:
     return match[1]
 
 
-def _apply(fix: Fix, module: ModuleType) -> Any:
+def is_release(specifier: str) -> bool:
+    """Whether the DeepSpeed that is being imported matches a version specifier."""
     from packaging.specifiers import SpecifierSet
 
-    if fix.releases and _release() not in SpecifierSet(fix.releases):
+    return _release() in SpecifierSet(specifier)
+
+
+def _apply(fix: Fix, module: ModuleType) -> Any:
+    if fix.releases and not is_release(fix.releases):
         return None
     file, function = fix.function.rsplit(".", 1)
     repair = getattr(importlib.import_module(f".{file}", __package__), function)

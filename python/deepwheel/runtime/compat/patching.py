@@ -45,6 +45,20 @@ def swapped(owner: object, name: str, value: object) -> Iterator[None]:
         setattr(owner, name, original)
 
 
+@contextmanager
+def overridden(instance: object, **values: object) -> Iterator[None]:
+    """Gives one instance its own attributes or methods for the duration of the block."""
+    own = vars(instance)
+    earlier = {name: own[name] for name in values if name in own}
+    own.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            own.pop(name, None)
+        own.update(earlier)
+
+
 def optimizer_class(module: ModuleType) -> Any:
     """Returns the optimizer class that the module defines."""
     for value in vars(module).values():

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Union
 
@@ -17,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ...native.tensors import bytes_of
-from ..patching import Function, wrap
+from ..patching import Function, overridden, wrap
 
 Source = Union[Tensor, Path]
 
@@ -26,7 +24,7 @@ _MOMENTUM = "momentum_buffer"
 _FOLDER = "offloaded_tensors"
 
 
-def _uses_disk(engine: Any) -> bool:
+def uses_disk(engine: Any) -> bool:
     zero = engine.optimizer
     flat_parameters = getattr(zero, "fp16_partitioned_groups_flat", ())
     return getattr(zero, "swap_optimizer", False) or any(each is None for each in flat_parameters)
@@ -43,17 +41,6 @@ def _file(folder: Path | str, name: str, master: Tensor) -> Path:
 def _rank_folder(engine: Any, directory: str, tag: object) -> Path:
     rank = engine.local_rank if engine.use_node_local_storage() else engine.global_rank
     return Path(directory, str(tag), _FOLDER, f"rank{rank:02}")
-
-
-@contextmanager
-def _overriding(owner: object, **methods: Function) -> Iterator[None]:
-    """Overrides methods of one instance for the duration of the block."""
-    vars(owner).update(methods)
-    try:
-        yield
-    finally:
-        for name in methods:
-            vars(owner).pop(name, None)
 
 
 def _refuse(reason: str) -> ValueError:
@@ -210,7 +197,8 @@ class _Load:
         self.still_to_load: tuple[str, object] | None = None
 
     def model(self, directory: str, tag: object, **options: Any) -> Any:
-        path, rest = self._load_model(directory, tag, **options)
+        # With False, some releases would first put together the weights of the latest tag.
+        path, rest = self._load_model(directory, tag, **{**options, "load_optimizer_states": True})
         if path is not None:
             self.still_to_load = directory, tag
             shapes = self._engine._get_zero_param_shapes()
@@ -230,7 +218,7 @@ class _Load:
         def restore(saved: dict[str, Any], **options: object) -> None:
             _restore(self._engine.optimizer, saved, folder, load_optimizer_states)
 
-        with _overriding(self._engine.optimizer, _rigid_load_state_dict=restore):
+        with overridden(self._engine.optimizer, _rigid_load_state_dict=restore):
             if self._load_zero(directory, tag, load_optimizer_states) is False:
                 raise _refuse("it has no optimizer files")
         return True
@@ -244,7 +232,7 @@ def resume_whole(module: Any) -> None:
 
     @wrap(module.DeepSpeedEngine, "load_checkpoint")
     def _(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _uses_disk(engine) or engine.load_universal_checkpoint():
+        if not uses_disk(engine) or engine.load_universal_checkpoint():
             return original(engine, *args, **kwargs)
         load, zero = _Load(engine), engine.optimizer
         ours: dict[str, Function] = {
@@ -252,8 +240,8 @@ def resume_whole(module: Any) -> None:
             "_load_zero_checkpoint": load.zero,
         }
         with (
-            _overriding(engine, **_copying_files(lambda: False), **ours),
-            _overriding(zero, _restore_from_bit16_weights=lambda: None),
+            overridden(engine, **_copying_files(lambda: False), **ours),
+            overridden(zero, _restore_from_bit16_weights=lambda: None),
         ):
             result = original(engine, *args, **kwargs)
         if load.still_to_load:  # Older releases look for the weights only in the model's file.
@@ -273,7 +261,7 @@ def save_live_files(module: Any) -> None:
     @wrap(module.DeepSpeedEngine, "save_checkpoint")
     def _(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
         if not getattr(engine.optimizer, "swap_optimizer", False):
-            with _overriding(engine, **_copying_files(lambda: False)):
+            with overridden(engine, **_copying_files(lambda: False)):
                 return original(engine, *args, **kwargs)
         save_zero, is_copied = engine._save_zero_checkpoint, False
 
@@ -289,5 +277,5 @@ def save_live_files(module: Any) -> None:
             is_copied = True
 
         copying = _copying_files(lambda: not is_copied)
-        with _overriding(engine, _save_zero_checkpoint=save_with_files, **copying):
+        with overridden(engine, _save_zero_checkpoint=save_with_files, **copying):
             return original(engine, *args, **kwargs)

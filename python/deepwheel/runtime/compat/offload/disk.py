@@ -82,6 +82,14 @@ def keep_parameter_dtype(module: ModuleType) -> None:
         swapper.invalid_buffer = torch.ones((), dtype=swapper.dtype, device="cpu")
 
 
+def keep_counts_in_memory(module: ModuleType) -> None:
+    """Swaps out only the state that has a value for each weight."""
+
+    @wrap(module.OptimizerSwapper, "_get_state_tensors")
+    def _(original: Function, swapper: Any, master: Tensor) -> list[Tensor]:
+        return [each for each in original(swapper, master) if each.dim()]
+
+
 def keep_every_gradient(module: ModuleType) -> None:
     """Swaps out every gradient of a bucket.
 

@@ -1,0 +1,108 @@
+"""Carries weights that were loaded or changed after initialize() into the master weights.
+
+Otherwise the next step overwrites them with the stale masters. torch counts the in-place changes
+of a tensor, and DeepSpeed's own updates go through `.data`, which it does not count.
+"""
+
+from __future__ import annotations
+
+import functools
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..offload.parameters import read_partition
+from ..patching import Function, overridden, wrap
+from . import masters
+from .masters import Master
+
+
+def _values_of(param: Any) -> Tensor:
+    """Returns a parameter's values, or under ZeRO-3 this rank's partition of them."""
+    return read_partition(param) if hasattr(param, "ds_tensor") else param.detach().reshape(-1)
+
+
+class _Changes:
+    def __init__(self, found: list[Master], groups: list[list[Tensor]]) -> None:
+        self._masters = found
+        self._params = [each for group in groups for each in group]
+        self._versions = [each._version for each in self._params]
+        self._stale: dict[int, list[masters.Piece]] = {}  # by the id of a master
+
+    def look(self, engine: Any) -> bool:
+        """Notes which masters may be stale, and returns whether any are. All ranks must call it."""
+        earlier, self._versions = self._versions, [each._version for each in self._params]
+        flags = masters.on_any_rank(engine, [a != b for a, b in zip(earlier, self._versions)])
+        if changed := {id(each) for each, flag in zip(self._params, flags) if flag}:
+            for master in self._masters:
+                if pieces := [each for each in master.pieces if id(each.param) in changed]:
+                    self._stale.setdefault(id(master.tensor), []).extend(pieces)
+        return bool(self._stale)
+
+    def _refresh(self, master: Tensor) -> None:
+        for piece in self._stale.pop(id(master), ()):
+            old = master.detach().view(-1) if master.is_contiguous() else master.detach()
+            new = _values_of(piece.param).narrow(0, piece.skipped, piece.size).to(old.device)
+            old = old.narrow(0, piece.start, piece.size) if old.dim() == 1 else old
+            new = new.view(old.shape)
+            # A master that rounds to its weight is kept, since it has more digits.
+            old.copy_(torch.where(old.to(new.dtype) == new, old, new))
+
+    def before(self, optimizer: Any, step: Function, *args: Any, **kwargs: Any) -> Any:
+        """Refreshes the masters that an optimizer is about to step, while they are in memory."""
+        for group in optimizer.param_groups:
+            for master in group["params"]:
+                self._refresh(master)
+        return step(*args, **kwargs)
+
+    def refresh_all(self, wrapper: Any) -> None:
+        for index, master in enumerate(self._masters):
+            if id(master.tensor) not in self._stale:
+                continue
+            on_disk = hasattr(wrapper, "swap_optimizer") and wrapper._swappable_optimizer_subgroup(
+                index
+            )
+            if on_disk:
+                wrapper._prepare_sub_group(index, set())
+            self._refresh(master.tensor)
+            if on_disk:
+                wrapper._release_sub_group(index, set())
+
+
+def _catch_up(engine: Any) -> None:
+    if engine._deepwheel_changes and engine._deepwheel_changes.look(engine):
+        engine._deepwheel_changes.refresh_all(engine.optimizer)
+
+
+def follow_weights(module: Any) -> None:
+    """Updates the masters of changed weights before a step or a save."""
+    kind = module.DeepSpeedEngine
+    kind._deepwheel_changes = None
+
+    @wrap(kind, "_configure_optimizer")
+    def _configure(original: Function, engine: Any, *args: Any, **kwargs: Any) -> None:
+        original(engine, *args, **kwargs)
+        if layout := masters.find(engine.optimizer):
+            engine._deepwheel_changes = _Changes(*layout)
+
+    @wrap(kind, "_take_model_step")
+    def _step(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
+        changes = engine._deepwheel_changes
+        with ExitStack() as overrides:
+            if changes and changes.look(engine):
+                for each in masters.optimizers_of(engine):
+                    ours = functools.partial(changes.before, each, each.step)
+                    overrides.enter_context(overridden(each, step=ours))
+            return original(engine, *args, **kwargs)
+
+    @wrap(kind, "save_checkpoint")
+    def _save(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
+        _catch_up(engine)
+        return original(engine, *args, **kwargs)
+
+    @wrap(kind, "destroy")
+    def _destroy(original: Function, engine: Any) -> None:
+        vars(engine).pop("_deepwheel_changes", None)
+        original(engine)

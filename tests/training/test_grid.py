@@ -1,0 +1,42 @@
+"""Training reaches plain torch's weights, for every pair of settings and on every release."""
+
+import pytest
+
+from ..support import installs
+from ..support.machine import linux_only
+from .grid import cells
+from .grid.faults import CORE
+from .grid.run import require_right
+
+pytestmark = linux_only
+ACCELERATORS = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_cells_cover_every_pair(seed):
+    chosen = [vars(cell) for cell in cells.covering(seed)]
+    assert all(map(cells.can_meet, chosen))
+    assert set().union(*map(cells.pairs_in, chosen)) == cells.all_pairs()
+
+
+@pytest.mark.parametrize("accelerator", ACCELERATORS)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_every_pair(tmp_path, accelerator, ranks):
+    chosen = [cell for cell in cells.covering() if cell.ranks == ranks]
+    require_right(chosen, tmp_path, DS_ACCELERATOR=accelerator)
+
+
+def test_the_core(tmp_path):
+    require_right(CORE, tmp_path)
+
+
+@pytest.mark.slow(group="grid")
+@pytest.mark.parametrize("version", installs.VERSIONS[1:])
+def test_every_pair_on_an_older_release(tmp_path, version):
+    require_right([*CORE, *cells.covering()], tmp_path, path=installs.our_wheel(version))
+
+
+@pytest.mark.cuda
+def test_the_core_on_the_oldest_release_with_a_gpu(tmp_path):
+    chosen = [cell for cell in CORE if cell.ranks == 1]
+    require_right(chosen, tmp_path, path=installs.our_wheel(installs.OLDEST), DS_ACCELERATOR="cuda")
