@@ -32,6 +32,11 @@ GROUPS = {
         *("requirements-dev.txt", "python/deepwheel/release/matrix.py", "tests/compat/"),
         *(f"{_RUNTIME}compat/", f"{_RUNTIME}ops/whole_step.py", "tests/training/runs.py"),
     ),
+    # The whole training grid on each older release that is listed
+    "grid": (
+        *("requirements-dev.txt", "python/deepwheel/release/matrix.py", "tests/training/grid/"),
+        *(f"{_RUNTIME}compat/{each}" for each in ("training/", "offload/", "fixes/training.py")),
+    ),
     # The install from git, the whole release, its page, NVIDIA's wheels and the newest Python
     "packaging": (
         *("requirements-dev.txt", "pyproject.toml", "tools/", "tests/release/", ".github/"),

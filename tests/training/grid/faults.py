@@ -21,6 +21,7 @@ FAULTS = {
     "any-forward": [Cell("1", _SUMS, "three", loss="from the module")],
     "zero1-fp32-sums": [Cell("1 cpu", _SUMS, ranks=2)],
     "cpu-scattered": [Cell("2", tuning="scattered", ranks=2)],
+    "flat-weights": [Cell("2", ranks=2)],
     "bf16-ranks": [Cell("0", "bf16", ranks=2)],
     "bf16-last-batch": [Cell("1", _SUMS, ranks=2)],
     "fp32-clip": [Cell(clip=0.2)],

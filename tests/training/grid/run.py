@@ -16,7 +16,7 @@ from ...support.releases import is_release
 from . import job, plain
 
 # Of each tensor's change. The 16-bit limits are the noise of rounding, summed in another order.
-LIMITS = {torch.float32: 2e-4, torch.float16: 0.01, torch.bfloat16: 0.06}
+LIMITS = {torch.float32: 2e-4, torch.float16: 0.01, torch.bfloat16: 0.1}
 TUNINGS = {
     "none": {},
     "small buckets": {

@@ -122,6 +122,15 @@ _GRADIENTS = (
         releases="<0.19.8",
     ),
     Fix(
+        name="flat-weights",
+        function="training.zero2.detach_flat_weights",
+        inside_deepspeed=_ZERO2,
+        targets="*.flatten_dense_tensors_aligned",
+        harm=Harm.STOPS,
+        symptom="Under ZeRO-1 and 2, several ranks on the CPU fail in their first step.",
+        releases=">=0.18.6,<0.19",
+    ),
+    Fix(
         name="bf16-ranks",
         function="training.no_zero.reduce_the_sums",
         inside_deepspeed=ENGINE,

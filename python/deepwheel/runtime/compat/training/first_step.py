@@ -47,7 +47,7 @@ def _create_adagrad_state(adagrad: Any, *_: object) -> None:
     """Creates the state that torch's Adagrad creates only in its constructor."""
     for group in adagrad.param_groups:
         for master in group["params"]:
-            if not adagrad.state[master]:
+            if master.grad is not None and not adagrad.state[master]:
                 first = group["initial_accumulator_value"]
                 adagrad.state[master] = {
                     "step": torch.zeros((), device=master.device if group.get("fused") else "cpu"),

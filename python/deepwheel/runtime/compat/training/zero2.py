@@ -182,6 +182,14 @@ def reduce_in_place(module: Any) -> None:
         return original(zero, param, *args)
 
 
+def detach_flat_weights(module: Any) -> None:
+    """Keeps autograd out of the buffer that holds the weights, into which the ranks gather."""
+
+    @wrap(module.DeepSpeedZeroOptimizer, "flatten_dense_tensors_aligned")
+    def _(original: Function, *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs).detach()
+
+
 def split_by_dtype(module: Any) -> None:
     """Lets ranks on the CPU reduce scattered gradients. Stock looks for a GPU's type names."""
 
