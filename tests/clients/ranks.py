@@ -96,5 +96,4 @@ def with_trainer(folder, stage, use_cpu):
 
 
 if __name__ == "__main__":
-    with_trainer(Path(sys.argv[-1]), stage=3, use_cpu=False)
-    with_accelerate(Path(sys.argv[-1], "state"), stage=2)
+    with_accelerate(Path(sys.argv[-1]), stage=2)

@@ -74,15 +74,11 @@ def test_accelerate(first, stage, tmp_path):
     on_two_ranks(first, partial(ranks.with_accelerate, tmp_path, stage))
 
 
-def save_base(folder):
-    runs.model().save_pretrained(folder / "base")
-
-
 @slow
-@pytest.mark.parametrize(("first", "stage", "use_cpu"), [(nothing, 3, True), (nothing, 2, False)])
-def test_trainer(first, stage, use_cpu, tmp_path):
-    save_base(tmp_path)
-    on_two_ranks(first, partial(ranks.with_trainer, tmp_path, stage, use_cpu))
+@pytest.mark.parametrize(("stage", "use_cpu"), [(3, True), (2, False)])
+def test_trainer(stage, use_cpu, tmp_path):
+    runs.model().save_pretrained(tmp_path / "base")
+    on_two_ranks(nothing, partial(ranks.with_trainer, tmp_path, stage, use_cpu))
 
 
 LAUNCHERS = {
@@ -99,7 +95,6 @@ LAUNCHERS = {
 @slow
 @pytest.mark.parametrize("name", LAUNCHERS)
 def test_a_launcher(name, tmp_path):
-    save_base(tmp_path)
     (config := tmp_path / "config.json").write_text('{"zero_optimization": {"stage": 2}}')
     words = [each.format(port=free_port(), config=config) for each in LAUNCHERS[name].split()]
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
