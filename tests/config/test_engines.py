@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from ..support.processes import in_fresh_process
+from ..support.releases import is_release
 
 pytestmark = pytest.mark.by_release
 
@@ -80,6 +81,11 @@ def refuses_what_it_is_about_to_use():
     ):
         with pytest.raises(ValueError, match=problem):
             start(config={"train_batch_size": 2, **settings})
+
+    if is_release(">=0.12.3"):
+        partial = {"stage": 3, "offload_optimizer": {"device": "cpu", "ratio": 0.5}}
+        with pytest.raises(ValueError, match="maximize does not work with a partial offload"):
+            start(config={**TYPED, **adam(maximize="true"), "zero_optimization": partial})
 
     model = layer()
     own = torch.optim.SGD(model.parameters(), 0.25)

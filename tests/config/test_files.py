@@ -60,6 +60,8 @@ def test_values_without_quotes(tmp_path, text, meant):
         (r'"zero_optimization": {"offload_param": {"nvme_path": "D:\swap"}}', "nvme_path.*twice"),
         (r'"csv_monitor": {"output_path": "C:\\logs\"}', "line 3.*output_path.*twice"),
         (r'"csv_monitor": {"enabled": true, "output_path": "D:\runs"}', "output_path.*twice"),
+        ('"gradient_predivide_factor": NaN,', "gradient_predivide_factor is nan"),
+        ("}", "line 4.*before or after"),
         ("/* the rest", "line 4.*not closed"),
         ('"train_batch_size": 8', "Duplicate.*train_batch_size"),
     ],
@@ -67,6 +69,12 @@ def test_values_without_quotes(tmp_path, text, meant):
 def test_an_error_names_the_file_and_the_place(tmp_path, line, problem):
     with pytest.raises(ValueError, match=rf"ds\.json.*{problem}"):
         from_file(tmp_path, line, "}")
+
+
+def test_an_empty_file(tmp_path):
+    (tmp_path / "ds.json").touch()
+    with pytest.raises(ValueError, match=r"ds\.json, line 1"):
+        DeepSpeedConfig(tmp_path / "ds.json")
 
 
 def test_a_file_in_the_home_folder(tmp_path, monkeypatch):

@@ -47,6 +47,8 @@ def _explain(error: Any, source: str) -> str:
         problem = f"A backslash starts an escape. {BACKSLASHES}"
     elif problem.endswith("(eof)"):
         problem = "The config ends too soon. Is a } missing?"
+    elif problem == "Extra data":
+        problem = "There is text before or after the config's outer { and }."
     keys = _KEY.findall(error.doc, 0, position)
     after = f", after the key {keys[-1]}" if keys else ""
     return f"{source}, line {number}{after}: {problem}"
@@ -66,7 +68,7 @@ def parse(text: str, source: str) -> dict[str, Any]:
         raise ConfigError(f"{source}, line {last}: A comment or a string is not closed.") from None
     except (OverflowError, ValueError) as error:
         raise ConfigError(f"{source}: {error}") from None
-    if not isinstance(config, dict):
+    if not isinstance(config, dict) or not text.strip():
         raise ConfigError(f"{source}, line 1: A config must be keys and values between {{ and }}.")
     return config
 

@@ -38,6 +38,7 @@ def _check_optimizer(engine: Any) -> None:
         "Muon": engine.optimizer_name() == "muon",
         "zenflow": getattr(zero, "zenflow", None) is not None,
         "super_offload": getattr(zero.offload_optimizer, "super_offload", False),
+        "a partial offload": getattr(zero.offload_optimizer, "ratio", 1) < 1,
     }
     for name in filter(descending.get, descending):
         raise ConfigError(f"optimizer.params.maximize does not work with {name}. Negate the loss.")

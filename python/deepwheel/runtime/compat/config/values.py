@@ -53,9 +53,7 @@ def literal(text: str) -> Any:
         return [literal(item) for item in text[1:-1].rstrip(", ").split(",")]
     with suppress(ValueError):
         return int(text)
-    if math.isnan(number := float(text)):
-        raise ValueError(text)
-    return number
+    return float(text)
 
 
 def _truth(value: object) -> object:
@@ -79,6 +77,8 @@ def _number(value: object, setting: Setting) -> object:
         return float(value)  # hjson reads 0.0 as 0, which torch refuses as a beta.
     if not isinstance(value, float) or math.isinf(value):  # accelerate prints every inf steps.
         return value
+    if math.isnan(value):
+        raise ValueError(value)
     if setting.kind is Kind.WHOLE:
         is_budget = isinstance(setting.default, int) and setting.default >= _SMALLEST_BUDGET
         if not (value.is_integer() or is_budget):
