@@ -93,6 +93,11 @@ def test_a_value_means_what_it_says(path, given, meant, monkeypatch):
     assert typed(at(read(**nested(path, given))._param_dict, path)) == typed(meant)
 
 
+@pytest.mark.parametrize("name", ["bf16", "bfp16", "BFloat16"])
+def test_each_name_of_a_communication_type(name):
+    assert str(read(communication_data_type=name).communication_data_type) == "torch.bfloat16"
+
+
 def test_a_section_that_is_null_is_absent():
     config = read(optimizer=None, fp16="None", zero_optimization={"offload_optimizer": False})
     assert config._param_dict == {"train_batch_size": 4, "zero_optimization": {}}

@@ -144,6 +144,9 @@ def _for_this_release(values: Mapping[str, Any]) -> Config:
     for name, other in (_RENAMED, _RENAMED[::-1]):
         if name in keys and other in config:
             config.setdefault(name, config.pop(other))
+    for name in ("communication_data_type", *_RENAMED):
+        if isinstance(given := config.get(name), str):
+            config[name] = schema.communication_types().get(given.lower(), given)
     if isinstance(about := keys.get("compile"), Section) and isinstance(
         config.get("compile"), dict
     ):

@@ -249,6 +249,14 @@ def training() -> Section:
     return Section(keys)
 
 
+def communication_types() -> dict[str, str]:
+    """Maps each usual name of a type to this release's name for it. Old ones have "bfp16"."""
+    parser = _names_in("runtime.config")["get_communication_data_type"]
+    brain = "bfp16" if "bfp16" in parser.__code__.co_consts else "bf16"
+    names = dict.fromkeys(("bf16", "bfp16", "bfloat16"), brain)
+    return {**names, "float16": "fp16", "float32": "fp32"}
+
+
 @functools.cache
 def inference() -> Section:
     """Describes the config of init_inference()."""

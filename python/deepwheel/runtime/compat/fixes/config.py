@@ -9,7 +9,7 @@ FIXES = (
         inside_deepspeed="runtime.config",
         targets="DeepSpeedConfig.__init__ _param_dict hjson dict_raise_error_on_duplicate_keys "
         "get_pipeline_config DEEPSPEED_OPTIMIZERS HybridEngineConfig ~DeepSpeedZeroConfig "
-        "~DeepSpeedMonitorConfig ~_deprecated_fields_check",
+        "get_communication_data_type ~DeepSpeedMonitorConfig ~_deprecated_fields_check",
         harm=Harm.WRONG,
         symptom='In a [config](config.md), `"false"` counts as true, a misspelt key is ignored, '
         "and NVMe offload below stage 3 stays in memory. Numbers in quotes, fractional bucket "
