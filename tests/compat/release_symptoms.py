@@ -97,6 +97,33 @@ def zenflow_import(folder):
     cpu()
 
 
+def hide_from_deepspeed(module, name):
+    """Removes a name as an old torch lacks it, but keeps it for today's torch, which uses it."""
+    value, usual = vars(module).pop(name), vars(module).get("__getattr__")
+
+    def find(wanted):
+        if wanted == name and sys._getframe(1).f_globals["__name__"].startswith("torch"):
+            return value
+        if usual:
+            return usual(wanted)
+        raise AttributeError(wanted)
+
+    module.__getattr__ = find
+
+
+def custom_ops(folder):
+    hide_from_deepspeed(torch.library, "custom_op")
+    from deepspeed.runtime import engine
+
+    with pytest.raises(RuntimeError, match="Upgrade torch"):
+        engine.init_autosp(None)
+
+
+def autocast_dtype(folder):
+    hide_from_deepspeed(torch, "get_autocast_dtype")
+    step(folder)
+
+
 def torch_helpers(folder):
     del torch.autograd.graph._get_grad_fn_or_grad_acc
     weight = next(step(folder).parameters())
@@ -182,6 +209,8 @@ CHECKS = (
         elastic_names,
         numpy_bufsize,
         zenflow_import,
+        custom_ops,
+        autocast_dtype,
         torch_helpers,
         torch_load,
     ),

@@ -18,6 +18,16 @@ from ..patching import replace, require_mention
 
 Undo = Callable[[], None]
 
+# The modules that need torch.library.custom_op, and what the rest of DeepSpeed imports from each.
+_COMPILER_MODULES = {
+    "init_sp": ["init_autosp"],
+    "init_tp": ["init_autotp"],
+    "custom_ops.all_to_all": ["all_to_all"],
+    "custom_ops.tp_collectives": [
+        f"{to}_tp_region" for to in ("copy_to", "gather_from", "reduce_from")
+    ],
+}
+
 
 def _lend(borrower: ModuleType, owner: ModuleType, **values: object) -> Undo:
     """Adds the attributes that `owner` lacks, and returns a function that removes them.
@@ -66,6 +76,41 @@ def lend_dynamo_decorator(module: Any) -> None:
     """
     require_mention(module, "_disable_dynamo_if_unsupported")
     module._disable_dynamo_if_unsupported = lambda **options: lambda function: function
+
+
+def _needs_newer_torch(*args: object, **kwargs: object) -> None:
+    raise RuntimeError(
+        f"Compiling with AutoSP needs torch 2.9, and with AutoTP 2.6, but {torch.__version__} is "
+        "installed. Upgrade torch, or take these passes out of the config's compile section."
+    )
+
+
+def leave_out_custom_ops(module: ModuleType) -> None:
+    """Stands in for the modules of AutoSP and AutoTP on a torch before 2.4, which lacks custom_op.
+
+    Neither can run there, but DeepSpeed imports them with the engine.
+    """
+    require_mention(module, "custom_ops")
+    if hasattr(torch.library, "custom_op"):
+        return
+    for name, functions in _COMPILER_MODULES.items():
+        stand_in = ModuleType(f"deepspeed.compile.{name}")
+        vars(stand_in).update(dict.fromkeys(functions, _needs_newer_torch))
+        sys.modules[stand_in.__name__] = stand_in
+
+
+def ask_autocast_by_device(module: ModuleType) -> None:
+    """Gets the autocast dtype with the functions that torch had before 2.4, where it needs them.
+
+    ZeRO-3's linear layer has a fallback for those versions, but never reaches it.
+    """
+
+    def dtype_for(device_type: str) -> Any:
+        name = "gpu" if device_type == "cuda" else device_type
+        return getattr(torch, f"get_autocast_{name}_dtype", lambda: None)()
+
+    if not hasattr(torch, "get_autocast_dtype"):
+        replace(module, _get_autocast_dtype=dtype_for)
 
 
 def give_zeros_helpers(module: ModuleType) -> None:
