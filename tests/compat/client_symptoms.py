@@ -85,16 +85,7 @@ def frozen_recompute(folder):
     loops.assert_same(loops.weights(net), loops.weights(plain))
 
 
-def detached_flat(folder):
-    import deepspeed
-
-    config = {"train_batch_size": 1, "optimizer": {"type": "Adam", "params": {}}}
-    config["zero_optimization"] = {"stage": 1, "reduce_bucket_size": 1000}
-    zero = deepspeed.initialize(model=loops.model(), config=config)[1]
-    zero.bit16_groups_flat[0].chunk(2)[0].zero_()  # as gloo's all-gather writes each rank's part
-
-
 CHECKS = (
     *(accelerate_cpu_ranks, zero_init_ranks, accelerate_optimizer),
-    *(accelerate_short_window, accelerate_no_sync, frozen_recompute, detached_flat),
+    *(accelerate_short_window, accelerate_no_sync, frozen_recompute),
 )

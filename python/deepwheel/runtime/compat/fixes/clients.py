@@ -62,14 +62,4 @@ FIXES = (
         "checkpointing with `use_reentrant=False`, which is the default in transformers 5.",
         releases="<0.19.3",
     ),
-    Fix(
-        name="detached-flat",
-        function="clients.flat_weights.detach_flat_weights",
-        inside_deepspeed="runtime.zero.stage_1_and_2",
-        targets="DeepSpeedZeroOptimizer.flatten_dense_tensors_aligned",
-        harm=Harm.STOPS,
-        symptom="On several CPU ranks, the first step of ZeRO stage 1 or 2 fails with an error "
-        "about a view that is modified in place.",
-        releases=">=0.18.7,<0.19",
-    ),
 )
