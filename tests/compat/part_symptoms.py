@@ -1,5 +1,9 @@
 """Symptom checks of the fixes to the parts around the engine."""
 
-from ..parts import fragments, inputs, pipeline, schedules, zero3
+from ..parts import fragments, inputs, pipeline, schedules, universal, zero3
 
-CHECKS = (*fragments.CHECKS, *inputs.CHECKS, *pipeline.CHECKS, *schedules.CHECKS, *zero3.CHECKS)
+CHECKS = tuple(
+    check
+    for subject in (fragments, inputs, pipeline, schedules, universal, zero3)
+    for check in subject.CHECKS
+)

@@ -143,9 +143,10 @@ FIXES = (
     Fix(
         name="gathered-edits",
         function="parts.gathering.keep_edits",
-        inside_deepspeed=_INIT,
-        targets="GatheredParameters.__exit__ src_rank ~_z3_optimizer ~get_full_hp_param "
-        "~set_full_hp_param",
+        inside_deepspeed=f"{_INIT} {_ZERO3}",
+        targets="GatheredParameters.__exit__ src_rank _z3_optimizer *.get_full_hp_param "
+        "*.set_full_hp_param *._optimizer_step *._swap_in_sub_group_to_flat_buffer "
+        "*._swappable_optimizer_subgroup fp16_partitioned_groups_flat_numel",
         harm=Harm.WRONG,
         symptom="Under ZeRO-3, the next step undoes a change that is made after `initialize()` "
         "inside `GatheredParameters(..., modifier_rank=0)`.",
@@ -310,5 +311,26 @@ FIXES = (
         symptom="If `activation_checkpoint_interval` is given to `PipelineModule` and not in the "
         "config, the first layers get no gradients and never train.",
         releases="<0.19.4",
+    ),
+    Fix(
+        name="universal-rest",
+        function="parts.universal.load_the_rest",
+        inside_deepspeed=ENGINE,
+        targets="*._load_checkpoint *.load_universal_checkpoint has_moe_layers "
+        "mp_world_size ~frozen_param_fragments",
+        harm=Harm.WRONG,
+        symptom="Loading a universal checkpoint leaves frozen weights as they were. Before 0.20.2 "
+        "it also leaves buffers, such as a batch norm's statistics.",
+    ),
+    Fix(
+        name="universal-load",
+        function="parts.universal.load_moments",
+        inside_deepspeed=ENGINE,
+        targets="*._load_zero_checkpoint *.load_universal_checkpoint global_steps skipped_steps "
+        "~optim_fragment ~hp_fragment_address",
+        harm=Harm.STOPS,
+        symptom="Before 0.14.1, a universal checkpoint loads only with an `mpu`, and without "
+        "Adam's step count. On later releases, ZeRO-3 cannot load one on torch 2.6 and later.",
+        releases="<0.16",
     ),
 )

@@ -24,25 +24,52 @@ def wait_for_each(module: Any) -> None:
             original(self, batch, *args, **kwargs)
 
 
-def _is_optimized(parameter: Any) -> bool:
-    optimizer = getattr(parameter, "_z3_optimizer", None)
-    groups = getattr(optimizer, "fp16_groups", ())
-    return parameter.requires_grad and any(parameter is each for group in groups for each in group)
+def _subgroup_of(parameter: Any) -> int | None:
+    groups = getattr(getattr(parameter, "_z3_optimizer", None), "fp16_groups", ())
+    for index, group in enumerate(groups if parameter.requires_grad else ()):
+        if any(parameter is each for each in group):
+            return index
+    return None
+
+
+def _merged(master: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Returns the weights, with the master's further bits wherever they were not edited."""
+    weights = weights.to(master.device)
+    return master.where(master.to(weights.dtype) == weights, weights)
 
 
 def keep_edits(module: Any) -> None:
     """Carries an edit under `GatheredParameters` over to the optimizer's master weights."""
+    if hasattr(module, "DeepSpeedZeroOptimizer_Stage3"):
+        wrap(module.DeepSpeedZeroOptimizer_Stage3, "_optimizer_step")(_step_on_edits)
+        return
 
     @wrap(module.GatheredParameters, "__exit__")
     def leave(original: Function, self: Any, *error: Any) -> Any:
-        if self.enabled and self.src_rank is not None and not any(error):
-            for each in filter(_is_optimized, self.params):
-                sources = getattr(self, "src_rank_by_group", {})
-                source = sources.get(id(each.ds_process_group), self.src_rank)
-                module.dist.broadcast(each.data, source, group=each.ds_process_group)
-                master = each._z3_optimizer.get_full_hp_param(each).to(each.device)
-                # An element that was not edited keeps the bits that 16-bit weights lack.
-                edited = master.to(each.dtype) != each.data
-                if edited.any():
-                    each._z3_optimizer.set_full_hp_param(master.where(~edited, each.data), each)
+        may_be_edited = self.enabled and self.src_rank is not None and not any(error)
+        for each in self.params if may_be_edited else ():
+            if (subgroup := _subgroup_of(each)) is None:
+                continue
+            optimizer = each._z3_optimizer
+            if optimizer._swappable_optimizer_subgroup(subgroup):
+                # Only a step can read these masters without disturbing the swapper.
+                vars(optimizer).setdefault("_edited_subgroups", set()).add(subgroup)
+                continue
+            sources = getattr(self, "src_rank_by_group", {})
+            source = sources.get(id(each.ds_process_group), self.src_rank)
+            module.dist.broadcast(each.data, source, group=each.ds_process_group)
+            optimizer.set_full_hp_param(_merged(optimizer.get_full_hp_param(each), each.data), each)
         return original(self, *error)
+
+
+def _step_on_edits(original: Function, self: Any, subgroup: int, *args: Any, **kwargs: Any) -> Any:
+    if subgroup in getattr(self, "_edited_subgroups", ()):
+        self._edited_subgroups.remove(subgroup)
+        weights = self.fp16_partitioned_groups_flat[subgroup]
+        if weights is None:
+            size = self.fp16_partitioned_groups_flat_numel[subgroup]
+            weights = torch.empty(size, dtype=self.dtype, device="cpu")
+            self._swap_in_sub_group_to_flat_buffer(weights, subgroup)
+        master = self.fp32_partitioned_groups_flat[subgroup].data[: weights.numel()]
+        master.copy_(_merged(master, weights.detach()))
+    return original(self, subgroup, *args, **kwargs)

@@ -1,0 +1,101 @@
+"""Completes the load of a universal checkpoint, which holds only what the optimizer trains."""
+
+from __future__ import annotations
+
+import re
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from ..patching import Function, swapped, wrap
+from ..startup.libraries import _TorchThatUnpickles
+
+_SHARES = "frozen_param_fragments"
+_ONE_SLICE = SimpleNamespace(
+    get_tensor_model_parallel_rank=lambda: 0, get_tensor_model_parallel_world_size=lambda: 1
+)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    # It holds DeepSpeed's own objects. Mapping it reads only the tensors that are used.
+    state: dict[str, Any] = torch.load(str(path), "cpu", weights_only=False, mmap=True)
+    return state
+
+
+def _frozen_weights(path: Path, state: dict[str, Any]) -> dict[str, list[torch.Tensor]]:
+    """Returns the pieces of each frozen weight. ZeRO-3 saved one in each rank's file."""
+    names = state.get(_SHARES) or {}
+    if not names or not path.name.startswith("zero_pp_rank_"):
+        return {name: [weight] for name, weight in names.items()}
+    files = (re.sub(r"\d+", str(rank), path.name, count=1) for rank in range(state["dp_world_size"]))
+    ranks = [_read(path.with_name(file))[_SHARES] for file in files]
+    return {name: [each[name] for each in ranks] for name in names}
+
+
+@torch.no_grad()
+def _restore(model: torch.nn.Module, path: Path) -> None:
+    from deepspeed.runtime.zero import GatheredParameters
+
+    state = _read(path)
+    saved = state.get("module") or {}
+    for name, buffer in model.named_buffers():
+        if name in saved:
+            buffer.copy_(saved[name])
+    frozen = _frozen_weights(path, state)
+    for name, weight in model.named_parameters():
+        if name in frozen and weight.is_floating_point():
+            whole = torch.cat([each.flatten() for each in frozen[name]])
+            with GatheredParameters(weight, modifier_rank=0):
+                weight.data.copy_(whole[: weight.numel()].view_as(weight))
+
+
+def load_the_rest(module: Any) -> None:
+    """Takes buffers and frozen weights from the model's own file, which the converter copies."""
+
+    @wrap(module.DeepSpeedEngine, "_load_checkpoint")
+    def load(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+        path, client_state = original(self, *args, **kwargs)
+        is_whole = self.mp_world_size == 1 and not self.has_moe_layers
+        if path and is_whole and self.load_universal_checkpoint():
+            # A model that was saved in slices has only one of them in each file.
+            if not any(Path(path).parent.glob("*mp_rank_01_model_states.pt")):
+                _restore(self.module, Path(path))
+        return path, client_state
+
+
+def _make_room_for_moments(wrapper: Any, steps: int) -> None:
+    """Creates Adam's state. These releases load into state that exists, and save no step count."""
+    optimizer = wrapper.optimizer
+    counts_in_tensors = type(optimizer).__module__.startswith("torch.")
+    weights = getattr(wrapper, "bit16_groups", None) or wrapper.bf16_groups
+    for group, members in zip(optimizer.param_groups, weights):
+        flat = group["params"][0]
+        moments = {key: torch.zeros_like(flat) for key in ("exp_avg", "exp_avg_sq")}
+        count = torch.tensor(float(steps)) if counts_in_tensors else steps
+        optimizer.state[flat] = {"step": count, **moments}
+        for mapping in (each._hp_mapping for each in members if each._hp_mapping is not None):
+            place = mapping.hp_fragment_address
+            mapping.optim_fragment = {
+                key: value.narrow(0, place.start, place.numel) for key, value in moments.items()
+            }
+
+
+def load_moments(module: Any) -> None:
+    """Loads a universal checkpoint on any torch, and into an optimizer that has taken no step."""
+
+    @wrap(module.DeepSpeedEngine, "_load_zero_checkpoint")
+    def load(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self.load_universal_checkpoint():
+            return original(self, *args, **kwargs)
+        wrapper = self.optimizer
+        with ExitStack() as changes:
+            source = sys.modules[type(wrapper).__module__]
+            changes.enter_context(swapped(source, "torch", _TorchThatUnpickles()))
+            if hasattr(wrapper, "_load_hp_checkpoint_state"):
+                _make_room_for_moments(wrapper, self.global_steps - self.skipped_steps)
+                changes.enter_context(swapped(wrapper, "mpu", wrapper.mpu or _ONE_SLICE))
+            return original(self, *args, **kwargs)

@@ -1,0 +1,63 @@
+"""Checks that a run resumes from a universal checkpoint as if it had not stopped."""
+
+import sys
+from unittest import mock
+
+import torch
+from packaging.version import Version
+from torch import nn
+
+from . import runs
+
+
+def build():
+    model = nn.Sequential(*runs.layers(), nn.BatchNorm1d(runs.WIDTH), nn.Tanh())
+    model[0].bias.requires_grad_(False)
+    model[2].bias = None  # The norm would cancel it, and Adam would magnify its rounding errors.
+    return model
+
+
+def adam(model):
+    return torch.optim.Adam([each for each in model.parameters() if each.requires_grad], lr=0.01)
+
+
+def convert(folder):
+    from deepspeed.checkpoint import ds_to_universal
+
+    options = ["--input_folder", folder / "saved", "--output_folder", folder / "universal"]
+    options += ["--num_extract_workers", 1, "--num_merge_workers", 1]
+    with mock.patch.object(sys, "argv", ["ds_to_universal", *map(str, options)]):
+        is_old = ds_to_universal.main.__code__.co_argcount == 0
+        ds_to_universal.main(*[] if is_old else [ds_to_universal.parse_arguments()])
+
+
+def universal_rest(folder):
+    import deepspeed
+
+    has_stage_3 = Version(deepspeed.__version__) >= Version("0.14.5")
+    for stage in (2, 3) if has_stage_3 else (2,):
+        resume(folder / str(stage), stage)
+
+
+def universal_load(folder):
+    universal_rest(folder)
+
+
+def resume(folder, stage):
+    engine = runs.engine_for(runs.seeded(build), runs.config(stage), adam)
+    runs.train(engine, range(2))
+    extra = {"universal_checkpoint_info": {"universal_checkpoint_version": 0.2}}
+    engine.save_checkpoint(str(folder), "saved", client_state=extra)
+    convert(folder)
+
+    engine = runs.engine_for(build(), runs.config(stage, checkpoint={"load_universal": True}), adam)
+    engine.load_checkpoint(str(folder), "universal")
+    runs.train(engine, [2, 3])
+    plain = runs.seeded(build)
+    runs.train_plain(plain, range(4), optimizer=adam(plain))
+    runs.assert_same_weights(engine, plain, 1e-4)
+    found = [each.cpu() for each in engine.module.buffers()]
+    torch.testing.assert_close(found, list(plain.buffers()))
+
+
+CHECKS = (universal_rest, universal_load)
