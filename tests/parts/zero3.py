@@ -99,8 +99,31 @@ def edit_between_steps():
     runs.assert_same_weights(engine, runs.train_plain(plain, [1]), tolerance=0.01)
 
 
+def wide():
+    return nn.Sequential(nn.Linear(WIDTH, 600), nn.Linear(600, 600), nn.Linear(600, WIDTH))
+
+
+def edit_on_disk(folder):
+    import deepspeed
+
+    disk = {"device": "nvme", "nvme_path": str(folder)}
+    on_disk = {**disk, "buffer_size": 1_000_000, "max_in_cpu": 0}
+    zero = {"offload_optimizer": disk, "offload_param": on_disk}
+    settings = runs.config(3, zero, optimizer={"type": "Adam", "params": {"lr": 1e-4}})
+    engine, plain = runs.engine_for(runs.seeded(wide), settings), runs.seeded(wide)
+    optimizer = torch.optim.Adam(plain.parameters(), lr=1e-4)
+    for step in range(2):
+        with deepspeed.zero.GatheredParameters(engine.module[1].weight, modifier_rank=0):
+            engine.module[1].weight.data.mul_(0.5)
+        plain[1].weight.data.mul_(0.5)
+        runs.train(engine, [step])
+        runs.train_plain(plain, [step], optimizer=optimizer)
+    runs.assert_same_weights(engine, plain, tolerance=1e-4)
+
+
 def gathered_edits(folder):
     runs.on_two_ranks(edit_between_steps)
+    edit_on_disk(folder)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -321,6 +321,7 @@ FIXES = (
         harm=Harm.WRONG,
         symptom="Loading a universal checkpoint leaves frozen weights as they were. Before 0.20.2 "
         "it also leaves buffers, such as a batch norm's statistics.",
+        releases=">=0.12.5",
     ),
     Fix(
         name="universal-load",
@@ -329,8 +330,8 @@ FIXES = (
         targets="*._load_zero_checkpoint *.load_universal_checkpoint global_steps skipped_steps "
         "~optim_fragment ~hp_fragment_address",
         harm=Harm.STOPS,
-        symptom="Before 0.14.1, a universal checkpoint loads only with an `mpu`, and without "
-        "Adam's step count. On later releases, ZeRO-3 cannot load one on torch 2.6 and later.",
-        releases="<0.16",
+        symptom="Before 0.14.1, a universal checkpoint loads only under Megatron. On later "
+        "releases, ZeRO-3 cannot load one on torch 2.6 and later.",
+        releases=">=0.12.5,<0.16",
     ),
 )

@@ -31,7 +31,9 @@ def _frozen_weights(path: Path, state: dict[str, Any]) -> dict[str, list[torch.T
     names = state.get(_SHARES) or {}
     if not names or not path.name.startswith("zero_pp_rank_"):
         return {name: [weight] for name, weight in names.items()}
-    files = (re.sub(r"\d+", str(rank), path.name, count=1) for rank in range(state["dp_world_size"]))
+    files = (
+        re.sub(r"\d+", str(rank), path.name, count=1) for rank in range(state["dp_world_size"])
+    )
     ranks = [_read(path.with_name(file))[_SHARES] for file in files]
     return {name: [each[name] for each in ranks] for name in names}
 
@@ -99,3 +101,13 @@ def load_moments(module: Any) -> None:
                 _make_room_for_moments(wrapper, self.global_steps - self.skipped_steps)
                 changes.enter_context(swapped(wrapper, "mpu", wrapper.mpu or _ONE_SLICE))
             return original(self, *args, **kwargs)
+
+    if hasattr(module.DeepSpeedEngine, "update_optimizer_step"):
+
+        @wrap(module.DeepSpeedEngine, "_load_checkpoint")
+        def count(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+            path, client_state = original(self, *args, **kwargs)
+            if path and self.load_universal_checkpoint():
+                # DeepSpeed takes Adam's count from this key, which only Megatron saves.
+                client_state.setdefault("iteration", self.global_steps - self.skipped_steps - 1)
+            return path, client_state
