@@ -10,10 +10,17 @@ SETTINGS = {
     # ZeRO's stage, where the optimizer's state lives, and where the parameters live
     "place": ("0", "1", "1 cpu", "2", "2 cpu", "3", "3 cpu", "3 cpu cpu", "3 nvme", "3 nvme nvme"),
     "dtype": ("fp32", "fp16", "bf16", "bf16 summed in fp32"),
-    "accumulation": ("none", "three", "by hand", "by hand after backward", "two backwards"),
+    "accumulation": (
+        "none",
+        "three",
+        "by hand",
+        "by hand after backward",
+        "two backwards",
+        "two losses",
+    ),
     "clip": (0.0, 0.2),
     "optimizer": ("config AdamW", "config Adam", "AdamW", "ours", "SGD", "Adagrad", "callable"),
-    "scheduler": ("none", "given", "kept", "callable"),
+    "scheduler": ("none", "given", "kept", "callable", "config"),
     "groups": ("one", "two", "one empty", "one frozen"),
     "weights": (
         "plain",
@@ -38,6 +45,7 @@ SETTINGS = {
     "loss": ("inside", "penalty", "not scaled", "from the module"),
     "tuning": ("none", "small buckets", "overlap", "scattered", "all-reduce", "round robin"),
     "ranks": (1, 2),
+    "built": ("whole", "under zero.Init"),  # which does nothing below stage 3
 }
 
 

@@ -15,6 +15,12 @@ FAULTS = {
         Cell(place, accumulation="three", weights="idle", clip=0.2) for place in ("3", "3 nvme")
     ],
     "swapped-weights": [Cell("3 nvme nvme", accumulation="three")],
+    "prefetch-once": [Cell("3 nvme nvme", accumulation="by hand", weights="lora reentrant")],
+    "read-ahead": [Cell("3 nvme nvme", accumulation="three", resume="load_state_dict")],
+    "zero3-retain-graph": [Cell("3", accumulation="two losses", tuning="small buckets")],
+    "bf16-retain-graph": [Cell("0", "bf16", "two losses")],
+    "old-flat-weights": [Cell("2", ranks=2)],
+    "gradient-hooks": [Cell("3", "fp16", event="overflow in a bias")],
     "second-gradient": [Cell(place, weights="lora twice") for place in ("2 cpu", "3")],
     "ranks-differ": [Cell("2", weights="routed", ranks=2)],
     "late-boundary": [Cell("1", accumulation="by hand after backward")],

@@ -12,6 +12,7 @@ STEPS, STEPS_BEFORE_RESUME, STEP_OF_EVENT = 6, 3, 1
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 # With so large an eps a step grows with the gradient, so that a gradient of the wrong size shows.
 ADAM = {"lr": 0.2, "betas": (0.8, 0.9), "eps": 0.1, "weight_decay": 0.05}
+WARM_UP = {"warmup_min_lr": 0.1, "warmup_max_lr": 0.3, "warmup_num_steps": 3}
 
 
 def dtype_of(cell):
@@ -93,7 +94,7 @@ def _skipped(cell, step, rank, index, size):
 
 def window(cell, step, rank):
     """Returns the batches of one rank for one step."""
-    sizes = {"none": 1, "three": 3, "two backwards": 2}
+    sizes = {"none": 1, "three": 3, "two backwards": 2, "two losses": 1}
     size = sizes.get(cell.accumulation, (2, 4, 1)[step % 3])
     batches = []
     for index in range(size):
@@ -140,6 +141,17 @@ def torch_optimizer(cell, groups):
     return (torch.optim.Adam if cell.optimizer == "config Adam" else torch.optim.AdamW)(
         groups, **ADAM
     )
+
+
+def warm_up(optimizer):
+    """DeepSpeed's WarmupLR with these settings: it starts to rise after its first step."""
+
+    def rate(step):
+        low, high, steps = (WARM_UP[f"warmup_{key}"] for key in ("min_lr", "max_lr", "num_steps"))
+        return low + (high - low) * min(max(step - 1, 0) / steps, 1)
+
+    factors = [lambda step, lr=group["lr"]: rate(step) / lr for group in optimizer.param_groups]
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, factors)
 
 
 def scheduler_for(optimizer):

@@ -16,7 +16,8 @@ class Run:
         }
         named = [(name, each, each.requires_grad) for name, each in self.masters.items()]
         self.optimizer = job.torch_optimizer(cell, job.groups_of(cell, named))
-        self.scheduler = None if cell.scheduler == "none" else job.scheduler_for(self.optimizer)
+        make = job.warm_up if cell.scheduler == "config" else job.scheduler_for
+        self.scheduler = None if cell.scheduler == "none" else make(self.optimizer)
 
     def step(self, step):
         cell = self.cell

@@ -61,7 +61,32 @@ def config_of(cell, folder):
     if cell.optimizer.startswith("config"):
         mode = {"adam_w_mode": False} if cell.optimizer == "config Adam" else {}
         config["optimizer"] = {"type": cell.optimizer.split()[1], "params": {**job.ADAM, **mode}}
+    if cell.scheduler == "config":
+        config["scheduler"] = {
+            "type": "WarmupLR",
+            "params": {**job.WARM_UP, "warmup_type": "linear"},
+        }
     return config
+
+
+def load_weights(model, weights):
+    import deepspeed
+
+    with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):
+        if torch.distributed.get_rank() == 0 or not hasattr(model.head.weight, "ds_id"):
+            model.load_state_dict(weights)
+
+
+def model_for(cell, config, seed):
+    import deepspeed
+
+    model = job.Model(cell, seed)
+    if cell.built == "whole" or cell.stage < 3:
+        return model
+    with deepspeed.zero.Init(config_dict_or_path=config):
+        partitioned = job.Model(cell)
+    load_weights(partitioned, model.state_dict())
+    return partitioned
 
 
 class Run:
@@ -69,7 +94,8 @@ class Run:
         import deepspeed
         from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 
-        self.cell, model = cell, job.Model(cell, seed)
+        config = config_of(cell, folder)
+        self.cell, model = cell, model_for(cell, config, seed)
         named = [(name, each, each.requires_grad) for name, each in model.named_parameters()]
         groups, given = job.groups_of(cell, named), {}
         if cell.optimizer.startswith("config"):
@@ -91,7 +117,7 @@ class Run:
             given["lr_scheduler"] = job.scheduler_for(given["optimizer"])
         elif cell.scheduler in ("given", "callable"):
             given["lr_scheduler"] = job.scheduler_for
-        self.engine = deepspeed.initialize(model=model, config=config_of(cell, folder), **given)[0]
+        self.engine = deepspeed.initialize(model=model, config=config, **given)[0]
         if cell.scheduler == "kept" and not exists:
             self.kept = job.scheduler_for(self.engine.basic_optimizer)
 
@@ -106,6 +132,9 @@ class Run:
                 )
             call = engine.module if cell.loss == "from the module" else engine
             loss = job.loss_of(cell, call, engine.module, batch, engine.device)
+            if cell.accumulation == "two losses":
+                engine.backward(loss / 4, retain_graph=True)
+                loss = loss * 0.75
             if cell.loss == "not scaled":
                 engine.backward(loss / len(batches), scale_wrt_gas=False)
             else:
@@ -126,20 +155,12 @@ class Run:
                 found[name] = param.detach().float().cpu().clone()
         return found
 
-    def load_weights(self, weights):
-        import deepspeed
-
-        model = self.engine.module
-        with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):
-            if self.cell.stage < 3 or torch.distributed.get_rank() == 0:
-                model.load_state_dict(weights)
-
 
 def resumed(run, folder):
     cell, saved = run.cell, str(folder / "saved")
     if cell.resume == "load_state_dict":
         weights, run = run.weights(), Run(cell, folder / "second", seed=1)
-        run.load_weights(weights)
+        load_weights(run.engine.module, weights)
         return run
     kept = run.kept and run.kept.state_dict()
     run.engine.save_checkpoint(saved, "wanted", client_state={"kept": kept})

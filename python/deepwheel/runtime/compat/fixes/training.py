@@ -62,6 +62,51 @@ _GRADIENTS = (
         "another layer's weights.",
     ),
     Fix(
+        name="prefetch-once",
+        function="offload.parameters.fetch_once",
+        inside_deepspeed="runtime.swap_tensor.partitioned_param_swapper",
+        targets="AsyncPartitionedParameterSwapper.swap_in",
+        harm=Harm.STOPS,
+        symptom='With parameters on NVMe, a step may raise "already assigned swap buffer".',
+        releases="<0.20.2",
+    ),
+    Fix(
+        name="read-ahead",
+        function="offload.parameters.write_through",
+        inside_deepspeed=_ZERO3,
+        targets="*._partitioned_params_swap_out ~synchronize_reads",
+        harm=Harm.WRONG,
+        symptom="A parameter on NVMe that was read ahead, and then not used, falls back to its "
+        "value before the step.",
+    ),
+    Fix(
+        name="zero3-retain-graph",
+        function="training.retain_graph.gather_again",
+        inside_deepspeed=ENGINE,
+        targets="*.backward retain_graph ~applied_pre_backward_ref_cnt ~ds_grads_remaining",
+        harm=Harm.STOPS,
+        symptom="Under ZeRO-3, a second `backward()` through a retained graph finds empty weights.",
+    ),
+    Fix(
+        name="bf16-retain-graph",
+        function="training.retain_graph.pass_it_on",
+        inside_deepspeed=ENGINE,
+        targets="*.backward retain_graph BF16_Optimizer",
+        harm=Harm.STOPS,
+        symptom="In bfloat16 without ZeRO, `retain_graph=True` is ignored.",
+        releases="<0.16.5",
+    ),
+    Fix(
+        name="gradient-hooks",
+        function="training.hooks.broadcast_values",
+        inside_deepspeed="comm.torch",
+        targets="TorchBackend.broadcast",
+        harm=Harm.WRONG,
+        symptom="`initialize()` drops the hooks on a parameter's gradient, such as one that masks "
+        "rows.",
+        releases="<0.13.3",
+    ),
+    Fix(
         name="second-gradient",
         function="training.buckets.accept_second_gradient",
         inside_deepspeed=f"{_ZERO2} {_ZERO3}",
@@ -121,14 +166,17 @@ _GRADIENTS = (
         "contiguous. Before 0.13 that is every run under ZeRO-1.",
         releases="<0.19.8",
     ),
-    Fix(
-        name="flat-weights",
-        function="training.zero2.detach_flat_weights",
-        inside_deepspeed=_ZERO2,
-        targets="*.flatten_dense_tensors_aligned",
-        harm=Harm.STOPS,
-        symptom="Under ZeRO-1 and 2, several ranks on the CPU fail in their first step.",
-        releases=">=0.18.6,<0.19",
+    *(
+        Fix(
+            name=name,
+            function="training.zero2.detach_flat_weights",
+            inside_deepspeed=_ZERO2,
+            targets="*.flatten_dense_tensors_aligned",
+            harm=Harm.STOPS,
+            symptom="Under ZeRO-1 and 2, several ranks on the CPU fail in their first step.",
+            releases=releases,
+        )
+        for name, releases in (("old-flat-weights", "<0.13"), ("flat-weights", ">=0.18.6,<0.19"))
     ),
     Fix(
         name="bf16-ranks",
