@@ -71,6 +71,14 @@ _GRADIENTS = (
         releases="<0.20.2",
     ),
     Fix(
+        name="reads-in-flight",
+        function="offload.parameters.finish_reads",
+        inside_deepspeed="runtime.swap_tensor.partitioned_param_swapper",
+        targets="*.remove_partition_and_release_buffers *.synchronize_reads INFLIGHT",
+        harm=Harm.WRONG,
+        symptom="A parameter on NVMe that is still being read at a step may get another's values.",
+    ),
+    Fix(
         name="read-ahead",
         function="offload.parameters.write_through",
         inside_deepspeed=_ZERO3,

@@ -64,6 +64,16 @@ def fetch_once(module: Any) -> None:
         return original(swapper, list(dict.fromkeys(params)), *args, **kwargs)
 
 
+def finish_reads(module: Any) -> None:
+    """Waits for a read before its buffer is released. It would land in another parameter's."""
+
+    @wrap(module.AsyncPartitionedParameterSwapper, "remove_partition_and_release_buffers")
+    def _(original: Function, swapper: Any, params: list[Any]) -> None:
+        if any(each.ds_tensor.status.name == "INFLIGHT" for each in params):
+            swapper.synchronize_reads()
+        original(swapper, params)
+
+
 def write_through(module: Any) -> None:
     """Writes each new weight to its file.
 
@@ -74,7 +84,6 @@ def write_through(module: Any) -> None:
     def _(original: Function, zero: Any, index: int, *args: Any, **kwargs: Any) -> Any:
         for param in filter(_is_on_disk, zero.fp16_groups[index]):
             if param.ds_tensor.status.name != "NOT_AVAILABLE":
-                param.nvme_swapper.synchronize_reads()
                 param.nvme_swapper.remove_partition_and_release_buffers([param])
         return original(zero, index, *args, **kwargs)
 
