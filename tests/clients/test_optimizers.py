@@ -22,6 +22,7 @@ def drawn_optimizers(draw):
         ("DeepSpeedCPUAdam", optim.Adam, {"betas": (0.8, 0.9)}),
         ("DeepSpeedCPUAdam", optim.AdamW, {"eps": 0.01}),
         ("AdamW", optim.AdamW, {"amsgrad": True, "betas": (0.5, 0.5)}),
+        ("Adagrad", optim.Adagrad, {"lr_decay": 0.5}),
         ("SGD", optim.SGD, {"momentum": 0.9}),
         ("RMSprop", optim.RMSprop, {"eps": 0.01}),
     ]:
