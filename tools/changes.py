@@ -29,7 +29,12 @@ GROUPS = {
     "files": (*_CPP, "src/io/", "tests/files/", "tools/wine.py"),
     # That each fix is still needed, and the exchange of checkpoints with a compiled stock DeepSpeed
     "compat": (
-        *("requirements-dev.txt", "python/deepwheel/release/matrix.py", "tests/compat/"),
+        *(
+            "requirements-dev.txt",
+            "python/deepwheel/release/matrix.py",
+            "tests/compat/",
+            "tests/clients/",
+        ),
         *(f"{_RUNTIME}compat/", f"{_RUNTIME}ops/whole_step.py", "tests/training/runs.py"),
     ),
     # The whole training grid on each older release that is listed

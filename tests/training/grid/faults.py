@@ -16,7 +16,6 @@ FAULTS = {
     ],
     "swapped-weights": [Cell("3 nvme nvme", accumulation="three")],
     "prefetch-once": [Cell("3 nvme nvme", accumulation="by hand", weights="lora reentrant")],
-    "read-ahead": [Cell("3 nvme nvme", accumulation="three", weights="idle")],
     "reads-in-flight": [Cell("3 nvme nvme", accumulation="three", resume="load_state_dict")],
     "zero3-retain-graph": [Cell("3", accumulation="two losses", tuning="small buckets")],
     "bf16-retain-graph": [Cell("0", "bf16", "two losses")],
@@ -52,6 +51,7 @@ FAULTS = {
     "first-step": [Cell("0", "fp16")],
     "zero-first-step": [Cell("2"), Cell("3")],
     "torch-adagrad": [Cell("2", optimizer="Adagrad", scheduler="given", groups="two")],
+    "adagrad-state": [Cell("0", "fp16", optimizer="Adagrad", resume="whole")],
     "swap-counts": [Cell("3 nvme", optimizer="AdamW")],
     "untrained-groups": [
         Cell("2 cpu", optimizer="ours", scheduler="kept", groups="one empty", resume="whole"),

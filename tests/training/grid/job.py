@@ -87,8 +87,8 @@ class Batch(NamedTuple):
 def _skipped(cell, step, rank, index, size):
     if cell.weights == "routed":  # Each rank leaves out a different block.
         return (step + rank + index) % 3
-    # One block sits out the first step, a later one, and the last or first batch of two others.
-    at_an_end = size > 1 and (step, index) in ((1, size - 1), (4, 0))
+    # One block sits out the first step, a later one, and the first or last batch of others.
+    at_an_end = size > 1 and (step, index) in ((1, 0), (2, size - 1), (4, size - 1))
     return 1 if cell.weights == "idle" and (step in (0, 3) or at_an_end) else None
 
 

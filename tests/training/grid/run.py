@@ -25,6 +25,7 @@ TUNINGS = {
         "sub_group_size": 1500,
         "stage3_param_persistence_threshold": 0,
         "stage3_max_reuse_distance": 0,
+        "stage3_prefetch_bucket_size": 10,
     },
     "overlap": {"overlap_comm": True, "reduce_bucket_size": 2000},
     "scattered": {"contiguous_gradients": False, "stage3_param_persistence_threshold": 100},

@@ -79,15 +79,6 @@ _GRADIENTS = (
         symptom="A parameter on NVMe that is still being read at a step may get another's values.",
     ),
     Fix(
-        name="read-ahead",
-        function="offload.parameters.write_through",
-        inside_deepspeed=_ZERO3,
-        targets="*._partitioned_params_swap_out ~synchronize_reads",
-        harm=Harm.WRONG,
-        symptom="A parameter on NVMe that was read ahead, and then not used, falls back to its "
-        "value before the step.",
-    ),
-    Fix(
         name="zero3-retain-graph",
         function="training.retain_graph.gather_again",
         inside_deepspeed=ENGINE,
@@ -327,11 +318,20 @@ _STEPS = (
     Fix(
         name="torch-adagrad",
         function="training.first_step.keep_adagrad",
-        inside_deepspeed=f"{_ZERO2} {_ZERO3} {_BF16} {_FUSED} {_UNFUSED}",
+        inside_deepspeed=f"{_ZERO2} {_ZERO3}",
         targets="*.initialize_optimizer_states Adagrad",
         harm=Harm.WRONG,
         symptom="Under ZeRO, `torch.optim.Adagrad` no longer follows its scheduler, and before "
-        "0.20.2 loses the settings of its groups. On disk or without ZeRO in 16 bits, it fails.",
+        "0.20.2 loses the settings of its groups.",
+    ),
+    Fix(
+        name="adagrad-state",
+        function="training.first_step.renew_adagrad_state",
+        inside_deepspeed=ENGINE,
+        targets="*._configure_optimizer basic_optimizer",
+        harm=Harm.STOPS,
+        symptom="`torch.optim.Adagrad` fails on NVMe, in 16 bits without ZeRO, and when the engine "
+        "moves the model to a GPU.",
     ),
     Fix(
         name="swap-counts",

@@ -74,20 +74,6 @@ def finish_reads(module: Any) -> None:
         original(swapper, params)
 
 
-def write_through(module: Any) -> None:
-    """Writes each new weight to its file.
-
-    Stock only updates the swap buffer of one that was read ahead, and later drops that buffer.
-    """
-
-    @wrap(module.DeepSpeedZeroOptimizer_Stage3, "_partitioned_params_swap_out")
-    def _(original: Function, zero: Any, index: int, *args: Any, **kwargs: Any) -> Any:
-        for param in filter(_is_on_disk, zero.fp16_groups[index]):
-            if param.ds_tensor.status.name != "NOT_AVAILABLE":
-                param.nvme_swapper.remove_partition_and_release_buffers([param])
-        return original(zero, index, *args, **kwargs)
-
-
 def save_frozen(module: Any) -> None:
     """Saves and loads the frozen parameters that are on disk. Stock saves placeholders."""
 

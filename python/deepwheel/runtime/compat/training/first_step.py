@@ -43,35 +43,37 @@ def take_no_zero_step(module: Any) -> None:
         return result
 
 
-def _create_adagrad_state(adagrad: Any, *_: object) -> None:
-    """Creates the state that torch's Adagrad creates only in its constructor."""
+def _prepare_adagrad(adagrad: Any, *_: object) -> None:
     for group in adagrad.param_groups:
-        for master in group["params"]:
-            if master.grad is not None and not adagrad.state[master]:
-                first = group["initial_accumulator_value"]
-                adagrad.state[master] = {
-                    "step": torch.zeros((), device=master.device if group.get("fused") else "cpu"),
-                    "sum": torch.full_like(master.detach(), first),
-                }
+        for param in (each for each in group["params"] if each.grad is not None):
+            if state := adagrad.state[param]:
+                state["sum"] = state["sum"].to(param.device)
+            else:
+                state["step"] = torch.zeros(
+                    (), device=param.device if group.get("fused") else "cpu"
+                )
+                state["sum"] = torch.full_like(param.detach(), group["initial_accumulator_value"])
+
+
+def renew_adagrad_state(module: Any) -> None:
+    """Creates the state of torch's Adagrad in its first step.
+
+    Its constructor has done so for tensors that the engine has since moved, or replaced by masters.
+    """
+
+    @wrap(module.DeepSpeedEngine, "_configure_optimizer")
+    def _(original: Function, engine: Any, *args: Any, **kwargs: Any) -> None:
+        original(engine, *args, **kwargs)
+        if isinstance(adagrad := engine.basic_optimizer, torch.optim.Adagrad):
+            if engine.optimizer is not adagrad:
+                adagrad.state.clear()
+            adagrad.register_step_pre_hook(_prepare_adagrad)
 
 
 def keep_adagrad(module: Any) -> None:
-    """Keeps the user's torch.optim.Adagrad, and gives it state for the masters.
+    """Keeps the user's Adagrad. ZeRO builds a new one, which the scheduler does not know."""
 
-    ZeRO builds a new one, which has lost the groups' settings and the scheduler.
-    """
-    kind = wrapper_class(module)
-
-    @wrap(kind, "__init__")
-    def _start(original: Function, wrapper: Any, *args: Any, **kwargs: Any) -> None:
-        original(wrapper, *args, **kwargs)
-        if isinstance(wrapper.optimizer, torch.optim.Adagrad):
-            wrapper.optimizer.state.clear()  # It is that of the model's own parameters.
-            wrapper.optimizer.register_step_pre_hook(_create_adagrad_state)
-
-    if hasattr(kind, "initialize_optimizer_states"):
-
-        @wrap(kind, "initialize_optimizer_states")
-        def _states(original: Function, wrapper: Any) -> None:
-            with overridden(wrapper, optimizer=wrapper.optimizer):
-                original(wrapper)
+    @wrap(wrapper_class(module), "initialize_optimizer_states")
+    def _(original: Function, zero: Any) -> None:
+        with overridden(zero, optimizer=zero.optimizer):
+            original(zero)
