@@ -1,5 +1,6 @@
 """Checks that a run resumes from a universal checkpoint as if it had not stopped."""
 
+import multiprocessing
 import sys
 from unittest import mock
 
@@ -24,6 +25,8 @@ def adam(model):
 def convert(folder):
     from deepspeed.checkpoint import ds_to_universal
 
+    if sys.platform == "linux":  # Other workers would spend seconds importing DeepSpeed.
+        multiprocessing.set_start_method("fork", force=True)
     options = ["--input_folder", folder / "saved", "--output_folder", folder / "universal"]
     options += ["--num_extract_workers", 1, "--num_merge_workers", 1]
     with mock.patch.object(sys, "argv", ["ds_to_universal", *map(str, options)]):

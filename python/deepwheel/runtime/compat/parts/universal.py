@@ -61,11 +61,12 @@ def load_the_rest(module: Any) -> None:
     @wrap(module.DeepSpeedEngine, "_load_checkpoint")
     def load(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
         path, client_state = original(self, *args, **kwargs)
-        is_whole = self.mp_world_size == 1 and not self.has_moe_layers
-        if path and is_whole and self.load_universal_checkpoint():
-            # A model that was saved in slices has only one of them in each file.
-            if not any(Path(path).parent.glob("*mp_rank_01_model_states.pt")):
-                _restore(self.module, Path(path))
+        if not path or not self.load_universal_checkpoint():
+            return path, client_state
+        # With a sliced model, a file holds only part of a weight.
+        was_sliced = any(Path(path).parent.glob("*mp_rank_01_model_states.pt"))
+        if not (was_sliced or self.mp_world_size > 1 or self.has_moe_layers):
+            _restore(self.module, Path(path))
         return path, client_state
 
 
