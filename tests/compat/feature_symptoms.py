@@ -91,7 +91,14 @@ def swap_frozen(folder):
     export_runs.export_from_disk(folder)
 
 
+def swap_twice(folder):
+    join(folder)
+    zero = {**export_runs.all_on_disk(folder), "stage3_prefetch_bucket_size": 50_000_000}
+    got = networks.train(networks.engine_for(export_runs.ADAMW, zero, width=750), range(2))
+    networks.assert_moved_alike(got, export_runs.plainly_trained("fp32", 750), 1e-3, width=750)
+
+
 CHECKS = (
     *(muon_eager, helpers_eager, muon_step, muon_groups, zenflow, recompute, no_home),
-    *(export_fp32, export_ties, export_swapped, swap_frozen),
+    *(export_fp32, export_ties, export_swapped, swap_frozen, swap_twice),
 )

@@ -161,6 +161,15 @@ def export_without_names(folder):
         assert_exported(get_fp32_state_dict_from_zero_checkpoint(str(folder / name)), held, "fp16")
 
 
+def export_what_the_optimizer_lacks(folder):
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+    engine = engine_for(lambda groups: torch.optim.AdamW(groups[:1]), {"stage": 3})
+    held = train(engine, range(2))
+    engine.save_checkpoint(str(folder))
+    assert_exported(get_fp32_state_dict_from_zero_checkpoint(str(folder)), held)
+
+
 def export_by_script(folder):
     import deepspeed
 

@@ -65,7 +65,7 @@ def engine_for(optimizer, zero, *, seed=0, width=13, dtype="fp32", parts=1, init
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         **{"bf16": {"bf16": {"enabled": True}}, "fp32": {}}.get(
-            dtype, {"fp16": {"enabled": True, "loss_scale": 256}}
+            dtype, {"fp16": {"enabled": True, "initial_scale_power": 8}}
         ),
         **more,
     }
@@ -117,3 +117,16 @@ def on_ranks(ranks, function, folder, *arguments, **options):
 
     with ThreadPoolExecutor(ranks) as pool:
         list(pool.map(run, range(ranks)))
+
+
+def check_an_idle_layer(engine):
+    """Takes steps in which a layer sits out now and then, and so must not move."""
+    middle = engine.module.middle
+    for step in range(6):
+        before = weights_of(engine)["middle.weight"]
+        bypass = middle.register_forward_hook(lambda layer, inputs, output: inputs[0])
+        if step % 3 != 2:
+            bypass.remove()
+        after = train(engine, [step])["middle.weight"]
+        bypass.remove()
+        assert torch.equal(before, after) == (step % 3 == 2)

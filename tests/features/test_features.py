@@ -12,7 +12,7 @@ from ..support.machine import linux_only
 from ..support.processes import in_fresh_process
 from ..support.releases import needs_release
 from . import export_runs, muon_runs, recompute_runs, zenflow_runs
-from .networks import on_ranks
+from .networks import check_an_idle_layer, engine_for, on_ranks
 
 slow = pytest.mark.slow(group="compat")
 RANKS = [1, pytest.param(2, marks=linux_only)]
@@ -56,6 +56,7 @@ def test_zenflows_limits_defaults_refusals_and_export(tmp_path):
     on_ranks(1, zenflows_rules, tmp_path)
 
 
+@slow
 def test_checkpoints_free_their_arguments_and_train_under_zero(tmp_path):
     in_fresh_process(recompute_runs.let_go_of_arguments, tmp_path)
     on_ranks(1, recompute_runs.train_under_zero, tmp_path)
@@ -67,9 +68,9 @@ def test_checkpoints_on_a_gpu(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("check", [export_runs.export_without_names, export_runs.export_by_script])
-def test_an_export_without_zero(tmp_path, check):
-    on_ranks(1, check, tmp_path)
+@pytest.mark.parametrize("way", ["without_names", "by_script", "what_the_optimizer_lacks"])
+def test_an_unusual_export(tmp_path, way):
+    on_ranks(1, getattr(export_runs, f"export_{way}"), tmp_path)
 
 
 def test_a_piece_finds_its_share_of_the_selected_columns():
@@ -93,3 +94,14 @@ def test_no_gradient_waits_past_a_selection_or_its_interval():
             assert not (waiting and schedule.selects_at(step))
             waiting = 0 if schedule.updates_at(step) else waiting + 1
             assert waiting < update
+
+
+def leave_idle_layers(folder):
+    check_an_idle_layer(engine_for(muon_runs.MUON, {"stage": 2}))
+    check_an_idle_layer(zenflow_runs.zenflow_engine({"stage": 2}, zenflow_runs.USUAL))
+
+
+@slow
+@needs_release(">=0.17.6")
+def test_an_idle_layer_stays_as_it_is(tmp_path):
+    on_ranks(1, leave_idle_layers, tmp_path)

@@ -107,6 +107,17 @@ def export_any_stage(module: Any) -> None:
             engine._copy_recovery_script(folder)
         return result
 
+    @wrap(module.DeepSpeedEngine, "_get_zero_frozen_param_attributes")
+    def _(original: Function, engine: Any, attribute_of: Function) -> Any:
+        """Stage 3 saves no values for a parameter that is neither frozen nor in the optimizer."""
+        found = original(engine, attribute_of)
+        if engine.zero_optimization_partition_weights():
+            trained = {p for group in getattr(engine.optimizer, "fp16_groups", ()) for p in group}
+            for name, each in engine.module.named_parameters():
+                if trained and each not in trained and name not in found:
+                    found[name] = attribute_of(each)
+        return found
+
 
 def _further_names(model: Any) -> dict[str, str]:
     """Maps each further name of a parameter or buffer to its first."""

@@ -75,3 +75,11 @@ def copy_out_of_swap_buffers(module: Any) -> None:
 
         with swapped(zero, "GatheredParameters", gather_copies):
             return original(*args, **kwargs)
+
+
+def read_each_once(module: Any) -> None:
+    """Lets a prefetch from disk name a parameter twice, as it does for one that is used again."""
+
+    @wrap(module.AsyncPartitionedParameterSwapper, "swap_in")
+    def _(original: Function, swapper: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(swapper, list(dict.fromkeys(params)), *args, **kwargs)

@@ -86,7 +86,7 @@ FIXES = (
         inside_deepspeed=f"{ENGINE} utils.zero_to_fp32",
         targets="_get_fp32_state_dict_from_zero_checkpoint argparse ArgumentParser "
         "convert_zero_checkpoint_to_fp32_state_dict DeepSpeedEngine._save_checkpoint "
-        "DeepSpeedEngine._copy_recovery_script",
+        "DeepSpeedEngine._copy_recovery_script DeepSpeedEngine._get_zero_frozen_param_attributes",
         harm=Harm.WRONG,
         symptom="`zero_to_fp32` leaves out the frozen weights of stage 1, and on 0.16.0 writes "
         "uninitialized memory. It fails without ZeRO, with NVMe offload, and on most releases "
@@ -121,5 +121,15 @@ FIXES = (
         harm=Harm.WRONG,
         symptom="A checkpoint lacks the frozen weights that are offloaded to NVMe.",
         releases=">=0.13",
+    ),
+    Fix(
+        name="swap-twice",
+        function="features.swapped_weights.read_each_once",
+        inside_deepspeed="runtime.swap_tensor.partitioned_param_swapper",
+        targets="AsyncPartitionedParameterSwapper.swap_in",
+        harm=Harm.STOPS,
+        symptom="With parameters on NVMe, training can stop with `already assigned swap buffer "
+        "id` when a weight is needed twice in a short span.",
+        releases="<0.20.2",
     ),
 )
