@@ -43,6 +43,8 @@ class Row:
 # row that differs from the one before in torch alone also shows that no reinstall is needed.
 ROWS = (
     Row("0.11.2", "3.9", "2.1.2", "4.36.2", is_corner=True),
+    Row("0.18.9", "3.9", "2.1.2", "4.36.2"),
+    Row("0.19.9", "3.9", "2.1.2", "4.36.2"),
     Row("0.17.5", "3.9", "2.7.1", "4.52.1"),
     Row("0.17.5", "3.9", "2.8.0", "4.52.1"),
     Row("0.20.4", "3.9", "2.8.0", "4.52.1"),

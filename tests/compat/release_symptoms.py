@@ -3,6 +3,7 @@
 import os
 import sys
 from argparse import Namespace
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -124,6 +125,26 @@ def autocast_dtype(folder):
     step(folder)
 
 
+def amp_decorators(folder):
+    torch.cuda.amp.custom_fwd = partial(torch.amp.custom_fwd, device_type="cuda")  # as in torch 2.1
+    hide_from_deepspeed(torch.amp, "custom_fwd")
+    step(folder)
+
+
+def logger_compiling(folder):
+    hide_from_deepspeed(torch.compiler, "is_compiling")
+    with mock.patch.object(torch._dynamo, "is_compiling", return_value=False):  # as in torch 2.1
+        from deepspeed.utils import logger
+
+        logger.warning("A message passes through the logger's filter.")
+
+
+def router_annotations(folder):
+    from deepspeed.moe.ep_router import TokenChoiceTopKRouter
+
+    assert TokenChoiceTopKRouter.__init__.__annotations__["num_expert_groups"] == "int | None"
+
+
 def torch_helpers(folder):
     del torch.autograd.graph._get_grad_fn_or_grad_acc
     weight = next(step(folder).parameters())
@@ -211,6 +232,9 @@ CHECKS = (
         zenflow_import,
         custom_ops,
         autocast_dtype,
+        amp_decorators,
+        logger_compiling,
+        router_annotations,
         torch_helpers,
         torch_load,
     ),

@@ -27,7 +27,12 @@ def releases_to_try(fix):
     return [(usual or listed or tried)[0]]
 
 
-CASES = [(fix.name, version) for fix in FIXES for version in releases_to_try(fix)]
+SLOW = pytest.mark.slow(group="compat")
+CASES = [
+    pytest.param(fix.name, version, marks=() if version in installs.VERSIONS else SLOW)
+    for fix in FIXES
+    for version in releases_to_try(fix)
+]
 
 
 def run_check(name):

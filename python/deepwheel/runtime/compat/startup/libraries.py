@@ -1,6 +1,7 @@
-"""Lets a DeepSpeed release run on a torch or numpy that lacks what it uses."""
+"""Lets a DeepSpeed release run on a Python, torch or numpy that lacks what it uses."""
 
 from __future__ import annotations
+import __future__
 
 import functools
 import importlib
@@ -126,8 +127,31 @@ def give_zeros_helpers(module: ModuleType) -> None:
 
     require_mention(module, "_get_grad_fn_or_grad_acc")
     vars(torch.autograd.graph).setdefault("_get_grad_fn_or_grad_acc", node_of)
+    give_is_compiling(module)
+
+
+def give_is_compiling(module: ModuleType) -> None:
+    """Adds compiler.is_compiling to a torch before 2.3. It stays, as DeepSpeed calls it later."""
     if not hasattr(torch.compiler, "is_compiling"):
         vars(torch.compiler)["is_compiling"] = importlib.import_module("torch._dynamo").is_compiling
+
+
+def lend_amp_decorators(module: ModuleType) -> Undo:
+    """Supplies torch.amp's custom_fwd and custom_bwd, which were CUDA's alone before torch 2.4."""
+    cuda: Any = torch.cuda.amp
+    return _lend(
+        module,
+        torch.amp,
+        custom_fwd=lambda function, device_type: cuda.custom_fwd(function),
+        custom_bwd=lambda function, device_type: cuda.custom_bwd(function),
+    )
+
+
+def postpone_annotations(module: Any) -> None:
+    """Compiles the module with its annotations left as text. Python 3.9 fails on `int | None`."""
+    loader = module.__loader__.get_code.__self__  # the one that the hook's loader wraps
+    source, flag = loader.get_source(module.__name__), __future__.annotations.compiler_flag
+    loader.get_code = lambda name: compile(source, module.__file__, "exec", flag, dont_inherit=True)
 
 
 class _TorchThatUnpickles:
