@@ -25,23 +25,24 @@ def _view_without(optimizer: Any, hidden: dict[int, Group]) -> Any:
         groups = vars(view)["param_groups"]
         return [each for each in groups if not any(each is other for other in hidden.values())]
 
+    def put_back(groups: list[Group]) -> list[Group]:
+        for index, group in hidden.items():
+            groups.insert(index, group)
+        return groups
+
     def put(view: Any, groups: list[Group]) -> None:
-        whole = list(groups)
-        if len(groups) >= count:  # ZeRO sets fewer for a moment, to step one at a time.
-            for index, group in hidden.items():
-                whole.insert(index, group)
-        vars(view)["param_groups"] = whole
+        is_all = len(groups) >= count  # ZeRO sets fewer for a moment, to step one at a time.
+        vars(view)["param_groups"] = put_back(list(groups)) if is_all else groups
 
     def load_state_dict(view: Any, saved: dict[str, Any]) -> None:
         groups = saved["param_groups"]
         if len(groups) > count:  # Stock ZeRO-3 saves a frozen group, as an empty one.
             groups = [each for each in groups if each["params"]]
-        before = get(view)
-        vars(view)["param_groups"] = before
+        optimizer.param_groups = get(view)
         try:
             optimizer.load_state_dict({**saved, "param_groups": groups})
         finally:
-            put(view, vars(view)["param_groups"])
+            put_back(optimizer.param_groups)  # In place, since a hook may have kept the list.
 
     members = {
         "param_groups": property(get, put),

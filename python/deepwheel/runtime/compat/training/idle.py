@@ -42,7 +42,7 @@ def _putting_back(optimizer: Any, master: Tensor, runs: list[_Run]) -> Iterator[
     """
 
     def tensors() -> dict[str, Tensor]:
-        state = optimizer.state[master].items()
+        state = optimizer.state.get(master, {}).items()
         return {"": master.detach(), **{k: v for k, v in state if _is_elementwise(v, master)}}
 
     idle = [run.where for run in runs if run.behind is None]
@@ -125,7 +125,7 @@ class _Step:
                     runs = self._checked_runs(master) if master else []
                     if master is None or all(run.behind == 0 for run in runs):
                         continue
-                    state = optimizer.state[tensor]
+                    state = optimizer.state.get(tensor, {})
                     rest = [value for key, value in state.items() if key != "step"]
                     if not master.is_flat:
                         changes.enter_context(_without_gradient(tensor))

@@ -62,6 +62,10 @@ def sum_before_reducing(module: Any) -> None:
 def tell_wrappers_apart(module: Any) -> None:
     """Lets the engine choose its bfloat16 optimizer, whose name stock also gives to another."""
     replace(module, DDP_BFLOAT16="bf16 without partitions")
+    # The engine asks for these, which that optimizer lacks since nothing could reach it.
+    kind = module.BF16_Optimizer
+    kind.custom_loss_scaler, kind.torch_autocast_gradscaler = False, None
+    kind.scale_if_loss = lambda wrapper, loss: loss
 
 
 def accumulate_in_float32(module: Any) -> None:
