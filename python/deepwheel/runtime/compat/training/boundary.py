@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..hook import is_release
 from ..patching import Function, overridden, wrap
 
 
@@ -12,7 +13,7 @@ def _finish(engine: Any) -> None:
     if engine.zero_optimization_stage() < 2:
         with overridden(zero, overlap_comm=False):  # No hook is left to reduce them.
             engine.allreduce_gradients()
-    elif hasattr(zero, "finalize_gradient_accumulation_boundary"):
+    elif is_release(">=0.20.2"):  # Before that, zero2.py and zero3.py complete the sums.
         zero.finalize_gradient_accumulation_boundary()
 
 
