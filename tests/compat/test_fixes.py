@@ -13,6 +13,7 @@ from deepwheel.runtime.compat.startup.probes import has_nvidia_driver
 
 from ..support import installs
 from ..support.processes import in_fresh_process
+from ..training.grid.faults import FAULTS
 from . import symptoms
 
 
@@ -52,7 +53,18 @@ def check_fix(name, version, folder, skipped):
     in_fresh_process(run_check, name, path=installs.our_wheel(version), **variables)
 
 
-@pytest.mark.parametrize(("name", "version"), CASES)
+def is_quick(name, version):
+    """The ordinary run has the newest release's checks, less those that are the grid's core."""
+    return version == installs.NEWEST and name not in FAULTS
+
+
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [
+        pytest.param(*case, marks=() if is_quick(*case) else pytest.mark.slow(group="compat"))
+        for case in CASES
+    ],
+)
 def test_a_fix_works(name, version, tmp_path):
     check_fix(name, version, tmp_path, skipped="")
 

@@ -146,7 +146,7 @@ def resume_elsewhere(folder):
         engine.load_checkpoint(saved, **option)
         assert train(engine, batches()[:1]) == pytest.approx([expected[4]], abs=1e-4)
         steps = {int(state["step"]) for state in engine.basic_optimizer.state.values()}
-        assert steps == {1 + is_release("<0.13.2")}
+        assert steps == {1}
 
 
 def resume_muon(folder):

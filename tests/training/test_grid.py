@@ -33,7 +33,7 @@ def test_the_core(tmp_path):
 @pytest.mark.slow(group="grid")
 @pytest.mark.parametrize("version", installs.VERSIONS[1:])
 def test_every_pair_on_an_older_release(tmp_path, version):
-    require_right([*CORE, *cells.covering()], tmp_path, path=installs.our_wheel(version))
+    require_right(cells.covering(), tmp_path, path=installs.our_wheel(version))
 
 
 @pytest.mark.cuda
