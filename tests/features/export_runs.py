@@ -104,7 +104,8 @@ def check_16_bits(engine, folder, held):
     if is_release(">=0.13.2"):
         engine.save_16bit_model(str(folder), "trained.bin", exclude_frozen_parameters=True)
     if torch.distributed.get_rank() == 0:
-        torch.testing.assert_close(dict(torch.load(folder / "all.bin")), held, rtol=0, atol=0)
+        saved = dict(torch.load(folder / "all.bin", map_location="cpu"))
+        torch.testing.assert_close(saved, held, rtol=0, atol=0)
         if is_release(">=0.13.2"):
             trained = {name for name in held if "frozen" not in name}
             assert torch.load(folder / "trained.bin").keys() == trained

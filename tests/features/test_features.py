@@ -62,9 +62,21 @@ def test_checkpoints_free_their_arguments_and_train_under_zero(tmp_path):
     on_ranks(1, recompute_runs.train_under_zero, tmp_path)
 
 
+def run_on_a_gpu(folder):
+    import deepspeed
+
+    deepspeed.init_distributed()
+    recompute_runs.let_go_of_arguments(folder)
+    recompute_runs.follow_all(folder, ["cpu"])
+    muon_runs.follow_all(folder / "muon", ["offload"])
+    zenflow_runs.follow_all(folder / "zenflow", ["stage 2"])
+    export_runs.follow_all(folder, ["fp16"])
+
+
 @pytest.mark.cuda
-def test_checkpoints_on_a_gpu(tmp_path):
-    in_fresh_process(recompute_runs.let_go_of_arguments, tmp_path, DS_ACCELERATOR="cuda")
+@needs_release(">=0.17.6")
+def test_each_feature_on_a_gpu(tmp_path):
+    in_fresh_process(run_on_a_gpu, tmp_path, DS_ACCELERATOR="cuda")
 
 
 @slow
