@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from ..features import export_runs, muon_runs, networks, recompute_runs, zenflow_runs
+from ..features import export_runs, muon_runs, recompute_runs, zenflow_runs
 from ..training.runs import join
 
 
@@ -80,25 +80,7 @@ def export_ties(folder):
     export_runs.follow_all(folder, ["stage 3"])
 
 
-def export_swapped(folder):
-    join(folder)
-    engine = networks.engine_for(export_runs.ADAMW, export_runs.all_on_disk(folder), width=750)
-    export_runs.check_16_bits(engine, folder, dict(networks.Network(width=750).state_dict()))
-
-
-def swap_frozen(folder):
-    join(folder)
-    export_runs.export_from_disk(folder)
-
-
-def swap_twice(folder):
-    join(folder)
-    zero = {**export_runs.all_on_disk(folder), "stage3_prefetch_bucket_size": 50_000_000}
-    got = networks.train(networks.engine_for(export_runs.ADAMW, zero, width=750), range(2))
-    networks.assert_moved_alike(got, export_runs.plainly_trained("fp32", 750), 1e-3, width=750)
-
-
 CHECKS = (
     *(muon_eager, helpers_eager, muon_step, muon_groups, zenflow, recompute, no_home),
-    *(export_fp32, export_ties, export_swapped, swap_frozen, swap_twice),
+    *(export_fp32, export_ties),
 )

@@ -7,6 +7,7 @@ import torch
 
 from deepwheel.runtime.compat.features.pieces import Piece
 from deepwheel.runtime.compat.features.selective import Schedule, _index_of
+from deepwheel.runtime.compat.fixes import parts, training
 
 from ..support.machine import linux_only
 from ..support.processes import in_fresh_process
@@ -40,7 +41,8 @@ def test_a_run_on_disk_follows_torch(tmp_path, runs):
 @pytest.mark.parametrize("runs", [MUON, ZENFLOW])
 def test_a_stock_checkpoint_resumes(tmp_path, runs):
     (saved := tmp_path / "saved").mkdir()
-    on_ranks(2, runs.save_for_later, saved, DEEPWHEEL_SKIP_FIXES="muon-step zenflow")
+    skipped = [fix.name for fix in (*training.FIXES, *parts.FIXES)] + ["muon-step", "zenflow"]
+    on_ranks(2, runs.save_for_later, saved, DEEPWHEEL_SKIP_FIXES=" ".join(skipped))
     on_ranks(2, runs.resume_from_stock, tmp_path, saved)
 
 
@@ -83,6 +85,12 @@ def test_each_feature_on_a_gpu(tmp_path):
 @pytest.mark.parametrize("way", ["without_names", "by_script", "what_the_optimizer_lacks"])
 def test_an_unusual_export(tmp_path, way):
     on_ranks(1, getattr(export_runs, f"export_{way}"), tmp_path)
+
+
+@slow
+@needs_release(">=0.13")
+def test_an_export_from_disk(tmp_path):
+    on_ranks(1, export_runs.export_from_disk, tmp_path)
 
 
 def test_a_piece_finds_its_share_of_the_selected_columns():

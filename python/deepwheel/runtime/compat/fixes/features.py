@@ -102,34 +102,4 @@ FIXES = (
         symptom="Weights exported from stage 3 lack the second name of a layer that is used "
         "twice. `exclude_frozen_parameters` keeps a frozen weight that is tied.",
     ),
-    Fix(
-        name="export-swapped",
-        function="features.swapped_weights.copy_out_of_swap_buffers",
-        inside_deepspeed=ENGINE,
-        targets="DeepSpeedEngine._zero3_consolidated_16bit_state_dict GatheredParameters "
-        "~final_location",
-        harm=Harm.WRONG,
-        symptom="Without a GPU, `save_16bit_model()` writes other weights' values for those that "
-        "are offloaded to NVMe.",
-    ),
-    Fix(
-        name="swap-frozen",
-        function="features.swapped_weights.keep_frozen_weights",
-        inside_deepspeed=ENGINE,
-        targets="DeepSpeedEngine._get_param_fragment_func DeepSpeedEngine.load_module_state_dict "
-        "FROZEN_PARAM_FRAGMENTS ~swap_out_and_release ~remove_partition_and_release_buffers",
-        harm=Harm.WRONG,
-        symptom="A checkpoint lacks the frozen weights that are offloaded to NVMe.",
-        releases=">=0.13",
-    ),
-    Fix(
-        name="swap-twice",
-        function="features.swapped_weights.read_each_once",
-        inside_deepspeed="runtime.swap_tensor.partitioned_param_swapper",
-        targets="AsyncPartitionedParameterSwapper.swap_in",
-        harm=Harm.STOPS,
-        symptom="With parameters on NVMe, training can stop with `already assigned swap buffer "
-        "id` when a weight is needed twice in a short span.",
-        releases="<0.20.2",
-    ),
 )
