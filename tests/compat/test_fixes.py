@@ -43,7 +43,7 @@ def run_check(name):
 
 
 def check_fix(name, version, folder, skipped):
-    if name in ("no-df", "triton-cache") and not importlib.util.find_spec("triton"):
+    if name in ("no-df", "triton-cache", "no-home") and not importlib.util.find_spec("triton"):
         pytest.skip("needs triton")
     if name == "quiet-cpu" and has_nvidia_driver():
         pytest.skip("needs a machine with no NVIDIA driver")

@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from deepwheel.runtime.compat.features.pieces import Piece
 from deepwheel.runtime.compat.features.selective import Schedule, _index_of
 from deepwheel.runtime.compat.fixes import parts, training
+from deepwheel.runtime.compat.training.pieces import Piece
 
 from ..support.machine import linux_only
 from ..support.processes import in_fresh_process

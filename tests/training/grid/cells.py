@@ -32,7 +32,7 @@ SETTINGS = {
         "lora reentrant",
         "lora twice",
     ),
-    "event": ("none", "zero loss", "overflow", "overflow in a bias", "scale grows"),
+    "event": ("none", "zero loss", "overflow", "overflow in a bias", "scale grows", "fixed scale"),
     "resume": (
         "none",
         "whole",

@@ -16,7 +16,7 @@ from ...support.releases import is_release
 from . import job, plain
 
 # Of each tensor's change. The 16-bit limits are the noise of rounding, summed in another order.
-LIMITS = {torch.float32: 2e-4, torch.float16: 0.01, torch.bfloat16: 0.1}
+LIMITS = {torch.float32: 2e-4, torch.float16: 0.01, torch.bfloat16: 0.05}
 TUNINGS = {
     "none": {},
     "small buckets": {
@@ -55,6 +55,8 @@ def config_of(cell, folder):
     if cell.dtype == "fp16":
         window = 1 if cell.event == "scale grows" else 1000
         config["fp16"] = {"enabled": True, "initial_scale_power": 6, "loss_scale_window": window}
+    if cell.event == "fixed scale":
+        config["fp16"]["loss_scale"] = 128
     if cell.dtype.startswith("bf16"):
         config["bf16"] = {"enabled": True}
     if cell.dtype.endswith("in fp32"):

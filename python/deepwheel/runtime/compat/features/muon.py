@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..patching import Function, replace, swapped, wrap
-from .pieces import KEEP_WHOLE, Piece, accelerator_device, pieces_by_master, whole_piece
+from ..training.pieces import KEEP_WHOLE, Piece, accelerator_device, pieces_by_master, whole_piece
 
 _MOMENTUM = "momentum_buffer"
 _NEVER = property(lambda self: False, lambda self, value: None)

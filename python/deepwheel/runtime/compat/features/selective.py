@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..patching import Function, swapped
-from .pieces import KEEP_WHOLE, Piece, accelerator_device
+from ..training.pieces import KEEP_WHOLE, Piece, accelerator_device
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..patching import Function, replace, wrap
-from .pieces import pieces_by_master
+from ..training.pieces import pieces_by_master
 from .selective import Schedule, SelectiveSteps
 
 STATE_KEY = "zenflow"  # in the optimizer's state_dict; a stock checkpoint lacks it

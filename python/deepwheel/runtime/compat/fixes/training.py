@@ -10,8 +10,8 @@ _BUCKETS = (
 )
 _MASTERS = (
     "param_names seq_data_parallel_group ~single_partition_of_fp32_groups ~bit16_groups "
-    "~parallel_partitioned_bit16_groups ~fp32_partitioned_groups_flat ~partition_numel "
-    "~fp32_groups_flat_partition ~bf16_partitioned_groups ~fp32_groups_flat ~fp16_groups_flat "
+    "~round_robin_bit16_groups ~fp32_partitioned_groups_flat ~partition_numel "
+    "~fp32_groups_flat_partition ~bf16_groups_flat ~fp32_groups_flat ~bit16_groups_flat "
     "~fp32_groups ~real_dp_process_group"
 )
 
@@ -116,6 +116,15 @@ _GRADIENTS = (
         "`AssertionError`.",
     ),
     Fix(
+        name="zero1-overlap",
+        function="training.buckets.reduce_the_rest",
+        inside_deepspeed=_ZERO2,
+        targets=f"{_BUCKETS} params_already_reduced overlap_comm",
+        harm=Harm.WRONG,
+        symptom="Under ZeRO-1 with `overlap_comm`, a layer that sits out the last accumulated "
+        "batch is not averaged over the ranks, and under offload loses its gradient.",
+    ),
+    Fix(
         name="ranks-differ",
         function="training.buckets.line_up_ranks",
         inside_deepspeed=f"{_ZERO2} {_ZERO3}",
@@ -138,7 +147,7 @@ _GRADIENTS = (
         name="any-forward",
         function="training.boundary.prepare_any_backward",
         inside_deepspeed=ENGINE,
-        targets="*.backward ZeROOptimizer backward_prologue",
+        targets="*.backward ZeROOptimizer BF16_Optimizer ~clear_lp_grads",
         harm=Harm.WRONG,
         symptom="When the loss does not come from calling the engine, as with `engine.module(x)` "
         "or another method of the model, some accumulated batches count twice or are lost.",
@@ -154,6 +163,17 @@ _GRADIENTS = (
         symptom="Under ZeRO-1 with `grad_accum_dtype` fp32, each rank steps with its own "
         "gradients.",
         releases="<0.19.8",
+    ),
+    Fix(
+        name="zero1-leftovers",
+        function="training.zero2.drop_reduced",
+        inside_deepspeed=_ZERO2,
+        targets="*.independent_gradient_partition_epilogue *.free_grad_in_param_list "
+        "use_grad_accum_attribute",
+        harm=Harm.WRONG,
+        symptom="Under ZeRO-1 with `grad_accum_dtype` fp32 and several ranks, the first of two "
+        "`backward()` calls on one graph counts again.",
+        releases=">=0.18.5",
     ),
     Fix(
         name="cpu-scattered",
@@ -273,6 +293,15 @@ _SCALES = (
         targets="*.step *._update_scale",
         harm=Harm.WRONG,
         symptom="In float16, each step on which the loss scale grows gets half its gradient.",
+    ),
+    Fix(
+        name="fixed-scale",
+        function="training.loss_scale.lend_timers",
+        inside_deepspeed=_FUSED,
+        targets="FP16_Optimizer.__init__ timers ~NoopTimer",
+        harm=Harm.STOPS,
+        symptom="In float16 without ZeRO, a fixed `loss_scale` fails in the first step.",
+        releases="<0.17.1",
     ),
     Fix(
         name="zero1-overflow",

@@ -44,7 +44,8 @@ def prepare_any_backward(module: Any) -> None:
     def _(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
         zero = engine.optimizer
         if isinstance(zero, module.ZeROOptimizer):
-            zero.backward_prologue()
+            if isinstance(zero, module.BF16_Optimizer):
+                zero.clear_lp_grads()
             if hasattr(zero, "set_gradient_accumulation_boundary"):
                 zero.set_gradient_accumulation_boundary(engine.is_gradient_accumulation_boundary())
             else:

@@ -74,6 +74,33 @@ def accept_second_gradient(module: Any) -> None:
         zero._deepwheel_taken.clear()
 
 
+def reduce_the_rest(module: Any) -> None:
+    """Reduces the gradients of ZeRO-1 that the last batch did not add to.
+
+    Under overlap_comm, stock reduces a gradient only from the hook that such a batch would run.
+    """
+    kind = module.DeepSpeedZeroOptimizer
+
+    def in_a_bucket(zero: Any) -> set[int]:
+        buckets = getattr(zero, "ipg_buckets", None)
+        lists = (
+            [each.params for each in buckets.values()] if buckets else [zero.params_in_ipg_bucket]
+        )
+        return {key for entries in lists for *_, key in entries}
+
+    @wrap(kind, "independent_gradient_partition_epilogue")
+    def _(original: Function, zero: Any) -> None:
+        if zero.overlap_comm and not zero.partition_gradients:
+            waiting = in_a_bucket(zero)
+            for index, group in enumerate(zero.bit16_groups):
+                for param in group:
+                    key = zero.get_param_id(param)
+                    is_taken = key in waiting or zero.params_already_reduced[key]
+                    if not is_taken and zero.get_param_gradient_attribute(param) is not None:
+                        zero.reduce_independent_p_g_buckets_and_remove_grads(param, index)
+        original(zero)
+
+
 def _can_wait(zero: Any) -> bool:
     """Whether to reduce only at the end of backward(), which then costs no overlap."""
     if not hasattr(zero, "bit16_groups"):

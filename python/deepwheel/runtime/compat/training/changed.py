@@ -17,11 +17,13 @@ from ..offload.parameters import read_partition
 from ..patching import Function, overridden, wrap
 from . import masters
 from .masters import Master
+from .pieces import Piece
 
 
-def _values_of(param: Any) -> Tensor:
-    """Returns a parameter's values, or under ZeRO-3 this rank's partition of them."""
-    return read_partition(param) if hasattr(param, "ds_tensor") else param.detach().reshape(-1)
+def _values_of(piece: Piece) -> Tensor:
+    if hasattr(piece.parameter, "ds_tensor"):
+        return read_partition(piece.parameter)[: piece.length]
+    return piece.within(piece.parameter.detach())
 
 
 class _Changes:
@@ -29,7 +31,7 @@ class _Changes:
         self._masters = found
         self._params = [each for group in groups for each in group]
         self._versions = [each._version for each in self._params]
-        self._stale: dict[int, list[masters.Piece]] = {}  # by the id of a master
+        self._stale: dict[int, list[Piece]] = {}  # by the id of a master
 
     def look(self, engine: Any) -> bool:
         """Notes which masters may be stale, and returns whether any are. All ranks must call it."""
@@ -37,16 +39,15 @@ class _Changes:
         flags = masters.on_any_rank(engine, [a != b for a, b in zip(earlier, self._versions)])
         if changed := {id(each) for each, flag in zip(self._params, flags) if flag}:
             for master in self._masters:
-                if pieces := [each for each in master.pieces if id(each.param) in changed]:
+                if pieces := [each for each in master.pieces if id(each.parameter) in changed]:
                     self._stale.setdefault(id(master.tensor), []).extend(pieces)
         return bool(self._stale)
 
     def _refresh(self, master: Tensor) -> None:
         for piece in self._stale.pop(id(master), ()):
-            old = master.detach().view(-1) if master.is_contiguous() else master.detach()
-            new = _values_of(piece.param).narrow(0, piece.skipped, piece.size).to(old.device)
-            old = old.narrow(0, piece.start, piece.size) if old.dim() == 1 else old
-            new = new.view(old.shape)
+            # Only a flat master is sure to be contiguous.
+            old = piece.of(master.detach()) if master.dim() == 1 else master.detach()
+            new = _values_of(piece).to(old.device).view(old.shape)
             # A master that rounds to its weight is kept, since it has more digits.
             old.copy_(torch.where(old.to(new.dtype) == new, old, new))
 

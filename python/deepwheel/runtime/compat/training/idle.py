@@ -17,6 +17,7 @@ from torch import Tensor
 from ..patching import Function, overridden, wrap
 from . import masters
 from .masters import Master
+from .pieces import Piece
 
 # In the optimizer's first group, so that checkpoints hold it: by name, the steps that a parameter
 # has sat out. A flat master has one step count, and each parameter's own is less by this much.
@@ -96,11 +97,13 @@ class _Step:
         self.is_taken = False
 
     def _runs(self, master: Master) -> list[_Run]:
-        def behind(piece: masters.Piece) -> int | None:
-            key = id(piece.param)
+        def behind(piece: Piece) -> int | None:
+            key = id(piece.parameter)
             return None if key in self.idle else self._sat_out.get(self._watch.names[key], 0)
 
-        firsts = [(next(each).start, key) for key, each in itertools.groupby(master.pieces, behind)]
+        firsts = [
+            (next(each).offset, key) for key, each in itertools.groupby(master.pieces, behind)
+        ]
         ends = [*(start for start, _ in firsts[1:]), master.tensor.numel()]
         return [_Run(slice(start, end), key) for (start, key), end in zip(firsts, ends)]
 
@@ -112,8 +115,8 @@ class _Step:
             return [] if runs[0].behind is None and grad.any() else runs
         if not any(grad[run.where].any() for run in runs if run.behind is None):
             return runs
-        given = (each for each in master.pieces if grad.narrow(0, each.start, each.size).any())
-        self.idle -= {id(each.param) for each in given}
+        given = (each for each in master.pieces if each.of(grad).any())
+        self.idle -= {id(each.parameter) for each in given}
         return self._runs(master)
 
     def take(self, optimizer: Any, step: Function, *args: Any, **kwargs: Any) -> Any:
@@ -122,7 +125,7 @@ class _Step:
             for group in optimizer.param_groups:
                 for tensor in [each for each in group["params"] if each.grad is not None]:
                     master = self._watch.masters.get(id(tensor))
-                    runs = self._checked_runs(master) if master else []
+                    runs = self._checked_runs(master) if master and master.pieces else []
                     if master is None or all(run.behind == 0 for run in runs):
                         continue
                     state = optimizer.state.get(tensor, {})
@@ -188,7 +191,7 @@ class _Watch:
 def _watch_for(engine: Any) -> _Watch | None:
     if engine.optimizer is engine.basic_optimizer:
         groups = [group["params"] for group in engine.optimizer.param_groups]
-        found = [masters.whole(each, each) for group in groups for each in group]
+        found = [masters.whole(each) for group in groups for each in group]
     elif layout := masters.find(engine.optimizer):
         found, groups = layout
     else:

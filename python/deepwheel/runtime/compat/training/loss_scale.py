@@ -117,6 +117,17 @@ def step_unless_overflow(module: Any) -> None:
         return result
 
 
+def lend_timers(module: Any) -> None:
+    """Gives the float16 optimizer the timers that the engine leaves out for a fixed loss scale."""
+
+    @wrap(module.FP16_Optimizer, "__init__")
+    def _(original: Function, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+        from deepspeed.utils.timer import NoopTimer
+
+        original(wrapper, *args, **kwargs)
+        wrapper.timers = wrapper.timers or NoopTimer()
+
+
 def share_overflow(module: Any) -> None:
     """Tells every rank of ZeRO-1 about an overflow that only one has seen."""
 

@@ -1,21 +1,22 @@
-"""Finds where each parameter's values lie in the master weights that the optimizer steps."""
+"""Finds an engine's optimizers, and the master weights that they step."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .pieces import Piece, pieces_by_master, whole_piece
 
-class Piece(NamedTuple):
-    """This rank's part of one parameter."""
-
-    param: Tensor
-    start: int  # in the master
-    skipped: int  # the values of the parameter that come before it
-    size: int
+# Where each of DeepSpeed's optimizer wrappers keeps the model's parameters.
+_GROUPS = {
+    "DeepSpeedZeroOptimizer": "bit16_groups",
+    "DeepSpeedZeroOptimizer_Stage3": "fp16_groups",
+    "BF16_Optimizer": "bf16_groups",
+    "FP16_Optimizer": "fp16_groups",
+    "FP16_UnfusedOptimizer": "fp16_groups",
+}
 
 
 class Master(NamedTuple):
@@ -35,64 +36,24 @@ def wrapper_class(module: Any) -> Any:
     raise LookupError("it defines no optimizer wrapper")
 
 
-def _over_views(tensor: Tensor, partition: Tensor, params: Iterable[Tensor]) -> Master:
-    """Describes the master of `partition`, a slice of the buffer of which `params` are views."""
-    pieces, first = [], int(partition.storage_offset())
-    for param in params:
-        offset = int(param.storage_offset()) - first
-        start, end = max(offset, 0), min(offset + param.numel(), partition.numel())
-        if start < end:
-            pieces.append(Piece(param=param, start=start, skipped=start - offset, size=end - start))
-    return Master(tensor, sorted(pieces, key=lambda piece: piece.start), is_flat=True)
-
-
-def _over_partitions(tensor: Tensor, params: Iterable[Any]) -> Master:
-    pieces, start = [], 0
-    for param in params:
-        pieces.append(Piece(param=param, start=start, skipped=0, size=param.partition_numel()))
-        start += param.partition_numel()
-    return Master(tensor, pieces, is_flat=True)
-
-
-def whole(tensor: Tensor, param: Tensor) -> Master:
-    piece = Piece(param=param, start=0, skipped=0, size=param.numel())
-    return Master(tensor, [piece], is_flat=False)
-
-
-def _of_this_rank(wrapper: Any, partitioned: list[list[Tensor]]) -> Iterator[Tensor]:
-    from deepspeed import comm
-
-    for partitions, group in zip(partitioned, wrapper.real_dp_process_group):
-        yield partitions[comm.get_rank(group=group)]
+def whole(param: Tensor) -> Master:
+    return Master(param, [whole_piece(param)], is_flat=False)
 
 
 def find(wrapper: Any) -> tuple[list[Master], list[list[Tensor]]] | None:
     """Returns the masters of one of DeepSpeed's optimizer wrappers, and its groups of parameters.
 
-    Returns None for any other object. That includes subclasses, such as ZenFlow's, which lay their
-    masters out in their own way.
+    Returns None for any other object. That includes subclasses, which step in their own way.
     """
     kind = type(wrapper).__name__
-    if kind == "DeepSpeedZeroOptimizer_Stage3":
-        groups = wrapper.fp16_groups
-        return list(map(_over_partitions, wrapper.fp32_partitioned_groups_flat, groups)), groups
-    if kind == "FP16_UnfusedOptimizer":
-        groups = wrapper.fp16_groups
-        return [
-            each for pair in zip(wrapper.fp32_groups, groups) for each in map(whole, *pair)
-        ], groups
-    if kind == "DeepSpeedZeroOptimizer":
-        tensors, groups = wrapper.single_partition_of_fp32_groups, wrapper.bit16_groups
-        partitions = _of_this_rank(wrapper, wrapper.parallel_partitioned_bit16_groups)
-    elif kind == "BF16_Optimizer":
-        tensors, groups = wrapper.fp32_groups_flat_partition, wrapper.bf16_groups
-        partitions = _of_this_rank(wrapper, wrapper.bf16_partitioned_groups)
-    elif kind == "FP16_Optimizer":
-        tensors, groups = wrapper.fp32_groups_flat, wrapper.fp16_groups
-        partitions = iter(wrapper.fp16_groups_flat)
-    else:
+    if kind not in _GROUPS:
         return None
-    return list(map(_over_views, tensors, partitions, groups)), groups
+    is_flat = kind != "FP16_UnfusedOptimizer"
+    found = [
+        Master(tensor, [each for each in pieces if each.length], is_flat)
+        for tensor, pieces in pieces_by_master(wrapper).items()
+    ]
+    return found, getattr(wrapper, _GROUPS[kind])
 
 
 def on_any_rank(engine: Any, flags: list[bool]) -> list[bool]:

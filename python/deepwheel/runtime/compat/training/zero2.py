@@ -182,6 +182,18 @@ def reduce_in_place(module: Any) -> None:
         return original(zero, param, *args)
 
 
+def drop_reduced(module: Any) -> None:
+    """Drops ZeRO-1's float32 gradients once they are in the step's sums."""
+
+    @wrap(module.DeepSpeedZeroOptimizer, "independent_gradient_partition_epilogue")
+    def _(original: Function, zero: Any) -> None:
+        original(zero)
+        has_own_sums = getattr(zero, "_use_compact_grad_partition_buffer", lambda index: False)
+        for index, group in enumerate(zero.bit16_groups if zero.use_grad_accum_attribute else ()):
+            if zero.cpu_offload or has_own_sums(index):
+                zero.free_grad_in_param_list(group)
+
+
 def detach_flat_weights(module: Any) -> None:
     """Keeps autograd out of the buffer that holds the weights, into which the ranks gather."""
 
