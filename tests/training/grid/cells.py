@@ -41,6 +41,7 @@ SETTINGS = {
         "no optimizer",
         "module only",
         "load_state_dict",
+        "through .data",
     ),
     "loss": ("inside", "penalty", "not scaled", "from the module"),
     "tuning": ("none", "small buckets", "overlap", "scattered", "all-reduce", "round robin"),

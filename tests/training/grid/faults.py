@@ -45,6 +45,7 @@ FAULTS = {
     "whole-loss": [Cell("2", accumulation="three", loss="penalty")],
     "stale-masters": [
         Cell("0", "bf16", resume="no optimizer"),
+        Cell("2", resume="through .data"),
         Cell("3 cpu cpu", resume="load_state_dict"),
     ],
     "weights-alone": [Cell("3", resume=how) for how in ("module only", "no optimizer")],

@@ -4,7 +4,7 @@ import torch
 
 from . import job
 
-WEIGHTS_ALONE = ("no optimizer", "module only", "load_state_dict")
+WEIGHTS_ALONE = ("no optimizer", "module only", "load_state_dict", "through .data")
 
 
 class Run:

@@ -32,6 +32,7 @@ TUNINGS = {
     "all-reduce": {"reduce_scatter": False, "stage3_param_persistence_threshold": 100},
     "round robin": {"round_robin_gradients": True},
 }
+WITHOUT_FILES = ("load_state_dict", "through .data")
 SMALLEST_SWAP = 1024  # bytes
 
 
@@ -72,12 +73,16 @@ def config_of(cell, folder):
     return config
 
 
-def load_weights(model, weights):
+def load_weights(model, weights, how="load_state_dict"):
     import deepspeed
 
     with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):
         if torch.distributed.get_rank() == 0 or not hasattr(model.head.weight, "ds_id"):
-            model.load_state_dict(weights)
+            if how == "load_state_dict":
+                model.load_state_dict(weights)
+            else:
+                for name, param in model.named_parameters():
+                    param.data.copy_(weights[name])
 
 
 def model_for(cell, config, seed):
@@ -161,9 +166,9 @@ class Run:
 
 def resumed(run, folder):
     cell, saved = run.cell, str(folder / "saved")
-    if cell.resume == "load_state_dict":
+    if cell.resume in WITHOUT_FILES:
         weights, run = run.weights(), Run(cell, folder / "second", seed=1)
-        load_weights(run.engine.module, weights)
+        load_weights(run.engine.module, weights, cell.resume)
         return run
     kept = run.kept and run.kept.state_dict()
     run.engine.save_checkpoint(saved, "wanted", client_state={"kept": kept})
@@ -202,7 +207,7 @@ def check(cell, folder):
 
 def is_possible(cell):
     """Before 0.13 DeepSpeed has no format for an optimizer's state on disk."""
-    saves = cell.resume not in ("none", "load_state_dict")
+    saves = cell.resume not in ("none", *WITHOUT_FILES)
     return not (saves and "nvme" in cell.offloads and is_release("<0.13"))
 
 
