@@ -68,4 +68,39 @@ def live_moments(folder):
             torch.testing.assert_close(found, optimizer.state[theirs]["exp_avg"], rtol=0, atol=2e-3)
 
 
-CHECKS = (round_robin, bf16_fragments, uneven_fragments, set_gradient_norms, live_moments)
+def disk_fragments(folder):
+    from deepspeed import utils
+
+    def build():  # DeepSpeed swaps only large tensors.
+        sizes = ((runs.WIDTH, 600), (600, 600), (600, runs.WIDTH))
+        return torch.nn.Sequential(*(torch.nn.Linear(*each) for each in sizes))
+
+    zero = {"offload_optimizer": {"device": "nvme", "nvme_path": str(folder)}}
+    adam = {"lr": 0.01, "eps": 0.1}
+    settings = runs.config(3, zero, optimizer={"type": "Adam", "params": adam})
+    engine, plain = runs.engine_for(runs.seeded(build), settings), runs.seeded(build)
+    optimizer = torch.optim.Adam(plain.parameters(), **adam)
+    ours, theirs = engine.module[1].weight, plain[1].weight
+    for step in range(3):
+        runs.backward(engine, step)
+        torch.testing.assert_close(utils.safe_get_full_fp32_param(ours).cpu(), theirs.data)
+        engine.step()
+        runs.train_plain(plain, [step], optimizer=optimizer)
+        moment = optimizer.state[theirs]["exp_avg"]
+        found = utils.safe_get_full_optimizer_state(ours, "exp_avg")
+        torch.testing.assert_close(found.cpu(), moment)
+        utils.safe_set_full_optimizer_state(ours, moment.mul_(2).to(found.device), "exp_avg")
+        if hasattr(utils, "safe_get_local_fp32_param"):
+            found = utils.safe_get_local_fp32_param(ours)
+            torch.testing.assert_close(found.cpu(), theirs.data.flatten())
+    runs.assert_same_weights(engine, plain)
+
+
+CHECKS = (
+    disk_fragments,
+    round_robin,
+    bf16_fragments,
+    uneven_fragments,
+    set_gradient_norms,
+    live_moments,
+)

@@ -1,6 +1,7 @@
 """Checks that a run resumes from a universal checkpoint as if it had not stopped."""
 
 import multiprocessing
+import shutil
 import sys
 from unittest import mock
 
@@ -8,6 +9,7 @@ import torch
 from packaging.version import Version
 from torch import nn
 
+from ..support.releases import is_release
 from . import runs
 
 
@@ -34,6 +36,20 @@ def convert(folder):
         ds_to_universal.main(*[] if is_old else [ds_to_universal.parse_arguments()])
 
 
+def convert_by_hand(folder):
+    """Writes the same files from plain torch. Before 0.12.5 the converter reads only Megatron's."""
+    import deepspeed
+
+    plain, zero = runs.seeded(build), folder / "universal" / "zero"
+    runs.train_plain(plain, range(2), optimizer=(optimizer := adam(plain)))
+    for name, weight in plain.named_parameters():
+        (zero / name).mkdir(parents=True)
+        for key, value in {"fp32": weight.data, **optimizer.state[weight]}.items():
+            torch.save({"param": value}, zero / name / f"{key}.pt")
+    torch.save({"ds_version": deepspeed.__version__}, zero / "optimizer_state.pt")
+    shutil.copy(folder / "saved" / "mp_rank_00_model_states.pt", zero.parent)
+
+
 def universal_rest(folder):
     import deepspeed
 
@@ -51,7 +67,7 @@ def resume(folder, stage):
     runs.train(engine, range(2))
     extra = {"universal_checkpoint_info": {"universal_checkpoint_version": 0.2}}
     engine.save_checkpoint(str(folder), "saved", client_state=extra)
-    convert(folder)
+    (convert if is_release(">=0.12.5") else convert_by_hand)(folder)
 
     engine = runs.engine_for(build(), runs.config(stage, checkpoint={"load_universal": True}), adam)
     engine.load_checkpoint(str(folder), "universal")

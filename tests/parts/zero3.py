@@ -87,12 +87,11 @@ def edit_between_steps():
     engine, plain = runs.engine_for(runs.seeded(), runs.config(3, **runs.BF16)), runs.seeded()
     weight = engine.module[0].weight
     runs.train(engine, [0])
-    expected = deepspeed.utils.safe_get_full_fp32_param(weight).clone()
+    version = engine.module[2].weight._version
     with deepspeed.zero.GatheredParameters(list(engine.parameters()), modifier_rank=1):
         if runs.rank() == 1:
             weight.data[1:] = 0.5
-    expected[1:] = 0.5
-    assert torch.equal(deepspeed.utils.safe_get_full_fp32_param(weight), expected)
+    assert engine.module[2].weight._version == version  # Autograd may have saved it.
 
     runs.train(engine, [1])
     runs.train_plain(plain, [0])[0].weight.data[1:] = 0.5
@@ -124,6 +123,42 @@ def edit_on_disk(folder):
 def gathered_edits(folder):
     runs.on_two_ranks(edit_between_steps)
     edit_on_disk(folder)
+
+
+def edit_while_nested():
+    from deepspeed.runtime.zero import GatheredParameters
+
+    engine, plain = runs.engine_for(runs.seeded(), runs.config(3)), runs.seeded()
+    weight = engine.module[0].weight
+    for step, (outer, inner) in enumerate([(0, None), (None, 1), (1, 1)]):
+        with GatheredParameters(weight, modifier_rank=outer):
+            if runs.rank() == outer:
+                weight.data.mul_(2)
+            with GatheredParameters(list(engine.parameters()), modifier_rank=inner):
+                if runs.rank() == inner:
+                    weight.data.add_(0.25)
+            assert weight.shape == (WIDTH, WIDTH)
+        assert weight.numel() == 0
+        plain[0].weight.data.mul_(1 if outer is None else 2).add_(0 if inner is None else 0.25)
+        runs.train(engine, [step])
+        runs.assert_same_weights(engine, runs.train_plain(plain, [step]))
+
+
+def nested_gathers(folder):
+    runs.on_two_ranks(edit_while_nested)
+
+
+class Numbered(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.id = 0.5
+
+    def forward(self, inputs):
+        return super().forward(inputs) * self.id
+
+
+def module_ids(folder):
+    runs.assert_trains_like_torch(lambda: nn.Sequential(Numbered(), Numbered()), TIGHT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -239,4 +274,5 @@ def offload_states(folder):
 CHECKS = (
     *(init_dtypes, init_values, init_mixins, gather_waits, gathered_edits, zero3_containers),
     *(zero3_skips, zero3_eval, zero3_late_modules, zero3_linear, offload_states),
+    *(nested_gathers, module_ids),
 )

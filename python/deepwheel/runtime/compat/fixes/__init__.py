@@ -10,6 +10,7 @@ from . import (
     ops,
     optimizers,
     parts,
+    settings,
     startup,
     training,
 )
@@ -25,6 +26,7 @@ FIXES = (
     *optimizers.FIXES,
     *training.FIXES,
     *parts.FIXES,
+    *settings.FIXES,
     *features.FIXES,
     *clients.FIXES,
     *layers.FIXES,

@@ -141,12 +141,20 @@ FIXES = (
         releases="<0.19.8",
     ),
     Fix(
+        name="nested-gathers",
+        function="parts.gathering.allow_nesting",
+        inside_deepspeed=_INIT,
+        targets="GatheredParameters.__enter__ GatheredParameters.__exit__ has_been_updated",
+        harm=Harm.WRONG,
+        symptom="A `GatheredParameters` inside another empties the weights that both name, and "
+        "drops the outer one's edits.",
+        releases="<0.19.4",
+    ),
+    Fix(
         name="gathered-edits",
         function="parts.gathering.keep_edits",
-        inside_deepspeed=f"{_INIT} {_ZERO3}",
-        targets="GatheredParameters.__exit__ src_rank _z3_optimizer *.get_full_hp_param "
-        "*.set_full_hp_param *._optimizer_step *._swap_in_sub_group_to_flat_buffer "
-        "*._swappable_optimizer_subgroup fp16_partitioned_groups_flat_numel",
+        inside_deepspeed=_INIT,
+        targets="GatheredParameters.__enter__ GatheredParameters.__exit__ src_rank ~_z3_optimizer",
         harm=Harm.WRONG,
         symptom="Under ZeRO-3, the next step undoes a change that is made after `initialize()` "
         "inside `GatheredParameters(..., modifier_rank=0)`.",
@@ -159,6 +167,16 @@ FIXES = (
         harm=Harm.WRONG,
         symptom="Under ZeRO-3, what a module adds to or removes from a list argument is lost, and "
         "`backward()` fails on a module that returns a dataclass.",
+    ),
+    Fix(
+        name="module-ids",
+        function="parts.module_hooks.rename_ids",
+        inside_deepspeed=f"{_HOOKS} runtime.zero.partitioned_param_coordinator utils.debug",
+        targets="id",
+        harm=Harm.WRONG,
+        symptom="ZeRO-3 overwrites a module's own attribute `id` with a number.",
+        releases="<0.16.4",
+        before_import=True,
     ),
     Fix(
         name="zero3-skips",
@@ -251,6 +269,17 @@ FIXES = (
         "size is not a multiple of the number of ranks.",
     ),
     Fix(
+        name="disk-fragments",
+        function="parts.fragments.reach_the_disk",
+        inside_deepspeed=_ZERO3,
+        targets="*._get_fp32_opt_state_partition *._optimizer_states_and_gradient_swap_in "
+        "*._optimizer_states_and_gradient_swap_out ~_get_param_swap_info ~unswapped_gradients",
+        harm=Harm.STOPS,
+        symptom="With the optimizer on NVMe, `safe_get_full_fp32_param` and its relatives raise "
+        "`TypeError`.",
+        releases="<0.16.9",
+    ),
+    Fix(
         name="set-gradient-norms",
         function="parts.fragments.renew_offloaded_norms",
         inside_deepspeed=f"{_ZERO2} {_ZERO3}",
@@ -321,7 +350,6 @@ FIXES = (
         harm=Harm.WRONG,
         symptom="Loading a universal checkpoint leaves frozen weights as they were. Before 0.20.2 "
         "it also leaves buffers, such as a batch norm's statistics.",
-        releases=">=0.12.5",
     ),
     Fix(
         name="universal-load",
@@ -332,6 +360,6 @@ FIXES = (
         harm=Harm.STOPS,
         symptom="Before 0.14.1, a universal checkpoint loads only under Megatron. On later "
         "releases, ZeRO-3 cannot load one on torch 2.6 and later.",
-        releases=">=0.12.5,<0.16",
+        releases="<0.16",
     ),
 )

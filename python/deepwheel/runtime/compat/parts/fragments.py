@@ -149,3 +149,34 @@ def _renew_norm_when_set(optimizer: Any, parameter: Any) -> None:
         key = optimizer.get_param_id(parameter)
         _, start, _, size = optimizer.grad_position[key]
         optimizer.norm_for_param_grads[key] = value.flatten()[start : start + size].double().norm()
+
+
+def reach_the_disk(module: Any) -> None:
+    """Reads and writes master weights and moments that are on NVMe."""
+    kind = module.DeepSpeedZeroOptimizer_Stage3
+
+    def swap(original: Function, self: Any, group: int, timer_names: Any = None) -> None:
+        if timer_names is not None:  # as in a step
+            original(self, group, timer_names)
+            return
+        info = self.optimizer_swapper._get_param_swap_info(self.fp32_partitioned_groups_flat[group])
+        waiting = dict(info.unswapped_gradients)  # A swap uses these up, but the step needs them.
+        with swapped(self, "next_swappable_fp32_partitioned_groups", {group: None}):
+            original(self, group, set())
+        info.unswapped_gradients.update(waiting)
+
+    wrap(kind, "_optimizer_states_and_gradient_swap_in")(swap)
+    wrap(kind, "_optimizer_states_and_gradient_swap_out")(swap)
+    if not hasattr(kind, "get_local_fp32_param"):
+        return
+
+    @wrap(kind, "get_local_fp32_param")
+    def get(original: Function, self: Any, param: Any, optim_state_key: Any = None) -> Any:
+        share = original(self, param, optim_state_key)
+        if share is None:
+            return None
+        group = self.grad_position[self.get_param_id(param)][0]
+        if self._swappable_optimizer_subgroup(group):
+            share = share.clone()  # It lies in a buffer, which DeepSpeed never gives back.
+            self._optimizer_states_and_gradient_swap_out(group)
+        return share

@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.autograd.graph import increment_version
 
-from ..patching import Function, wrap
+from ..offload.parameters import read_partition
+from ..patching import Function, overridden, wrap
 
 
 def wait_for_each(module: Any) -> None:
@@ -24,52 +26,61 @@ def wait_for_each(module: Any) -> None:
             original(self, batch, *args, **kwargs)
 
 
-def _subgroup_of(parameter: Any) -> int | None:
-    groups = getattr(getattr(parameter, "_z3_optimizer", None), "fp16_groups", ())
-    for index, group in enumerate(groups if parameter.requires_grad else ()):
-        if any(parameter is each for each in group):
-            return index
-    return None
-
-
-def _merged(master: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """Returns the weights, with the master's further bits wherever they were not edited."""
-    weights = weights.to(master.device)
-    return master.where(master.to(weights.dtype) == weights, weights)
+def _own_values(parameter: Any) -> torch.Tensor:
+    """Returns this rank's partition of a parameter, without its padding."""
+    start = parameter.partition_numel() * torch.distributed.get_rank(parameter.ds_process_group)
+    return read_partition(parameter)[: max(parameter.ds_numel - start, 0)]
 
 
 def keep_edits(module: Any) -> None:
-    """Carries an edit under `GatheredParameters` over to the optimizer's master weights."""
-    if hasattr(module, "DeepSpeedZeroOptimizer_Stage3"):
-        wrap(module.DeepSpeedZeroOptimizer_Stage3, "_optimizer_step")(_step_on_edits)
-        return
+    """Raises the version of each edited parameter, from which the engine renews its master.
+
+    The others keep their version, since autograd may have saved them for `backward()`.
+    """
+
+    @wrap(module.GatheredParameters, "__enter__")
+    def enter(original: Function, self: Any) -> Any:
+        editable = self.params if self.enabled and self.src_rank is not None else ()
+        self._as_found = [
+            (each, _own_values(each).clone())
+            for each in editable
+            if each.requires_grad and hasattr(each, "_z3_optimizer")
+        ]
+        return original(self)
 
     @wrap(module.GatheredParameters, "__exit__")
     def leave(original: Function, self: Any, *error: Any) -> Any:
-        may_be_edited = self.enabled and self.src_rank is not None and not any(error)
-        for each in self.params if may_be_edited else ():
-            if (subgroup := _subgroup_of(each)) is None:
-                continue
-            optimizer = each._z3_optimizer
-            if optimizer._swappable_optimizer_subgroup(subgroup):
-                # Only a step can read these masters without disturbing the swapper.
-                vars(optimizer).setdefault("_edited_subgroups", set()).add(subgroup)
-                continue
-            sources = getattr(self, "src_rank_by_group", {})
-            source = sources.get(id(each.ds_process_group), self.src_rank)
-            module.dist.broadcast(each.data, source, group=each.ds_process_group)
-            optimizer.set_full_hp_param(_merged(optimizer.get_full_hp_param(each), each.data), each)
-        return original(self, *error)
+        result = original(self, *error)
+        for each, before in vars(self).pop("_as_found", ()):
+            if not torch.equal(_own_values(each).to(before.device), before):
+                increment_version(each)
+        return result
 
 
-def _step_on_edits(original: Function, self: Any, subgroup: int, *args: Any, **kwargs: Any) -> Any:
-    if subgroup in getattr(self, "_edited_subgroups", ()):
-        self._edited_subgroups.remove(subgroup)
-        weights = self.fp16_partitioned_groups_flat[subgroup]
-        if weights is None:
-            size = self.fp16_partitioned_groups_flat_numel[subgroup]
-            weights = torch.empty(size, dtype=self.dtype, device="cpu")
-            self._swap_in_sub_group_to_flat_buffer(weights, subgroup)
-        master = self.fp32_partitioned_groups_flat[subgroup].data[: weights.numel()]
-        master.copy_(_merged(master, weights.detach()))
-    return original(self, subgroup, *args, **kwargs)
+def allow_nesting(module: Any) -> None:
+    """Keeps a parameter gathered until the outermost `GatheredParameters` that names it ends."""
+
+    @wrap(module.GatheredParameters, "__enter__")
+    def enter(original: Function, self: Any) -> Any:
+        result = original(self)
+        for each in self.params if self.enabled else ():
+            each._deepwheel_depth = getattr(each, "_deepwheel_depth", 0) + 1
+        return result
+
+    @wrap(module.GatheredParameters, "__exit__")
+    def leave(original: Function, self: Any, *error: Any) -> Any:
+        released = []
+        for each in self.params if self.enabled else ():
+            each._deepwheel_depth = getattr(each, "_deepwheel_depth", 1) - 1
+            if each._deepwheel_depth <= 0:
+                released.append(each)
+                if vars(each).pop("_deepwheel_edited", False) and self.src_rank is None:
+                    each.partition(has_been_updated=True)
+                    increment_version(each)
+            elif self.src_rank is not None:
+                sources = getattr(self, "src_rank_by_group", {})
+                source = sources.get(id(each.ds_process_group), self.src_rank)
+                module.dist.broadcast(each.data, source, group=each.ds_process_group)
+                each._deepwheel_edited = True
+        with overridden(self, params=released, enabled=bool(released)):
+            return original(self, *error)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 from collections import OrderedDict
 from typing import Any
@@ -132,3 +133,13 @@ def complete_linear(module: Any) -> None:
         else:
             result = original(rows, weight, bias)
         return result.squeeze(0) if input.dim() == 1 else result
+
+
+def rename_ids(module: Any) -> None:
+    """Compiles the module so that the number which it gives each layer has a name of its own."""
+    loader = module.__loader__.get_code.__self__  # the one that the hook's loader wraps
+    tree = ast.parse(loader.get_source(module.__name__))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and node.attr == "id":
+            node.attr = "ds_module_id"
+    loader.get_code = lambda name: compile(tree, module.__file__, "exec", dont_inherit=True)

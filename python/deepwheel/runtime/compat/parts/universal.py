@@ -12,11 +12,13 @@ from typing import Any
 import torch
 
 from ..patching import Function, swapped, wrap
-from ..startup.libraries import _TorchThatUnpickles
+from ..startup.libraries import TorchThatUnpickles
 
 _SHARES = "frozen_param_fragments"
 _ONE_SLICE = SimpleNamespace(
-    get_tensor_model_parallel_rank=lambda: 0, get_tensor_model_parallel_world_size=lambda: 1
+    get_tensor_model_parallel_rank=lambda: 0,
+    get_tensor_model_parallel_world_size=lambda: 1,
+    get_slice_parallel_world_size=lambda: 1,
 )
 
 
@@ -97,7 +99,7 @@ def load_moments(module: Any) -> None:
         wrapper = self.optimizer
         with ExitStack() as changes:
             source = sys.modules[type(wrapper).__module__]
-            changes.enter_context(swapped(source, "torch", _TorchThatUnpickles()))
+            changes.enter_context(swapped(source, "torch", TorchThatUnpickles()))
             if hasattr(wrapper, "_load_hp_checkpoint_state"):
                 _make_room_for_moments(wrapper, self.global_steps - self.skipped_steps)
                 changes.enter_context(swapped(wrapper, "mpu", wrapper.mpu or _ONE_SLICE))

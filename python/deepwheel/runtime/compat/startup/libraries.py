@@ -154,7 +154,9 @@ def postpone_annotations(module: Any) -> None:
     loader.get_code = lambda name: compile(source, module.__file__, "exec", flag, dont_inherit=True)
 
 
-class _TorchThatUnpickles:
+class TorchThatUnpickles:
+    """Stands in for torch in a module whose checkpoints hold DeepSpeed's own objects."""
+
     def load(self, *args: Any, **kwargs: Any) -> Any:
         return torch.load(*args, **{"weights_only": False, **kwargs})
 
@@ -167,7 +169,7 @@ def load_own_classes(module: ModuleType) -> None:
 
     Since torch 2.6, the default refuses the DeepSpeed classes in a checkpoint.
     """
-    replace(module, torch=_TorchThatUnpickles())
+    replace(module, torch=TorchThatUnpickles())
     # DeepSpeed copies this script into each checkpoint. It imports torch, and then DeepSpeed.
     script = vars(sys.modules["__main__"])
     if Path(script.get("__file__") or "").name == "zero_to_fp32.py" and "torch" in script:
