@@ -21,6 +21,10 @@ def predivide(folder):
     runs.on_two_ranks(divide_first)
 
 
+def zero3_buckets(folder):
+    runs.assert_trains_like_torch(runs.layers, runs.config(3, {"reduce_scatter": False}))
+
+
 def send_in_half():
     settings = runs.config(2, {"reduce_bucket_size": 10}, communication_data_type="fp16")
     engine = runs.engine_for(runs.seeded(), settings)
@@ -111,4 +115,12 @@ def immediate_sums(folder):
     runs.assert_same_weights(engine, runs.train_plain(runs.seeded(Twice), range(2)), 0.004)
 
 
-CHECKS = (predivide, large_gradients, small_groups, overlap, old_overlap, immediate_sums)
+CHECKS = (
+    zero3_buckets,
+    predivide,
+    large_gradients,
+    small_groups,
+    overlap,
+    old_overlap,
+    immediate_sums,
+)

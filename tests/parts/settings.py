@@ -151,7 +151,28 @@ def empty_shapes(folder):
         train_hollow(folder / "1", 1, {**runs.BF16, "data_types": {"grad_accum_dtype": "fp32"}})
 
 
+class Mixed(nn.Linear):
+    def __init__(self):
+        super().__init__(runs.WIDTH, runs.WIDTH)
+        self.levels = nn.Parameter(torch.arange(runs.WIDTH, dtype=torch.int8), requires_grad=False)
+
+    def forward(self, inputs):
+        return super().forward(inputs) + self.levels
+
+
+def train_mixed():
+    engine = runs.engine_for(runs.seeded(Mixed), runs.config(3))
+    runs.train(engine, range(3))
+    expected = runs.weights(runs.train_plain(runs.seeded(Mixed), range(3)))
+    torch.testing.assert_close(runs.weights(engine.module), expected)
+
+
+def zero3_dtypes(folder):
+    runs.on_two_ranks(train_mixed)
+
+
 CHECKS = (
+    zero3_dtypes,
     empty_shapes,
     empty_gradients,
     empty_weights,

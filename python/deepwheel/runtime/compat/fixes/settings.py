@@ -68,6 +68,25 @@ FIXES = (
         releases="<0.20.2",
     ),
     Fix(
+        name="zero3-buckets",
+        function="parts.reduction.empty_reduced_buckets",
+        inside_deepspeed=_ZERO3,
+        targets="*.__reduce_and_partition_ipg_grads ipg_buckets elements",
+        harm=Harm.WRONG,
+        symptom="Under ZeRO-3 with `reduce_scatter` off, later steps get an earlier step's "
+        "gradients.",
+        releases=">=0.17.2,<0.17.3",
+    ),
+    Fix(
+        name="zero3-dtypes",
+        function="parts.gathering.fetch_by_dtype",
+        inside_deepspeed="runtime.zero.partition_parameters",
+        targets="Init._convert_to_deepspeed_param all_gather_coalesced MultipleAllGatherHandles",
+        harm=Harm.STOPS,
+        symptom="On several ranks, ZeRO-3 fails on a model whose weights have different dtypes.",
+        releases=">=0.17.2,<0.17.5",
+    ),
+    Fix(
         name="large-gradients",
         function="parts.reduction.file_large_gradients",
         inside_deepspeed=_ZERO2,

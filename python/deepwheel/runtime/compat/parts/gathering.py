@@ -26,6 +26,25 @@ def wait_for_each(module: Any) -> None:
             original(self, batch, *args, **kwargs)
 
 
+def fetch_by_dtype(module: Any) -> None:
+    """Fetches parameters of different dtypes in separate transfers."""
+
+    def gather(original: Function, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        parameters = list(parameters)
+        dtypes = sorted({each.dtype for each in parameters}, key=str)
+        if len(dtypes) == 1 or module.dist.get_world_size(parameters[0].ds_process_group) == 1:
+            return original(parameters, *args, **kwargs)
+        batches = ([each for each in parameters if each.dtype == dtype] for dtype in dtypes)
+        return module.MultipleAllGatherHandles(
+            [original(each, *args, **kwargs) for each in batches]
+        )
+
+    @wrap(module.Init, "_convert_to_deepspeed_param")
+    def convert(original: Function, self: Any, parameter: Any) -> None:
+        original(self, parameter)
+        wrap(parameter, "all_gather_coalesced")(gather)
+
+
 def _own_values(parameter: Any) -> torch.Tensor:
     """Returns this rank's partition of a parameter, without its padding."""
     start = parameter.partition_numel() * torch.distributed.get_rank(parameter.ds_process_group)

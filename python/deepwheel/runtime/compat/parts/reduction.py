@@ -20,6 +20,16 @@ def divide_once(module: Any) -> None:
             zero.gradient_predivide_factor = 1.0
 
 
+def empty_reduced_buckets(module: Any) -> None:
+    """Starts a bucket from its beginning once it has been reduced."""
+    kind = module.DeepSpeedZeroOptimizer_Stage3
+
+    @wrap(kind, f"_{kind.__name__}__reduce_and_partition_ipg_grads")
+    def reduce(original: Function, zero: Any, dtype: Any, *args: Any, **kwargs: Any) -> None:
+        original(zero, dtype, *args, **kwargs)
+        zero.ipg_buckets[dtype].elements = 0
+
+
 def file_large_gradients(module: Any) -> None:
     """Files a gradient that is too large for a bucket under the dtype in which it is sent."""
 
