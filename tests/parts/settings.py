@@ -1,10 +1,13 @@
 """Checks of less common settings and arguments, most of them across a checkpoint."""
 
+import os
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 
+from ..support.releases import is_release
 from . import runs
 
 ADAM = {"lr": 0.05, "eps": 0.01, "weight_decay": 0.5}
@@ -51,6 +54,8 @@ def cpu_adam(model):
 
 
 def offload_ratio(folder):
+    if is_release("<0.13.2") and os.environ["DS_ACCELERATOR"] == "cpu":
+        pytest.skip("needs a GPU on this release")
     zero = {"offload_optimizer": {"device": "cpu", "ratio": 0.5}, "sub_group_size": 5}
 
     def start(model):
