@@ -28,9 +28,14 @@ def releases_to_try(fix):
     return [(usual or listed or tried)[0]]
 
 
+def is_quick(name, version):
+    """The ordinary run has the newest release's checks, less those that are the grid's core."""
+    return version == installs.NEWEST and name not in FAULTS
+
+
 SLOW = pytest.mark.slow(group="compat")
 CASES = [
-    pytest.param(fix.name, version, marks=() if version in installs.VERSIONS else SLOW)
+    pytest.param(fix.name, version, marks=() if is_quick(fix.name, version) else SLOW)
     for fix in FIXES
     for version in releases_to_try(fix)
 ]
@@ -53,18 +58,7 @@ def check_fix(name, version, folder, skipped):
     in_fresh_process(run_check, name, path=installs.our_wheel(version), **variables)
 
 
-def is_quick(name, version):
-    """The ordinary run has the newest release's checks, less those that are the grid's core."""
-    return version == installs.NEWEST and name not in FAULTS
-
-
-@pytest.mark.parametrize(
-    ("name", "version"),
-    [
-        pytest.param(*case, marks=() if is_quick(*case) else pytest.mark.slow(group="compat"))
-        for case in CASES
-    ],
-)
+@pytest.mark.parametrize(("name", "version"), CASES)
 def test_a_fix_works(name, version, tmp_path):
     check_fix(name, version, tmp_path, skipped="")
 
