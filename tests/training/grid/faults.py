@@ -48,13 +48,18 @@ FAULTS = {
         Cell("2", resume="through .data"),
         Cell("3 cpu cpu", resume="load_state_dict"),
     ],
-    "weights-alone": [Cell("3", resume=how) for how in ("module only", "no optimizer")],
+    "weights-alone": [
+        *(Cell("3", resume=how) for how in ("module only", "no optimizer", "other groups")),
+        Cell("2", resume="other groups"),
+    ],
     "bf16-checkpoint": [Cell("0", "bf16", resume="whole")],
     "frozen-on-disk": [Cell("3 nvme nvme", weights="frozen", resume="whole")],
     "saved-clipping": [Cell("2", clip=0.2, resume="other clipping")],
     "first-step": [Cell("0", "fp16")],
     "zero-first-step": [Cell("2"), Cell("3")],
-    "torch-adagrad": [Cell("2", optimizer="Adagrad", scheduler="given", groups="two")],
+    "torch-adagrad": [
+        Cell("2", optimizer="Adagrad", scheduler="given", groups="two", resume="whole")
+    ],
     "adagrad-state": [Cell("0", "fp16", optimizer="Adagrad", resume="whole")],
     "swap-counts": [Cell("3 nvme", optimizer="AdamW")],
     "untrained-groups": [

@@ -21,6 +21,8 @@ def dtype_of(cell):
 
 def after_resume(cell):
     """Returns the settings with which a run goes on from its checkpoint."""
+    if cell.resume == "other groups":
+        return dataclasses.replace(cell, groups="two" if cell.groups == "one" else "one")
     return (
         dataclasses.replace(cell, clip=0.2 - cell.clip) if cell.resume == "other clipping" else cell
     )

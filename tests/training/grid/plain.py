@@ -4,7 +4,7 @@ import torch
 
 from . import job
 
-WEIGHTS_ALONE = ("no optimizer", "module only", "load_state_dict", "through .data")
+WEIGHTS_ALONE = ("no optimizer", "module only", "other groups", "load_state_dict", "through .data")
 
 
 class Run:
@@ -57,7 +57,7 @@ def train(cell):
     before, run = weights_of(model), Run(cell, model)
     for step in range(job.STEPS):
         if step == job.STEPS_BEFORE_RESUME and cell.resume in WEIGHTS_ALONE:
-            run = Run(cell, model)
+            run = Run(job.after_resume(cell), model)
         if step == job.STEPS_BEFORE_RESUME:
             run.cell = job.after_resume(cell)
         run.step(step)

@@ -178,6 +178,7 @@ def resumed(run, folder):
         run = Run(job.after_resume(cell), folder / "second", seed=1)
     how = {
         "no optimizer": {"load_optimizer_states": False, "load_lr_scheduler_states": False},
+        "other groups": {"load_optimizer_states": False, "load_lr_scheduler_states": False},
         "module only": {"load_module_only": True},
     }.get(cell.resume, {})
     _, rest = run.engine.load_checkpoint(saved, "wanted", **how)

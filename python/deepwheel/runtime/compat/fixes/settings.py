@@ -34,7 +34,7 @@ FIXES = (
         targets="get_allgather_dtype",
         harm=Harm.STOPS,
         symptom="With `torch_autocast`, ZeRO-3 fails to gather weights on several ranks.",
-        releases=">=0.17.2,<0.17.6",
+        releases=">=0.17.2,<0.17.5",
     ),
     Fix(
         name="offload-ratio",

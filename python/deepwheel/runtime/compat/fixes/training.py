@@ -410,10 +410,10 @@ _CHECKPOINTS = (
         targets="*.load_checkpoint *._load_checkpoint *._load_zero_checkpoint "
         "*.load_module_state_dict *._get_zero_param_shapes fetch_z3_params load_module_only",
         harm=Harm.WRONG,
-        symptom="Under ZeRO-3, `load_module_only` loads no weights, and "
+        symptom="Before 0.19.9 under ZeRO-3, `load_module_only` loads no weights, and "
         "`load_optimizer_states=False` loads those of the latest tag in place of the one asked "
-        "for. From 0.19.9 both fail with another number of ranks. From 0.13.0 to 0.16.4, the "
-        "first fails in float32 without ZeRO.",
+        "for. Later releases fail or load wrong values if the ranks or parameter groups have "
+        "changed.",
     ),
     Fix(
         name="bf16-checkpoint",

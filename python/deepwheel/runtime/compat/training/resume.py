@@ -54,13 +54,19 @@ def _weights_of_zero3(engine: Any) -> dict[str, Function]:
 
 
 def _weights_below_zero3(engine: Any) -> dict[str, Function]:
-    load_zero = engine._load_zero_checkpoint
+    """Returns overrides that load the saved masters only if they are laid out as ours are."""
+    load_module, load_zero = engine.load_module_state_dict, engine._load_zero_checkpoint
+    fit = False
 
-    def masters_if_they_fit(*args: Any, **kwargs: Any) -> Any:
-        has_same_ranks = engine.loaded_checkpoint_dp_world_size == engine.seq_dp_world_size
-        return has_same_ranks and load_zero(*args, **{**kwargs, "load_optimizer_states": False})
+    def weights(checkpoint: dict[str, Any], **options: Any) -> None:
+        nonlocal fit
+        fit = engine.zero_optimization() and _partitions_fit(engine, checkpoint)
+        load_module(checkpoint, **options)
 
-    return {"_load_zero_checkpoint": masters_if_they_fit}
+    def masters(directory: str, tag: object, **options: Any) -> Any:
+        return fit and load_zero(directory, tag, load_optimizer_states=False)
+
+    return {"load_module_state_dict": weights, "_load_zero_checkpoint": masters}
 
 
 def load_weights_alone(module: Any) -> None:
