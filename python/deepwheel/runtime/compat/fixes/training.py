@@ -412,8 +412,7 @@ _CHECKPOINTS = (
         harm=Harm.WRONG,
         symptom="Before 0.19.9 under ZeRO-3, `load_module_only` loads no weights, and "
         "`load_optimizer_states=False` loads those of the latest tag in place of the one asked "
-        "for. Later releases fail or load wrong values if the ranks or parameter groups have "
-        "changed.",
+        "for. Later releases fail if the ranks or parameter groups have changed.",
     ),
     Fix(
         name="bf16-checkpoint",
