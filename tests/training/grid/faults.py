@@ -41,6 +41,7 @@ FAULTS = {
     "bf16-no-scale": [Cell("0", "bf16", optimizer="AdamW")],
     "scale-growth": [Cell(place, "fp16", event="scale grows") for place in ("2", "3 cpu")],
     "fixed-scale": [Cell("0", "fp16", event="fixed scale")],
+    "fp16-mask": [Cell("0", "fp16")],
     "zero1-overflow": [Cell("1", "fp16", event="overflow in a bias", ranks=2)],
     "whole-loss": [Cell("2", accumulation="three", loss="penalty")],
     "stale-masters": [

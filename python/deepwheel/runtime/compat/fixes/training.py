@@ -304,6 +304,15 @@ _SCALES = (
         releases="<0.17.1",
     ),
     Fix(
+        name="fp16-mask",
+        function="training.no_zero.name_the_device",
+        inside_deepspeed=_FUSED,
+        targets="FP16_Optimizer._get_norm_mask_idx current_device",
+        harm=Harm.STOPS,
+        symptom="On the CPU, float16 without ZeRO fails in its first step.",
+        releases=">=0.14.2,<0.14.3",
+    ),
+    Fix(
         name="zero1-overflow",
         function="training.loss_scale.share_overflow",
         inside_deepspeed=_ZERO2,

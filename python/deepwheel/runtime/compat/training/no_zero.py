@@ -26,6 +26,16 @@ def clip_down(module: Any) -> None:
             each.grad.mul_(factor)
 
 
+def name_the_device(module: Any) -> None:
+    """Puts the float16 optimizer's mask on the device by its name. The CPU has no number."""
+
+    @wrap(module.FP16_Optimizer, "_get_norm_mask_idx")
+    def _(original: Function, wrapper: Any, group: list[Tensor]) -> Any:
+        accelerator = module.get_accelerator()
+        with overridden(accelerator, current_device=lambda: group[0].device):
+            return original(wrapper, group)
+
+
 def accept_zero_norm(module: Any) -> None:
     """Lets the bfloat16 optimizer step on a loss of zero. Stock requires a positive norm."""
 
