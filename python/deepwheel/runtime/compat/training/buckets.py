@@ -14,11 +14,7 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from ..patching import Function, overridden, wrap
-from .masters import wrapper_class
-
-
-def _groups(zero: Any) -> list[list[Tensor]]:
-    return zero.bit16_groups if hasattr(zero, "bit16_groups") else zero.fp16_groups  # type: ignore[no-any-return]
+from .masters import groups_of, wrapper_class
 
 
 def _end_batch_early(zero: Any) -> None:
@@ -58,7 +54,9 @@ def accept_second_gradient(module: Any) -> None:
             return param.register_hook(before_it_accumulates)
 
         if type(zero) is kind:
-            hooks = [watch(each) for group in _groups(zero) for each in group if each.requires_grad]
+            hooks = [
+                watch(each) for group in groups_of(zero) for each in group if each.requires_grad
+            ]
             weakref.finalize(zero, lambda: [each.remove() for each in hooks])
 
     @wrap(kind, "reduce_independent_p_g_buckets_and_remove_grads")
@@ -114,7 +112,9 @@ def _require_same_gradients(zero: Any, counts: Counter[int]) -> None:
     from deepspeed.accelerator import get_accelerator
 
     # Experts differ from rank to rank, and are reduced in groups of their own.
-    params = [each for group in _groups(zero) for each in group if getattr(each, "allreduce", True)]
+    params = [
+        each for group in groups_of(zero) for each in group if getattr(each, "allreduce", True)
+    ]
     device = get_accelerator().current_device_name()
     ours = torch.tensor([counts[id(each)] for each in params], dtype=torch.int32, device=device)
     extremes = torch.stack([ours, -ours])

@@ -36,6 +36,12 @@ def wrapper_class(module: Any) -> Any:
     raise LookupError("it defines no optimizer wrapper")
 
 
+def groups_of(wrapper: Any) -> list[list[Tensor]]:
+    """Returns the groups of the model's parameters that one of DeepSpeed's wrappers trains."""
+    groups: list[list[Tensor]] = getattr(wrapper, _GROUPS[type(wrapper).__name__])
+    return groups
+
+
 def whole(param: Tensor) -> Master:
     return Master(param, [whole_piece(param)], is_flat=False)
 
@@ -53,7 +59,7 @@ def find(wrapper: Any) -> tuple[list[Master], list[list[Tensor]]] | None:
         Master(tensor, [each for each in pieces if each.length], is_flat)
         for tensor, pieces in pieces_by_master(wrapper).items()
     ]
-    return found, getattr(wrapper, _GROUPS[kind])
+    return found, groups_of(wrapper)
 
 
 def on_any_rank(engine: Any, flags: list[bool]) -> list[bool]:
