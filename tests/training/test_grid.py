@@ -30,6 +30,15 @@ def test_the_core(tmp_path):
     require_right(CORE, tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("place", "remedy"), [("2", "reduce_bucket_size to at least"), ("1", "without overlap_comm")]
+)
+def test_ranks_that_run_different_layers_past_one_bucket_are_refused(tmp_path, place, remedy):
+    cell = cells.Cell(place, weights="routed", tuning="overlap", ranks=2)
+    with pytest.raises(AssertionError, match=f"RuntimeError: The ranks ran different.*{remedy}"):
+        require_right([cell], tmp_path)
+
+
 @pytest.mark.slow(group="grid")
 @pytest.mark.parametrize("version", installs.VERSIONS[1:])
 def test_every_pair_on_an_older_release(tmp_path, version):

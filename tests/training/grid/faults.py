@@ -47,6 +47,12 @@ FAULTS = {
     "stale-masters": [
         Cell("0", "bf16", resume="no optimizer"),
         Cell("2", resume="through .data"),
+        Cell("2 cpu", "bf16", resume="one value through .data"),
+        Cell("0", "fp16", optimizer="SGD", resume="one value through .data"),
+        Cell("0", "fp16", resume="assigned to .data"),
+        Cell("1", _SUMS, resume="assigned to .data"),
+        Cell("2", resume="assigned to .data"),
+        Cell("3", resume="assigned to .data"),
         Cell("3 cpu cpu", resume="load_state_dict"),
     ],
     "weights-alone": [

@@ -4,7 +4,7 @@ import torch
 
 from . import job
 
-WEIGHTS_ALONE = ("no optimizer", "module only", "other groups", "load_state_dict", "through .data")
+WEIGHTS_ALONE = ("no optimizer", "module only", "other groups", *job.WITHOUT_FILES)
 
 
 class Run:

@@ -32,7 +32,6 @@ TUNINGS = {
     "all-reduce": {"reduce_scatter": False, "stage3_param_persistence_threshold": 100},
     "round robin": {"round_robin_gradients": True},
 }
-WITHOUT_FILES = ("load_state_dict", "through .data")
 SMALLEST_SWAP = 1024  # bytes
 
 
@@ -80,6 +79,9 @@ def load_weights(model, weights, how="load_state_dict"):
         if torch.distributed.get_rank() == 0 or not hasattr(model.head.weight, "ds_id"):
             if how == "load_state_dict":
                 model.load_state_dict(weights)
+            elif how == "assigned to .data":
+                for name, param in model.named_parameters():
+                    param.data = weights[name].to(param)
             else:
                 for name, param in model.named_parameters():
                     param.data.copy_(weights[name])
@@ -98,12 +100,14 @@ def model_for(cell, config, seed):
 
 
 class Run:
-    def __init__(self, cell, folder, seed):
+    def __init__(self, cell, folder, seed, start=None):
         import deepspeed
         from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 
         config = config_of(cell, folder)
         self.cell, model = cell, model_for(cell, config, seed)
+        if start:
+            load_weights(model, start)
         named = [(name, each, each.requires_grad) for name, each in model.named_parameters()]
         groups, given = job.groups_of(cell, named), {}
         if cell.optimizer.startswith("config"):
@@ -166,8 +170,12 @@ class Run:
 
 def resumed(run, folder):
     cell, saved = run.cell, str(folder / "saved")
-    if cell.resume in WITHOUT_FILES:
-        weights, run = run.weights(), Run(cell, folder / "second", seed=1)
+    if cell.resume in job.WITHOUT_FILES:
+        weights, start = run.weights(), None
+        if cell.resume == "one value through .data":
+            start = run.weights()
+            start["head.weight"][1, 1] += 1
+        run = Run(cell, folder / "second", seed=1, start=start)
         load_weights(run.engine.module, weights, cell.resume)
         return run
     kept = run.kept and run.kept.state_dict()
@@ -208,7 +216,7 @@ def check(cell, folder):
 
 def is_possible(cell):
     """Before 0.13 DeepSpeed has no format for an optimizer's state on disk."""
-    saves = cell.resume not in ("none", *WITHOUT_FILES)
+    saves = cell.resume not in ("none", *job.WITHOUT_FILES)
     return not (saves and "nvme" in cell.offloads and is_release("<0.13"))
 
 

@@ -2,7 +2,7 @@
 
 Otherwise the next step overwrites them with the stale masters. torch counts the in-place changes
 of a tensor, and DeepSpeed's own updates go through `.data`, which it does not count. A user's
-change through `.data` is looked for in samples, since reading every weight would slow each step.
+change through `.data` shows in a checksum of the weights.
 """
 
 from __future__ import annotations
@@ -17,11 +17,9 @@ from torch import Tensor
 from ..offload.parameters import read_partition
 from ..patching import Function, overridden, wrap
 from . import masters
+from .checksums import Checksums
 from .masters import Master
 from .pieces import Piece
-
-_SAMPLES = 16  # of each parameter
-_BUFFERS = ("bit16_groups_flat", "bf16_groups_flat", "fp16_groups_flat")  # of which they are views
 
 
 def _values_of(piece: Piece) -> Tensor:
@@ -30,46 +28,10 @@ def _values_of(piece: Piece) -> Tensor:
     return piece.within(piece.parameter.detach())
 
 
-class _Samples:
-    """A few values of each parameter, which show a change through `.data` to all of them."""
-
-    def __init__(self, wrapper: Any, groups: list[list[Tensor]]) -> None:
-        self._wrapper, self._groups = wrapper, groups
-        self._buffers = next((each for each in _BUFFERS if each in vars(wrapper)), None)
-        self._places = [self._spread(group) for group in groups] if self._buffers else []
-        self._values = self._read()
-
-    @staticmethod
-    def _spread(params: list[Tensor]) -> Tensor:
-        places = [
-            int(each.storage_offset()) + (each.numel() - 1) * index // (_SAMPLES - 1)
-            for each in params
-            for index in range(_SAMPLES * bool(each.numel()))
-        ]
-        return torch.tensor(places, dtype=torch.int64, device=params[0].device if params else "cpu")
-
-    def _read(self) -> list[Tensor]:
-        if self._buffers:
-            pairs = zip(getattr(self._wrapper, self._buffers), self._places)
-            return [buffer.detach()[places.to(buffer.device)] for buffer, places in pairs]
-        return [
-            torch.cat([each.detach().flatten()[:: each.numel() // _SAMPLES + 1] for each in group])
-            for group in self._groups
-            if group
-        ]
-
-    def note(self) -> None:
-        self._values = self._read()
-
-    def have_changed(self) -> bool:
-        pairs = zip(self._values, self._read())
-        return not all(torch.equal(old, new.to(old.device)) for old, new in pairs)
-
-
 class _Changes:
     def __init__(self, wrapper: Any, found: list[Master], groups: list[list[Tensor]]) -> None:
         # Under ZeRO-3, every change is made inside GatheredParameters, which counts it.
-        self.samples = None if hasattr(wrapper, "swap_optimizer") else _Samples(wrapper, groups)
+        self.sums = None if hasattr(wrapper, "swap_optimizer") else Checksums(wrapper, groups)
         self._masters = found
         self._params = [each for group in groups for each in group]
         self._versions = [each._version for each in self._params]
@@ -78,7 +40,7 @@ class _Changes:
     def look(self, engine: Any) -> bool:
         """Notes which masters may be stale, and returns whether any are. All ranks must call it."""
         earlier, self._versions = self._versions, [each._version for each in self._params]
-        any_may = self.samples is not None and self.samples.have_changed()
+        any_may = self.sums is not None and self.sums.have_changed()
         flags = [any_may or old != new for old, new in zip(earlier, self._versions)]
         flags = masters.on_any_rank(engine, flags)
         if changed := {id(each) for each, flag in zip(self._params, flags) if flag}:
@@ -141,8 +103,8 @@ def follow_weights(module: Any) -> None:
                     ours = functools.partial(changes.before, each, each.step)
                     overrides.enter_context(overridden(each, step=ours))
             result = original(engine, *args, **kwargs)
-        if changes and changes.samples:
-            changes.samples.note()
+        if changes and changes.sums:
+            changes.sums.note()
         return result
 
     @wrap(kind, "save_checkpoint")
