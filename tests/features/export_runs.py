@@ -177,5 +177,7 @@ def export_by_script(folder):
     held = export(folder, *RUNS["fp16"])
     options = ["--safe_serialization"] if is_release(">=0.15.3") else []
     path = os.pathsep.join([str(Path(deepspeed.__file__).parents[1]), *sys.path])
-    run(sys.executable, "zero_to_fp32.py", ".", "out", *options, cwd=folder, PYTHONPATH=path)
-    assert_exported(read_output(folder / "out"), held, "fp16")
+    programs = {"copy": ["zero_to_fp32.py"], "module": ["-m", "deepspeed.utils.zero_to_fp32"]}
+    for out, program in programs.items():
+        run(sys.executable, *program, ".", out, *options, cwd=folder, PYTHONPATH=path)
+        assert_exported(read_output(folder / out), held, "fp16")

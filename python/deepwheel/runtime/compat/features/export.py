@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import builtins
 import copy
 import inspect
 import sys
@@ -60,14 +61,21 @@ def use_our_reader(module: Any) -> None:
     wrap(module, name)(convert)
 
 
+def _is_about_to_run(name: str) -> bool:
+    """Whether `python -m` is importing the packages of this module, to run it next."""
+    if sys.argv[:1] != ["-m"]:
+        return False
+    import psutil
+
+    return any(each.endswith(name) for each in psutil.Process().cmdline())
+
+
 def _reach_the_script() -> None:
-    """Gives our reader to the copy of zero_to_fp32.py in a checkpoint, if that is the program.
+    """Gives our reader to zero_to_fp32.py, or its copy in a checkpoint, if that is the program.
 
     It imports argparse, then DeepSpeed, and defines its functions before it makes its parser.
     """
     script: Any = sys.modules["__main__"]
-    if Path(getattr(script, "__file__", None) or "").name != "zero_to_fp32.py":
-        return
 
     def parser(*args: Any, **kwargs: Any) -> argparse.ArgumentParser:
         if hasattr(script, _READ):
@@ -75,7 +83,15 @@ def _reach_the_script() -> None:
         script.argparse = argparse
         return argparse.ArgumentParser(*args, **kwargs)
 
-    script.argparse = SimpleNamespace(**{**vars(argparse), "ArgumentParser": parser})
+    stand_in = SimpleNamespace(**{**vars(argparse), "ArgumentParser": parser})
+
+    def import_(name: str, *args: Any, **kwargs: Any) -> object:
+        return stand_in if name == "argparse" else builtins.__import__(name, *args, **kwargs)
+
+    if Path(getattr(script, "__file__", None) or "").name == "zero_to_fp32.py":
+        script.argparse = stand_in
+    elif _is_about_to_run("deepspeed.utils.zero_to_fp32"):
+        script.__builtins__ = {**vars(builtins), "__import__": import_}
 
 
 def _stage_0_shapes(engine: Any) -> list[dict[str, Any]]:
