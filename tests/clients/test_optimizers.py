@@ -10,6 +10,12 @@ from ..support.processes import in_fresh_process
 from . import loops
 
 
+def imitation(path, base, **attributes):
+    """Returns a class with the name of another package's optimizer, and the base's rule."""
+    module, _, name = path.rpartition(".")
+    return type(name, (base,), {"__module__": module, **attributes})
+
+
 def drawn_optimizers(draw):
     """Yields the class that DeepSpeed must end up with, the user's optimizer and its reference."""
     from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
@@ -25,6 +31,11 @@ def drawn_optimizers(draw):
         ("Adagrad", optim.Adagrad, {"lr_decay": 0.5}),
         ("SGD", optim.SGD, {"momentum": 0.9}),
         ("RMSprop", optim.RMSprop, {"eps": 0.01}),
+        ("DeepSpeedCPUAdam", imitation("bitsandbytes.optim.PagedAdamW8bit", optim.AdamW), {}),
+        ("DeepSpeedCPUAdam", imitation("bitsandbytes.optim.Adam8bit", optim.AdamW), {}),
+        ("DeepSpeedCPUAdam", imitation("torchao.optim.Adam8bit", optim.Adam, is_adamw=False), {}),
+        ("DeepSpeedCPUAdam", imitation("apex.FusedAdam", optim.AdamW, adam_w_mode=1), {}),
+        ("FusedSGD", imitation("apex.FusedSGD", optim.SGD), {}),
     ]:
         make = partial(kind, **settings(), **more)
         yield name, make, make
@@ -47,5 +58,23 @@ def train_each(folder):
 
 
 def test_an_offloaded_optimizer_trains_and_resumes_as_in_torch(tmp_path):
-    pytest.importorskip("accelerate", minversion="1")
     in_fresh_process(train_each, tmp_path)
+
+
+def train_with_the_setting():
+    from deepspeed.runtime.zero.utils import ZeRORuntimeException
+
+    def trains_with(make, forced):
+        accelerator = loops.accelerator_for(2, **loops.OFFLOAD)
+        accelerator.state.deepspeed_plugin.deepspeed_config["zero_force_ds_cpu_optimizer"] = forced
+        loops.train(accelerator, loops.rows(4), make)
+        return type(accelerator.deepspeed_engine_wrapped.engine.basic_optimizer).__name__
+
+    assert trains_with(loops.adamw, True) == "DeepSpeedCPUAdam"
+    assert trains_with(loops.adamw, False) == trains_with(loops.adamw, "false") == "AdamW"
+    with pytest.raises(ZeRORuntimeException, match="zero_force_ds_cpu_optimizer"):
+        trains_with(partial(torch.optim.SGD, lr=0.1), True)
+
+
+def test_the_config_can_keep_the_optimizer_or_require_deepspeeds():
+    in_fresh_process(train_with_the_setting)

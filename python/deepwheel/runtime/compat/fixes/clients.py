@@ -26,11 +26,12 @@ FIXES = (
         name="accelerate-optimizer",
         function="clients.optimizers.keep_optimizer",
         inside_deepspeed=ENGINE,
-        targets="zero_force_ds_cpu_optimizer",
+        targets="zero_force_ds_cpu_optimizer client_optimizer "
+        "DeepSpeedEngine._configure_optimizer DeepSpeedEngine.zero_use_cpu_optimizer",
         harm=Harm.WRONG,
         symptom="With optimizer offload, `Trainer` and accelerate train with Adam and L2 decay in "
-        "place of SGD, Adafactor or your own `DeepSpeedCPUAdam`. After `load_state()`, a "
-        "scheduler no longer changes the learning rate.",
+        "place of SGD, Adafactor, 8-bit AdamW or your own `DeepSpeedCPUAdam`. After "
+        "`load_state()`, a scheduler no longer changes the learning rate.",
     ),
     Fix(
         name="accelerate-short-window",
