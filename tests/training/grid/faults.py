@@ -53,6 +53,7 @@ FAULTS = {
         Cell("1", _SUMS, resume="assigned to .data"),
         Cell("2", resume="assigned to .data"),
         Cell("3", resume="assigned to .data"),
+        Cell("2", resume="put back after a save"),
         Cell("3 cpu cpu", resume="load_state_dict"),
     ],
     "weights-alone": [

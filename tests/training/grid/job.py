@@ -13,7 +13,13 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 # With so large an eps a step grows with the gradient, so that a gradient of the wrong size shows.
 ADAM = {"lr": 0.2, "betas": (0.8, 0.9), "eps": 0.1, "weight_decay": 0.05}
 WARM_UP = {"warmup_min_lr": 0.1, "warmup_max_lr": 0.3, "warmup_num_steps": 3}
-WITHOUT_FILES = ("load_state_dict", "through .data", "one value through .data", "assigned to .data")
+WITHOUT_FILES = (
+    "load_state_dict",
+    "through .data",
+    "one value through .data",
+    "assigned to .data",
+    "put back after a save",
+)
 
 
 def dtype_of(cell):

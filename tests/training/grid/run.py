@@ -175,7 +175,11 @@ def resumed(run, folder):
         if cell.resume == "one value through .data":
             start = run.weights()
             start["head.weight"][1, 1] += 1
-        run = Run(cell, folder / "second", seed=1, start=start)
+        is_put_back = cell.resume == "put back after a save"
+        run = Run(cell, folder / "second", seed=1, start=weights if is_put_back else start)
+        if is_put_back:  # as an app does that saves a moving average of its weights
+            load_weights(run.engine.module, job.Model(cell, seed=2).state_dict(), "through .data")
+            run.engine.save_checkpoint(saved)
         load_weights(run.engine.module, weights, cell.resume)
         return run
     kept = run.kept and run.kept.state_dict()

@@ -67,7 +67,9 @@ class Checksums:
         self._sums = self._read()
 
     def have_changed(self) -> bool:
+        """Whether the weights differ from those of the last call, or of the last note()."""
         for buffer, places in zip(self._buffers(), self._places):
             _take_back(buffer, places)
-        pairs = zip(self._sums, self._read())
+        earlier, self._sums = self._sums, self._read()
+        pairs = zip(earlier, self._sums)
         return not all(torch.equal(old, new.to(old.device)) for old, new in pairs)
