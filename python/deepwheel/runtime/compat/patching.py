@@ -87,11 +87,16 @@ def own_builtins(module: Any) -> dict[str, Any]:
     return module.__builtins__  # type: ignore[no-any-return]
 
 
-def substitute_import(module: Any, name: str, substitute: object) -> None:
-    """Makes `import name` give `substitute` in this module only. It must not have run yet."""
-    require_mention(module, name)
+def importer_with(name: str, substitute: object) -> Function:
+    """Returns an `__import__` that gives `substitute` for `name`."""
 
     def import_(wanted: str, *args: Any, **kwargs: Any) -> object:
         return substitute if wanted == name else builtins.__import__(wanted, *args, **kwargs)
 
-    own_builtins(module)["__import__"] = import_
+    return import_
+
+
+def substitute_import(module: Any, name: str, substitute: object) -> None:
+    """Makes `import name` give `substitute` in this module only. It must not have run yet."""
+    require_mention(module, name)
+    own_builtins(module)["__import__"] = importer_with(name, substitute)

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from ..patching import Function, swapped, wrap
+from ..patching import Function, importer_with, swapped, wrap
 from . import saved_weights
 
 _READ = "_get_fp32_state_dict_from_zero_checkpoint"
@@ -84,14 +84,10 @@ def _reach_the_script() -> None:
         return argparse.ArgumentParser(*args, **kwargs)
 
     stand_in = SimpleNamespace(**{**vars(argparse), "ArgumentParser": parser})
-
-    def import_(name: str, *args: Any, **kwargs: Any) -> object:
-        return stand_in if name == "argparse" else builtins.__import__(name, *args, **kwargs)
-
     if Path(getattr(script, "__file__", None) or "").name == "zero_to_fp32.py":
         script.argparse = stand_in
     elif _is_about_to_run("deepspeed.utils.zero_to_fp32"):
-        script.__builtins__ = {**vars(builtins), "__import__": import_}
+        script.__builtins__ = {**vars(builtins), "__import__": importer_with("argparse", stand_in)}
 
 
 def _stage_0_shapes(engine: Any) -> list[dict[str, Any]]:
