@@ -82,16 +82,19 @@ def own_builtins(module: Any) -> dict[str, Any]:
 
     Changes to the copy affect only the functions that this module has yet to define.
     """
-    if vars(module).get("__builtins__", vars(builtins)) is vars(builtins):
+    present = vars(module).get("__builtins__", builtins)
+    if present is builtins or present is vars(builtins):
         module.__builtins__ = dict(vars(builtins))
     return module.__builtins__  # type: ignore[no-any-return]
 
 
-def importer_with(name: str, substitute: object) -> Function:
+def importer_with(name: str, substitute: object, otherwise: Function | None = None) -> Function:
     """Returns an `__import__` that gives `substitute` for `name`."""
 
     def import_(wanted: str, *args: Any, **kwargs: Any) -> object:
-        return substitute if wanted == name else builtins.__import__(wanted, *args, **kwargs)
+        if wanted == name:
+            return substitute
+        return (otherwise or builtins.__import__)(wanted, *args, **kwargs)
 
     return import_
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import builtins
 import copy
 import inspect
 import sys
@@ -11,7 +10,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from ..patching import Function, importer_with, swapped, wrap
+from ..checkpoints.loading import check_export
+from ..patching import Function, swapped, wrap
+from ..scripts import substitute_in_script
 from . import saved_weights
 
 _READ = "_get_fp32_state_dict_from_zero_checkpoint"
@@ -29,6 +30,7 @@ def use_our_reader(module: Any) -> None:
 
     @wrap(module, _READ)
     def _(original: Function, folder: str, *exclude_frozen: bool) -> Any:
+        check_export(Path(folder))
         weights = saved_weights.read(Path(folder), exclude_frozen=any(exclude_frozen))
         return original(folder, *exclude_frozen) if weights is None else materialized(weights)
 
@@ -61,15 +63,6 @@ def use_our_reader(module: Any) -> None:
     wrap(module, name)(convert)
 
 
-def _is_about_to_run(name: str) -> bool:
-    """Whether `python -m` is importing the packages of this module, to run it next."""
-    if sys.argv[:1] != ["-m"]:
-        return False
-    import psutil
-
-    return any(each.endswith(name) for each in psutil.Process().cmdline())
-
-
 def _reach_the_script() -> None:
     """Gives our reader to zero_to_fp32.py, or its copy in a checkpoint, if that is the program.
 
@@ -84,10 +77,7 @@ def _reach_the_script() -> None:
         return argparse.ArgumentParser(*args, **kwargs)
 
     stand_in = SimpleNamespace(**{**vars(argparse), "ArgumentParser": parser})
-    if Path(getattr(script, "__file__", None) or "").name == "zero_to_fp32.py":
-        script.argparse = stand_in
-    elif _is_about_to_run("deepspeed.utils.zero_to_fp32"):
-        script.__builtins__ = {**vars(builtins), "__import__": importer_with("argparse", stand_in)}
+    substitute_in_script(["deepspeed.utils.zero_to_fp32"], "argparse", stand_in)
 
 
 def _stage_0_shapes(engine: Any) -> list[dict[str, Any]]:

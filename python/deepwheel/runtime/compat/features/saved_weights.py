@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import re
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..checkpoints import reading
 from .zenflow import STATE_KEY, is_in_config
 
 Shapes = Sequence[Mapping[str, Sequence[int]]]  # the parameters of each flat master tensor
@@ -50,8 +50,7 @@ def _weight(name: str, parts: Sequence[Tensor], shape: Sequence[int]) -> Weight:
 
 
 def _load(path: Path) -> Any:
-    is_mappable = zipfile.is_zipfile(path)
-    return torch.load(str(path), map_location="cpu", weights_only=False, mmap=is_mappable)
+    return reading.load(path, "cpu", mmap=True)
 
 
 def _files(folder: Path, kind: str) -> list[Path] | None:

@@ -1,6 +1,7 @@
 """Lists every change that the hook makes to DeepSpeed. Each fix's function says why."""
 
 from . import (
+    checkpoints,
     clients,
     config,
     disk,
@@ -32,4 +33,5 @@ FIXES = (
     *layers.FIXES,
     *linear.FIXES,
     *disk.FIXES,
+    *checkpoints.FIXES,
 )

@@ -60,8 +60,8 @@ FIXES = (
         inside_deepspeed=ENGINE,
         targets="*.save_checkpoint *._save_zero_checkpoint ~swap_params_info",
         harm=Harm.STOPS,
-        symptom="Saving a checkpoint with NVMe offload fails halfway on a tag that exists, or on "
-        "a second rank. It also copies stale swap files.",
+        symptom="Saving a checkpoint with NVMe offload fails halfway on a second rank. It also "
+        "copies stale swap files.",
         releases=">=0.13",
     ),
     Fix(
@@ -118,37 +118,6 @@ FIXES = (
         symptom="The fast checkpoint writer leaves its file open, so Windows cannot delete or "
         "rename it.",
         releases=f"{_HAS_WRITER},<0.19.1",
-    ),
-    Fix(
-        name="writer-launcher",
-        function="offload.disk.count_machines",
-        inside_deepspeed="runtime.model_checkpointing.utils",
-        targets="create_universal_parallel_info os",
-        harm=Harm.STOPS,
-        symptom="The fast checkpoint writer fails without DeepSpeed's launcher.",
-        releases=_HAS_WRITER,
-    ),
-    Fix(
-        name="writer-stages",
-        function="offload.disk.write_at_any_stage",
-        inside_deepspeed="runtime.checkpoint_engine.utils",
-        targets="create_checkpoint_engine config_params groups zero_stage has_moe_layers "
-        "optimize_dp_state ~is_data_parallel_writer",
-        harm=Harm.STOPS,
-        symptom="The fast checkpoint writer fails without ZeRO and with stages 1 and 2, unless "
-        "`data_parallel` is set.",
-        releases=_HAS_WRITER,
-    ),
-    Fix(
-        name="writer-load",
-        function="offload.disk.load_as_the_default_does",
-        inside_deepspeed="runtime.checkpoint_engine.fast_checkpoint_engine "
-        "runtime.checkpoint_engine.decoupled_checkpoint_engine",
-        targets="FastCheckpointEngine.load DecoupledCheckpointEngine.load",
-        harm=Harm.STOPS,
-        symptom="From torch 2.6, the fast and decoupled checkpoint engines cannot load what they "
-        "save. They now use `weights_only=False`, as the default engine does.",
-        releases=_HAS_WRITER,
     ),
     Fix(
         name="writer-zip",

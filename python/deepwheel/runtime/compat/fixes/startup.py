@@ -246,16 +246,4 @@ FIXES = (
         releases=">=0.18.3",
         before_import=True,
     ),
-    Fix(
-        name="torch-load",
-        function="startup.libraries.load_own_classes",
-        inside_deepspeed="runtime.checkpoint_engine.torch_checkpoint_engine inference.engine "
-        "module_inject.replace_module checkpoint.deepspeed_checkpoint checkpoint.zero_checkpoint "
-        "checkpoint.universal_checkpoint checkpoint.ds_to_universal utils.zero_to_fp32 "
-        "runtime.base_optimizer",
-        targets="torch load",
-        harm=Harm.STOPS,
-        symptom="Checkpoints do not load on torch 2.6 and later, in `zero_to_fp32.py` either.",
-        releases="<0.16",
-    ),
 )

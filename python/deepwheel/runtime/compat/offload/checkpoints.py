@@ -15,13 +15,14 @@ import torch
 from torch import Tensor
 
 from ...native.tensors import bytes_of
+from ..checkpoints.layout import SWAP_COPIES
+from ..checkpoints.saving import copy_into_checkpoint
 from ..patching import Function, overridden, wrap
 
 Source = Union[Tensor, Path]
 
 _MASTER = ""  # Among a sub-group's tensors, which otherwise go by the optimizer's names.
 _MOMENTUM = "momentum_buffer"
-_FOLDER = "offloaded_tensors"
 
 
 def uses_disk(engine: Any) -> bool:
@@ -40,7 +41,7 @@ def _file(folder: Path | str, name: str, master: Tensor) -> Path:
 
 def _rank_folder(engine: Any, directory: str, tag: object) -> Path:
     rank = engine.local_rank if engine.use_node_local_storage() else engine.global_rank
-    return Path(directory, str(tag), _FOLDER, f"rank{rank:02}")
+    return Path(directory, str(tag), SWAP_COPIES, f"rank{rank:02}")
 
 
 def _refuse(reason: str) -> ValueError:
@@ -254,7 +255,7 @@ def resume_whole(module: Any) -> None:
 def save_live_files(module: Any) -> None:
     """Makes save_checkpoint() copy only the swap files in use.
 
-    Stock copies stale files too, and fails halfway on a tag that exists, or on a second rank.
+    Stock copies stale files too, and fails halfway on a second rank.
     """
     has_rank_folders = hasattr(module, "dp_index_to_str")
 
@@ -270,10 +271,9 @@ def save_live_files(module: Any) -> None:
             save_zero(directory, tag)
             folder = _rank_folder(engine, directory, tag)
             folder = folder if has_rank_folders or engine.world_size > 1 else folder.parent
-            folder.mkdir(parents=True, exist_ok=True)
             for swapped in engine.optimizer.optimizer_swapper.swap_params_info.values():
                 for path in map(Path, _paths(swapped)):
-                    shutil.copyfile(path, folder / path.name)
+                    copy_into_checkpoint(engine, path, folder / path.name)
             is_copied = True
 
         copying = _copying_files(lambda: not is_copied)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import sys
-from collections import ChainMap
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -13,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...native.files import locked
-from ..patching import Function, replace, swapped, wrap
+from ..patching import Function, replace, wrap
 
 _HANDLE_SETTINGS = ("block_size", "queue_depth", "intra_op_parallelism")
 
@@ -151,55 +149,6 @@ def close_when_done(module: ModuleType) -> None:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
-
-
-def load_as_the_default_does(module: Any) -> None:
-    """Makes the fast and decoupled checkpoint engines load with weights_only=False.
-
-    Since torch 2.6 these engines cannot load what they save, which holds DeepSpeed's classes.
-    """
-
-    def load(engine: object, path: str, map_location: Any = None) -> Any:
-        return torch.load(path, map_location=map_location, weights_only=False)
-
-    # The decoupled engine's module imports the fast one.
-    replace(getattr(module, "DecoupledCheckpointEngine", module.FastCheckpointEngine), load=load)
-
-
-def count_machines(module: Any) -> None:
-    """Supplies CROSS_SIZE and CROSS_RANK, from torchrun's variables or for one machine.
-
-    The writer reads two variables that only DeepSpeed's own launcher sets.
-    """
-
-    @wrap(module, "create_universal_parallel_info")
-    def _(original: Function, *args: Any, **kwargs: Any) -> Any:
-        torchruns = {
-            "CROSS_SIZE": os.environ.get("GROUP_WORLD_SIZE", "1"),
-            "CROSS_RANK": os.environ.get("GROUP_RANK", "0"),
-        }
-        with swapped(module, "os", SimpleNamespace(environ=ChainMap(os.environ, torchruns))):
-            return original(*args, **kwargs)
-
-
-def write_at_any_stage(module: Any) -> None:
-    """Lets the checkpoint writers run below ZeRO-3 when `data_parallel` is not set.
-
-    Stock fails there on a missing attribute. Each rank gets a writer of whole files, as under
-    ZeRO-3, and the first rank saves the model, as with the default engine.
-    """
-
-    @wrap(module, "create_checkpoint_engine")
-    def _(original: Function, *args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(original).bind(*args, **kwargs).arguments
-        config = given["config_params"]
-        writer = config and config.checkpoint_config["writer"]
-        has_other_groups = given["has_moe_layers"] or given["groups"].mpu is not None
-        if not writer or writer["data_parallel"] or given["zero_stage"] == 3 or has_other_groups:
-            return original(**given)
-        engine = original(**{**given, "zero_stage": 3, "optimize_dp_state": False})
-        engine.is_data_parallel_writer = lambda rank: rank == 0
-        return engine
 
 
 def need_asserts(module: ModuleType) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,8 +10,8 @@ from typing import Any
 
 import torch
 
+from ..checkpoints import reading
 from ..patching import Function, swapped, wrap
-from ..startup.libraries import TorchThatUnpickles
 
 _SHARES = "frozen_param_fragments"
 _ONE_SLICE = SimpleNamespace(
@@ -23,8 +22,7 @@ _ONE_SLICE = SimpleNamespace(
 
 
 def _read(path: Path) -> dict[str, Any]:
-    # It holds DeepSpeed's own objects. Mapping it reads only the tensors that are used.
-    state: dict[str, Any] = torch.load(str(path), "cpu", weights_only=False, mmap=True)
+    state: dict[str, Any] = reading.load(path, "cpu", mmap=True)  # Few of its tensors are used.
     return state
 
 
@@ -98,8 +96,6 @@ def load_moments(module: Any) -> None:
             return original(self, *args, **kwargs)
         wrapper = self.optimizer
         with ExitStack() as changes:
-            source = sys.modules[type(wrapper).__module__]
-            changes.enter_context(swapped(source, "torch", TorchThatUnpickles()))
             if hasattr(wrapper, "_load_hp_checkpoint_state"):
                 _make_room_for_moments(wrapper, self.global_steps - self.skipped_steps)
                 changes.enter_context(swapped(wrapper, "mpu", wrapper.mpu or _ONE_SLICE))

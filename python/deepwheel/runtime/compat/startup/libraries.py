@@ -9,7 +9,6 @@ import logging
 import socket
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -152,25 +151,3 @@ def postpone_annotations(module: Any) -> None:
     loader = module.__loader__.get_code.__self__  # the one that the hook's loader wraps
     source, flag = loader.get_source(module.__name__), __future__.annotations.compiler_flag
     loader.get_code = lambda name: compile(source, module.__file__, "exec", flag, dont_inherit=True)
-
-
-class TorchThatUnpickles:
-    """Stands in for torch in a module whose checkpoints hold DeepSpeed's own objects."""
-
-    def load(self, *args: Any, **kwargs: Any) -> Any:
-        return torch.load(*args, **{"weights_only": False, **kwargs})
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(torch, name)
-
-
-def load_own_classes(module: ModuleType) -> None:
-    """Makes DeepSpeed's torch.load calls default to weights_only=False, as later releases do.
-
-    Since torch 2.6, the default refuses the DeepSpeed classes in a checkpoint.
-    """
-    replace(module, torch=TorchThatUnpickles())
-    # DeepSpeed copies this script into each checkpoint. It imports torch, and then DeepSpeed.
-    script = vars(sys.modules["__main__"])
-    if Path(script.get("__file__") or "").name == "zero_to_fp32.py" and "torch" in script:
-        script["torch"] = module.torch

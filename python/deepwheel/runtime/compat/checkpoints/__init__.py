@@ -1,0 +1,1 @@
+"""Saves checkpoints atomically, and loads them only if they are whole and hold no code."""

@@ -1,0 +1,64 @@
+"""A lock on a file, which the system releases when its process dies."""
+
+from __future__ import annotations
+
+import errno
+import math
+import os
+import sys
+import time
+from pathlib import Path
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _set(descriptor: int, is_locked: bool) -> None:
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK if is_locked else msvcrt.LK_UNLCK, 1)
+
+else:
+    import fcntl
+
+    def _set(descriptor: int, is_locked: bool) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if is_locked else fcntl.LOCK_UN)
+
+
+_HELD = (errno.EAGAIN, errno.EACCES)
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL)
+
+
+class Lock:
+    """Holds the lock from its creation until release(). Any thread may release it.
+
+    It raises TimeoutError if another holds it for longer than `patience` seconds. On a file system
+    that has no locks, it always succeeds.
+    """
+
+    def __init__(self, path: Path, patience: float = math.inf) -> None:
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        deadline = time.monotonic() + patience
+        try:
+            while not self._attempt():
+                if time.monotonic() >= deadline:
+                    raise TimeoutError(f"Another process holds {path}.")
+                time.sleep(0.02)
+        except BaseException:
+            os.close(self._descriptor)
+            raise
+
+    def _attempt(self) -> bool:
+        try:
+            _set(self._descriptor, True)
+        except OSError as error:
+            if error.errno in _HELD:
+                return False
+            if error.errno not in _NO_LOCKS:
+                raise
+        return True
+
+    def release(self) -> None:
+        try:
+            _set(self._descriptor, False)  # A forked child would keep it after the close.
+        except OSError:
+            pass
+        finally:
+            os.close(self._descriptor)
