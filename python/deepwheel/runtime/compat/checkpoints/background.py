@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures.thread  # noqa: F401, see the last line
 import io
 import logging
 import pickle
@@ -94,3 +95,8 @@ class BackgroundSave:
     def finish(self) -> None:
         """Waits for every rank's part, and raises on all if any failed."""
         ranks.together(self.check)
+
+
+# The fast writer uses a thread pool, and at exit Python closes those before it waits for threads.
+# What registers after concurrent.futures runs before it.
+threading._register_atexit(join_all)  # type: ignore[attr-defined]

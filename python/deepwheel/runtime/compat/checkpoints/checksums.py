@@ -25,6 +25,7 @@ Record = dict[str, int]  # a file's size and crc32; empty if the file holds its 
 _STAMP = b"deepwheel save "
 _ZIP_START, _PICKLE_START = b"PK\x03\x04", b"\x80"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the lengths of two fields
+_FOLDER_FLAG = 0x10
 _CHUNK = 1 << 20  # It stays in the processor's cache between the read and the CRC.
 _READERS = 4
 
@@ -95,11 +96,13 @@ def seal(path: Path, save_id: str) -> Record:
 def _check_parts(path: Path, parts: list[zipfile.ZipInfo], has_crcs: bool) -> None:
     with path.open("rb") as file:
         for part in parts:
-            file.seek(part.header_offset)
+            file.seek(max(0, part.header_offset))
             header = file.read(_LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size)
             signature, name_length, extra_length = _LOCAL_HEADER.unpack(header)
             name = part.orig_filename.encode("utf-8" if part.flag_bits & 0x800 else "cp437")
-            if signature != _ZIP_START or file.read(name_length) != name:
+            # torch gives uninitialized memory for a part that is marked as a folder.
+            is_odd = part.external_attr & _FOLDER_FLAG and not part.is_dir()
+            if signature != _ZIP_START or file.read(name_length) != name or is_odd:
                 raise damaged(path, f"the header of its part {part.filename} is wrong")
             file.seek(extra_length, os.SEEK_CUR)
             if has_crcs and _crc_of(file, part.file_size) != part.CRC:
@@ -114,8 +117,10 @@ def _check_zip(path: Path) -> str | None:
                 if name := archive.testzip():
                     raise zipfile.BadZipFile(f"its part {name} does not match its checksum")
                 parts = []
+        with path.open("rb") as file:
+            torch._C.PyTorchFileReader(file)  # It is stricter about the directory.
     except Exception as error:  # zipfile has many errors for nonsense.
-        raise damaged(path, f"it is cut short or overwritten ({error})") from None
+        raise damaged(path, f"it is cut short or overwritten ({error!s:.100})") from None
     has_crcs = _has_crcs(parts)
     parts.sort(key=lambda part: part.file_size, reverse=True)
     readers = min(_READERS, os.cpu_count() or 1, path.stat().st_size // (16 * _CHUNK) + 1)
