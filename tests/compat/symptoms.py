@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 
+from ..interrupts import runs as interrupted_runs
 from . import (
     client_symptoms,
     config_symptoms,
@@ -286,6 +287,7 @@ CHECKS = {
             *config_symptoms.CHECKS,
             *disk_symptoms.CHECKS,
             *feature_symptoms.CHECKS,
+            *interrupted_runs.CHECKS,
             *part_symptoms.CHECKS,
             *release_symptoms.CHECKS,
             *training_symptoms.CHECKS,

@@ -135,3 +135,40 @@ def test_bad_arguments_are_refused_at_the_call(handle, file, change, error, mess
 def test_bad_settings_are_refused(aio, name, value):
     with pytest.raises(ValueError, match=f"{name} is .* must be from 1 to"):
         aio.aio_handle(**{name: value})
+
+
+def fail_unnoticed(handle, file):
+    file.write_bytes(raw(DATA))
+    with file.open("rb") as stream:
+        handle.async_pwrite(DATA, stream.fileno())
+
+
+REFUSED = (errno.EBADF, errno.EACCES)
+
+
+def test_an_unnoticed_write_fails_the_next_use_of_its_handle(aio, handle, file):
+    fail_unnoticed(handle, file)
+    fails(lambda: handle.sync_pwrite(DATA, file.with_name("other")), file, REFUSED)
+    assert aio.aio_handle().sync_pread(DATA.clone(), file) == 1  # The caller knows by now.
+
+
+@pytest.mark.filterwarnings("ignore:Nothing waited")
+@pytest.mark.parametrize("is_dropped", [False, True])
+def test_an_unnoticed_write_fails_the_next_use_of_its_file(aio, handle, file, is_dropped):
+    writer = aio.aio_handle()
+    fail_unnoticed(writer, file)
+    if is_dropped:
+        del writer
+    assert handle.sync_pwrite(DATA, file.with_name("other")) == 1
+    spelling = file.parent / ".." / file.parent.name / file.name
+    fails(lambda: handle.async_pread(DATA.clone(), spelling), file, REFUSED, "write the file again")
+    assert handle.sync_pwrite(DATA, file) == 1
+    if not is_dropped:
+        fails(writer.wait, file, REFUSED)
+
+
+@pytest.mark.filterwarnings("ignore:Nothing waited")
+def test_an_unnoticed_write_is_forgotten_with_its_file(aio, handle, file):
+    fail_unnoticed(aio.aio_handle(), file)
+    file.unlink()
+    assert handle.sync_pwrite(DATA, file) == 1

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import torch
+from _deepwheel.native.files import holds
 
 from ..support.machine import linux_only
 from ..support.processes import in_fresh_process, run
@@ -129,3 +130,40 @@ def test_handles_write_side_by_side_in_one_page(aio, file):
         handles[index % 4].async_pwrite(part, file, index * 9001)
     assert sum(each.wait() for each in handles) == 200
     assert file.read_bytes() == raw(torch.cat(parts))
+
+
+@pytest.mark.parametrize("name", ["async_pread", "async_pwrite"])
+def test_a_storage_cannot_be_resized_until_its_last_transfer_ends(aio, handle, file, name):
+    data, other = random_bytes(SIZE), aio.aio_handle()
+    file.write_bytes(raw(data))
+    buffer = data.clone()
+    getattr(handle, name)(buffer[: SIZE // 2], file)
+    getattr(other, name)(buffer[SIZE // 2 :], file, SIZE // 2)
+    for each in (handle, other):
+        for size in (0, 2 * SIZE):
+            with pytest.raises(RuntimeError, match="not resizable"):
+                buffer.untyped_storage().resize_(size)
+        assert each.wait() == 1
+    assert torch.equal(buffer, data)
+    with pytest.raises(ValueError, match="file_offset"):
+        getattr(handle, name)(buffer, file, -1)
+    buffer.untyped_storage().resize_(0)
+
+
+def test_a_fixed_storage_stays_fixed(handle, file):
+    buffer = handle.new_cpu_locked_tensor(9, torch.ones(1))
+    handle.sync_pwrite(buffer, file)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        buffer.untyped_storage().resize_(0)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_read_through_a_copy_notices_a_shrunk_buffer(handle, file, step, monkeypatch):
+    monkeypatch.setattr(holds, "_flag_offset", lambda: None)
+    file.write_bytes(bytes(SIZE))
+    buffer = torch.ones(SIZE, dtype=torch.uint8)
+    handle.async_pread(buffer[::step], file)
+    buffer.untyped_storage().resize_(64)
+    with pytest.raises(OSError, match="shrunk during a read"):
+        handle.wait()
+    assert handle.sync_pread(torch.ones(9), file) == 1

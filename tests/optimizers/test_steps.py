@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from _deepwheel.native.optimizers import parameter_table
+from _deepwheel.native.optimizers import step
 from _deepwheel.native.optimizers import step as native
 
 from .kinds import (
@@ -200,10 +200,8 @@ def test_lamb_as_the_fp16_wrapper_calls_it(norms):
         assert_close(copy, twin)
 
 
-def test_low_addresses_are_not_taken_for_freed_storage(monkeypatch):
-    """On Windows, most addresses are low enough to be an offset into freed storage."""
-    monkeypatch.setattr(parameter_table, "_LARGEST_OFFSET", 2**64)
-    monkeypatch.setattr(parameter_table, "is_freed", lambda _: pytest.fail("took the slow check"))
+def test_a_view_of_a_flat_buffer_needs_no_slow_check(monkeypatch):
+    monkeypatch.setattr(step, "Staging", lambda _: pytest.fail("took the slow check"))
     flat = torch.randn(1000)
     pair = Pair(CPU_ADAM, [parameter(9), torch.nn.Parameter(flat[500:])])
     pair.train(2)

@@ -12,7 +12,7 @@ from ..native.abi import Function
 from ..native.backward import backward_rows
 from ..native.matmul import by_torch
 from ..native.rowwise import NO_DROPOUT, Dropout, Term, map_rows
-from ..native.tensors import check_beside, check_shape
+from ..native.tensors import check_beside, check_if_dense, check_shape
 from . import attention, seeds
 from .attention import Kept
 from .settings import Settings, Weights, checked_mask, checked_weights
@@ -122,6 +122,7 @@ def backward(
     x, middle, is_pre, of = kept["x"], kept["middle"], step.settings.is_pre_norm, {}
     w = checked_weights(weights, x, step.settings.heads)
     check_beside("the gradient", gradient, x)
+    check_if_dense("a tensor that was saved for backward", kept.values())
     check_shape("the gradient", gradient, *x.shape)
     check_shape("inter_b", w.inter_b, kept["inner"].shape[-1])
     with _without_autocast(x):

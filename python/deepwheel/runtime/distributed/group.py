@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Work, _create_work_from_future
 
-from .transports import Alone, Gloo, Wait, put
+from .transports import Alone, Gloo, Wait, check, put
 
 Tensors = Sequence[Tensor]
 
@@ -82,10 +82,12 @@ class Group(dist.ProcessGroup):
     def _for_each_rank(self, tensors: Tensors) -> Tensors:
         if len(tensors) != self.size():
             raise ValueError(f"A collective got {len(tensors)} tensors for {self.size()} ranks")
+        check(*tensors)
         return tensors
 
     def _chunks(self, whole: Tensor, rows: Sequence[int] = ()) -> Tensors:
         """Splits a tensor into one chunk for each rank: equally, or by the given row counts."""
+        check(whole)
         if rows:
             return self._for_each_rank(whole.detach().split(list(rows)))  # type: ignore[no-untyped-call]
         if whole.numel() % self.size():
@@ -94,17 +96,20 @@ class Group(dist.ProcessGroup):
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
         op = _reduction(opts)
+        check(*tensors)
         for tensor in tensors:
             self._transport.reduce(tensor, op)
         return _done(tensors)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         is_root = opts.rootRank == self.rank()
+        check(*tensors)
         return self.allreduce([each if is_root else each.clone() for each in tensors], opts)
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
         if not 0 <= opts.rootRank < self.size():
             raise ValueError(f"The source is rank {opts.rootRank}, in a group of {self.size()}")
+        check(*tensors)
         for tensor in tensors:
             self._transport.broadcast(tensor, opts.rootRank)
         return _done(tensors)
@@ -155,6 +160,7 @@ class Group(dist.ProcessGroup):
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
+        check(*inputs)
         chunks = [self._chunks(each.contiguous()) for each in inputs]
         return self.reduce_scatter(outputs, chunks, opts)
 
@@ -173,6 +179,7 @@ class Group(dist.ProcessGroup):
         input_rows: Sequence[int],
         opts: Any = None,
     ) -> Work:
+        check(tensor)
         sent = self._chunks(tensor.contiguous(), input_rows)
         return self.alltoall(self._chunks(output, output_rows), sent)
 

@@ -10,14 +10,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..native.tensors import bytes_of
+from ..native.interrupts import deferred
+from ..native.tensors import bytes_of, check_if_dense
 
 # Waits for a transfer, and returns the sender's rank. A timeout of zero means the group's own.
 Wait = Callable[[timedelta], int]
 
+_PATIENCE = timedelta(seconds=0.1)  # Python handles signals only between native calls.
+
+
+def check(*tensors: Tensor) -> None:
+    check_if_dense("A collective's tensor", tensors)
+
 
 def put(target: Tensor, source: Tensor) -> None:
     """Copies `source` into `target`. They must match in dtype and size, but not in shape."""
+    check(target, source)
     if (target.numel(), target.dtype) != (source.numel(), source.dtype):
         raise ValueError(
             f"A collective has {source.numel()} values of {source.dtype} for a tensor that holds "
@@ -59,6 +67,19 @@ def _put_bytes(target: Tensor, data: Tensor) -> None:
     put(target, data.view(target.dtype))
 
 
+def _finish(work: Any) -> None:
+    """Waits for a collective. Only a repeated Ctrl-C ends the wait, as the ranks then disagree."""
+    with deferred():
+        while True:
+            try:
+                work.wait(_PATIENCE)
+                return
+            except RuntimeError:
+                if work.is_completed():
+                    break
+        work.wait()  # It raises if the collective itself has failed.
+
+
 class Gloo:
     """The transport for several ranks, over gloo.
 
@@ -73,7 +94,7 @@ class Gloo:
         values = tensor.detach().to("cpu", torch.float32 if is_half else None).contiguous()
         options, is_mean = dist.AllreduceOptions(), op == dist.ReduceOp.AVG
         options.reduceOp = dist.ReduceOp.SUM if is_mean else op
-        self._gloo.allreduce([values], options).wait()
+        _finish(self._gloo.allreduce([values], options))
         if is_mean:
             rounding = None if values.is_floating_point() else "trunc"
             values.div_(self._gloo.size(), rounding_mode=rounding)
@@ -82,13 +103,13 @@ class Gloo:
     def broadcast(self, tensor: Tensor, root: int) -> None:
         data, options = bytes_of(tensor).cpu(), dist.BroadcastOptions()
         options.rootRank = root
-        self._gloo.broadcast([data], options).wait()
+        _finish(self._gloo.broadcast([data], options))
         if root != self._gloo.rank():
             _put_bytes(tensor, data)
 
     def gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
         received = [_byte_buffer(each.nbytes) for each in outputs]
-        self._gloo.allgather([received], [bytes_of(tensor).cpu()]).wait()
+        _finish(self._gloo.allgather([received], [bytes_of(tensor).cpu()]))
         for output, data in zip(outputs, received):
             _put_bytes(output, data)
 
@@ -98,15 +119,16 @@ class Gloo:
             _byte_buffer(sum(sizes)),
             torch.cat([bytes_of(each).cpu() for each in inputs]),
         )
-        self._gloo.alltoall_base(received, sent, sizes, sent_sizes, dist.AllToAllOptions()).wait()
+        _finish(self._gloo.alltoall_base(received, sent, sizes, sent_sizes, dist.AllToAllOptions()))
         for output, data in zip(outputs, received.split(sizes)):  # type: ignore[no-untyped-call]
             _put_bytes(output, data)
 
     def barrier(self) -> None:
-        self._gloo.barrier(dist.BarrierOptions()).wait()
+        _finish(self._gloo.barrier(dist.BarrierOptions()))
 
     def send(self, tensor: Tensor, peer: int | None, tag: int) -> Wait:
-        work = self._gloo.send([bytes_of(tensor).cpu()], peer, tag)
+        # A copy, since the caller may free the storage before gloo has read it.
+        work = self._gloo.send([bytes_of(tensor).to("cpu", copy=True)], peer, tag)
 
         def wait(timeout: timedelta) -> int:
             work.wait(timeout)

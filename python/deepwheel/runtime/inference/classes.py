@@ -14,6 +14,7 @@ from ..native import executor
 from ..native.tensors import DTYPE_CODES, is_plain
 
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
+_ROLE = "An injected layer's input, weight or cache"
 
 
 class Injected(nn.Module):
@@ -80,7 +81,9 @@ def can_read(x: Tensor, *others: Tensor | None) -> bool:
         return False
     device, wants_gradients = x.device, torch.is_grad_enabled()
     return executor.is_supported(device) and all(
-        each.device == device and is_plain(each) and not (wants_gradients and each.requires_grad)
+        each.device == device
+        and is_plain(each, _ROLE)
+        and not (wants_gradients and each.requires_grad)
         for each in (x, *others)
         if each is not None
     )

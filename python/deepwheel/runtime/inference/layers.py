@@ -15,6 +15,7 @@ from torch import Tensor
 from ..native import abi, decoder, matmul
 from ..native.attached import Attached
 from ..native.attention import Tokens, find_buffer
+from ..native.extents import ExtentError
 from ..native.kv_cache import KVBuffer, KVCache, claim_buffer
 from . import caches
 from .calls import Call, check_shapes, read_call, tokens_of
@@ -136,7 +137,10 @@ class FusedLayer(Injected):
         first = turns[0].plan
         looks = first.heads[:3], first.width, first.device, keys.shape, keys.dtype, keys.device
         for layer in self._deepwheel_followers[: abi.MAX_LAYERS - 1]:
-            plan = layer.plan()
+            try:
+                plan = layer.plan()
+            except ExtentError:  # A hook may yet gather its weights. If not, its own turn raises.
+                return
             if (
                 not plan
                 or plan.is_watched

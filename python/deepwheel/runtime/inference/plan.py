@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from ..native import arguments, decoder, executor
 from ..native.attention import Heads
-from ..native.tensors import is_plain
+from ..native.extents import storage_sizes
+from ..native.tensors import check_if_dense, is_plain
 from .classes import has_own_forward
 from .families import FAMILIES, Unfit, stock_name
 
@@ -48,6 +49,8 @@ def _plan(block: nn.Module) -> Plan | None:
     _, *parts = block.modules()
     if any(_has_hooks(part) or has_own_forward(part) for part in parts):
         return None
+    for name, weight in block.named_parameters():  # before torch makes views of them
+        check_if_dense(f"{name} of an injected layer", [weight])
     try:
         layer = family.read(block)
     except Unfit:
@@ -60,7 +63,7 @@ def _plan(block: nn.Module) -> Plan | None:
     is_fit = (
         executor.is_supported(gain.device)
         and all(each.device == gain.device and each.dtype in arguments.CODES for each in tensors)
-        and all(map(is_plain, tensors))
+        and all(is_plain(each, "a weight of the layer") for each in tensors)
         and all(
             each is None or (each.shape == (width,) and each.stride(0) == 1) for each in vectors
         )
@@ -102,6 +105,8 @@ class Planner:
             [[*each] for each in self._hooks if each],
             [each["forward"] for each in self._attributes if "forward" in each],
             [*map(Tensor.data_ptr, weights), *map(Tensor.stride, weights), *map(_FORM, weights)],
+            # A storage that was freed can come back smaller, at the same address.
+            [*storage_sizes(weights), *map(Tensor.storage_offset, weights)],
         )
 
     def is_current(self, block: nn.Module) -> bool:

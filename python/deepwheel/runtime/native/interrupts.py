@@ -30,9 +30,10 @@ _SIGNALS = _KEYBOARD + _numbers("SIGTERM SIGHUP SIGQUIT SIGUSR1 SIGUSR2 SIGALRM 
 SECONDS_BEFORE_A_REPEAT = 1.0
 
 _outermost: deferred | None = None
+forced_exits = 0  # how many blocks a repeated Ctrl-C has ended early
 
 
-class deferred:  # noqa: N801, named as contextlib's classes are
+class deferred:
     """A context manager that runs the handlers of signals only after its block has ended.
 
     Blocks nest, and the outermost one runs the handlers. Ctrl-C gets through at once if it is
@@ -66,20 +67,26 @@ class deferred:  # noqa: N801, named as contextlib's classes are
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         """Stands in for each handler."""
-        if _outermost is not self:  # Code in the block kept this handler, and put it back later.
+        global forced_exits
+        if _outermost is not self:  # The block is ending, or its code has put this handler back.
+            self._restore()
             self._handlers[number](number, frame)
             return
         first, _ = self._arrived.setdefault(number, (time.monotonic(), frame))
         if number in _KEYBOARD and time.monotonic() - first >= SECONDS_BEFORE_A_REPEAT:
+            forced_exits += 1
             self._end()
+
+    def _restore(self) -> None:
+        for number, handler in self._handlers.items():
+            if _signal.getsignal(number) is self:  # Else the block has set its own.
+                _signal.signal(number, handler)
 
     def _end(self) -> None:
         global _outermost
         try:
             _outermost = None
-            for number, handler in self._handlers.items():
-                if _signal.getsignal(number) is self:  # Else the block has set its own.
-                    _signal.signal(number, handler)
+            self._restore()
         finally:
             if self._arrived:
                 self._deliver()

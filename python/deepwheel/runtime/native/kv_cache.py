@@ -14,6 +14,7 @@ from torch import Tensor
 
 from . import abi
 from .attached import Attached
+from .extents import all_fit
 
 KVCache = tuple[Tensor, Tensor]
 
@@ -36,6 +37,12 @@ class KVBuffer:
         self._front = self._memory.data_ptr()
         values = self._front + self._start * self._memory.element_size()
         self.packed = abi.KV_CACHE.pack(keys=self._front, values=values, capacity=self.capacity)
+
+    def is_whole(self) -> bool:
+        """Whether the spare capacity is still there. Its views' storage may have been resized."""
+        memory = self._memory
+        is_in_place = memory.data_ptr() == self._front
+        return is_in_place and all_fit([memory], [2 * self._start], [self.dtype.itemsize])
 
     def pair(self, shape: tuple[int, ...]) -> KVCache:
         """Returns views of the keys and values, which become the newest pair.
@@ -67,4 +74,8 @@ def claim_buffer(pair: KVCache, length: int) -> KVBuffer | None:
     if latest is None or latest.values is not values or latest.kv_buffer.capacity < length:
         return None
     fingerprint = keys.shape, values.shape, keys.data_ptr(), values.data_ptr()
-    return latest.kv_buffer if fingerprint == latest.fingerprint else None
+    return (
+        latest.kv_buffer
+        if fingerprint == latest.fingerprint and latest.kv_buffer.is_whole()
+        else None
+    )

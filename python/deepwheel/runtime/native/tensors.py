@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
 from .abi import Dtype
+from .extents import check_extent
 
 DTYPE_CODES = {
     torch.float32: Dtype.FLOAT32,
@@ -32,24 +33,27 @@ def owns_its_values(kind: type) -> bool:
     return issubclass(kind, Tensor) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
-def bytes_of(tensor: Tensor) -> Tensor:
+def bytes_of(tensor: Tensor, name: str = "the tensor") -> Tensor:
     """Returns the tensor's values as a flat uint8 tensor: a view if possible, and else a copy."""
-    values = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    values = with_memory(name, tensor).detach().resolve_conj().resolve_neg().contiguous()
     # contiguous() leaves any stride on a single value, and view() takes only 1.
     return values.as_strided((values.numel(),), (1,)).view(torch.uint8)
 
 
-def is_freed(tensor: Tensor) -> bool:
-    return tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+def _is_strided(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
 
 
-def is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor, name: str) -> bool:
     """Whether this is an ordinary dense tensor with memory.
 
-    It is a quick test, for callers that leave any other tensor to torch.
+    It is a quick test, for callers that leave any other tensor to torch. It raises for one that
+    reaches past its storage, which torch would read too.
     """
-    is_dense = type(tensor) in (Tensor, Parameter) and tensor.layout == torch.strided
-    return is_dense and not tensor.is_nested and tensor.data_ptr() != 0
+    if type(tensor) not in (Tensor, Parameter) or not _is_strided(tensor):
+        return False
+    check_extent(name, tensor)
+    return tensor.data_ptr() != 0
 
 
 def with_memory(name: str, tensor: object) -> Tensor:
@@ -61,14 +65,20 @@ def with_memory(name: str, tensor: object) -> Tensor:
             f"{name} is a {type(tensor).__name__}, which has no dense storage of its own. "
             "Pass the plain tensor inside it (for a DTensor, .to_local())."
         )
-    if tensor.is_nested or tensor.layout != torch.strided:
+    if not _is_strided(tensor):
         layout = "nested" if tensor.is_nested else tensor.layout
         raise TypeError(f"{name} is not dense: its layout is {layout}. Make it a dense tensor.")
     if tensor.is_meta:
         raise DeviceError(f"{name} is on the meta device, and has no values. Load them first.")
-    if is_freed(tensor):
-        raise ValueError(f"{name} has had its storage freed. Gather or allocate it first.")
+    check_extent(name, tensor)
     return tensor
+
+
+def check_if_dense(name: str, values: Iterable[object]) -> None:
+    """Checks the extent of each dense tensor among values that only torch will read."""
+    for each in values:
+        if isinstance(each, Tensor) and owns_its_values(type(each)) and _is_strided(each):
+            check_extent(name, each)
 
 
 def check_dense(name: str, tensor: object, also: torch.dtype | None = None) -> None:

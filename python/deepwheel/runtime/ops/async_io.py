@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..native.files import checksums, locked, tensor_files
 from ..native.files.transfers import File, TransferError
-from ..native.tensors import bytes_of
+from ..native.tensors import bytes_of, check_writable, with_memory
 
 
 class _LockedMemoryError(MemoryError, RuntimeError):
@@ -184,9 +184,10 @@ def aio_write(
 
 
 def deepspeed_memcpy(dest: Tensor, src: Tensor) -> int:
+    check_writable("dest", with_memory("dest", dest))
+    values = bytes_of(src, "src")
     if dest.nbytes != src.nbytes:
         raise ValueError(f"dest has {dest.nbytes} bytes, but src has {src.nbytes}")
-    values = bytes_of(src)
     dest.detach().copy_(values.clone().view(dest.dtype).view(dest.shape))
     return 0
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..native.extents import span
 from ..native.tensors import bytes_of, with_memory
 
 
@@ -31,7 +32,7 @@ def allocate_view_like(
     if len(shape) != len(strides) or min((*shape, *strides), default=0) < 0:
         raise ValueError(f"The shape {tuple(shape)} and strides {tuple(strides)} make no view.")
     memory, unit = bytes_of(buffer), like.element_size()
-    count = 1 + sum((size - 1) * step for size, step in zip(shape, strides)) if all(shape) else 0
+    count = span(shape, strides)
     if offset < 0 or offset + count * unit > len(memory):
         raise IndexError(
             f"The view needs {count * unit} bytes from {offset}, but buffer has {len(memory)}."

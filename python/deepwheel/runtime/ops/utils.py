@@ -12,5 +12,5 @@ from ..native.tensors import bytes_of
 def cast_to_byte_tensor(src_tensor: Tensor | Sequence[Tensor]) -> Tensor | list[Tensor]:
     """Returns each tensor's bytes as uint8: a view if it is contiguous, and otherwise a copy."""
     if isinstance(src_tensor, Tensor):
-        return bytes_of(src_tensor)
-    return [bytes_of(each) for each in src_tensor]
+        return bytes_of(src_tensor, "src_tensor")
+    return [bytes_of(each, "src_tensor") for each in src_tensor]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..native.abi import BIAS_CORRECTION, Rule
+from ..native.interrupts import deferred
 from ..native.optimizers import step as native
 from ..native.optimizers.batch import Batch, Options
 from ..native.tensors import check_dense
@@ -124,9 +125,10 @@ class WholeStep:
             twice = next(p for row, p in enumerate(params) if last_rows[id(p)] != row)
             raise ValueError(f"{self._labels.of(twice)} is listed twice. List each parameter once.")
         self._refuse_capture()
-        trust = native.run(self._batch)
-        self._optimizer.state.update(self._new_states)
-        for state in self._states:
-            # Not +=: a loaded count can be one tensor that several parameters share.
-            state["step"] = state["step"] + 1
+        with deferred():
+            trust = native.run(self._batch)
+            self._optimizer.state.update(self._new_states)
+            for state in self._states:
+                # Not +=: a loaded count can be one tensor that several parameters share.
+                state["step"] = state["step"] + 1
         return trust

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..native import executor, minifloats
 from ..native.matmul import is_ours, working_dtype
 from ..native.minifloats import QUAD, Packed
-from ..native.tensors import check_dense
+from ..native.tensors import check_dense, check_if_dense
 from . import codec
 
 TILE_VALUES = {"cpu": 1 << 21, "other": 1 << 25}
@@ -73,6 +73,7 @@ def _is_autocasting(x: Tensor) -> bool:
 
 def _matmul(x: Tensor, matrix: PackedMatrix | Tensor, is_transposed: bool) -> Tensor:
     if isinstance(matrix, Tensor):
+        check_if_dense("the input or the weight", (x, matrix))
         return x @ (matrix if is_transposed else matrix.t()).to(x.dtype)
     packed, height, width = matrix
     inputs, outputs = (height, width) if is_transposed else (width, height)
@@ -107,6 +108,7 @@ class _Matmul(torch.autograd.Function):
 def matmul(x: Tensor, fetch: Fetch, is_transposed: bool = False) -> Tensor:
     """Returns F.linear(x, fetch()), or x @ fetch() if transposed."""
     if _is_autocasting(x):
+        check_if_dense("the input", [x])
         x = x.to(torch.get_autocast_dtype(x.device.type))
     if x.requires_grad and torch.is_grad_enabled():
         result: Tensor = _Matmul.apply(x, fetch, is_transposed)

@@ -1,6 +1,6 @@
-"""The fixes to DeepSpeed's optimizer classes."""
+"""The fixes to DeepSpeed's optimizer classes, and to the steps around them."""
 
-from .fix import CPU_ADAM, CPU_LION, Fix, Harm
+from .fix import CPU_ADAM, CPU_LION, ENGINE, Fix, Harm
 
 _CPU_ADAGRAD = "ops.adagrad.cpu_adagrad"
 _FUSED_ADAM = "ops.adam.fused_adam"
@@ -64,6 +64,26 @@ FIXES = (
         harm=Harm.WRONG,
         symptom="Given one gradient norm for a group, `FusedLamb.step()` applies it only to the "
         "first parameter. It now validates everything, then makes one native call.",
+    ),
+    Fix(
+        name="interrupted-step",
+        function="training.whole_steps.finish_steps",
+        inside_deepspeed=f"{ENGINE} runtime.hybrid_engine runtime.pipe.engine",
+        targets="*.step ~train_batch ~_take_model_step ~save_checkpoint ~load_checkpoint",
+        harm=Harm.WRONG,
+        symptom="Ctrl-C, or a signal handler that saves a checkpoint, can land in the middle of "
+        "`engine.step()` or a pipeline's `train_batch()`. The weights, the optimizer, the "
+        "scheduler and `global_steps` then disagree, and are saved so. The signal now "
+        "[waits for the step](optimizers.md#ctrl-c-and-other-signals).",
+    ),
+    Fix(
+        name="interrupted-trainer",
+        function="clients.interrupted.finish_trainer_steps",
+        inside_deepspeed=ENGINE,
+        targets="DeepSpeedEngine.step",
+        harm=Harm.WRONG,
+        symptom="Under `Trainer`, Ctrl-C can land after the engine's step and before `Trainer` "
+        "counts it, so a checkpoint saved then repeats a batch.",
     ),
     Fix(
         name="optimizer-maximize",

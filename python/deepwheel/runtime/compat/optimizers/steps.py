@@ -15,8 +15,10 @@ from typing import Any, Optional
 import torch
 
 from ...native.abi import Rule
+from ...native.interrupts import deferred
 from ...native.optimizers.batch import Options
 from ...native.optimizers.versions import mark_changed
+from ...native.tensors import check_if_dense
 from ...ops import cpu_adam as adam_op
 from ...ops import fused_lamb as lamb_op
 from ...ops.whole_step import WholeStep
@@ -39,15 +41,21 @@ def _stock_loop(optimizer: Any) -> Iterator[None]:
         for param in group["params"]
         if param.grad is not None
     ]
+    for param, _ in stepped:  # The loops convert and copy tensors before the op sees them.
+        check_if_dense(
+            "a parameter, or its gradient or state",
+            [param, param.grad, *optimizer.state.get(param, {}).values()],
+        )
     flipped = [(param.grad, param.grad.data) for param, factor in stepped if factor < 0]
-    try:
-        for grad, values in flipped:
-            grad.data = -values
-        yield
-    finally:
-        for grad, values in flipped:
-            grad.data = values
-        mark_changed([param for param, _ in stepped])
+    with deferred():
+        try:
+            for grad, values in flipped:
+                grad.data = -values
+            yield
+        finally:
+            for grad, values in flipped:
+                grad.data = values
+            mark_changed([param for param, _ in stepped])
 
 
 def _replace_step(module: ModuleType) -> Callable[[Function], None]:
@@ -271,5 +279,6 @@ def fused_lamb(module: ModuleType) -> None:
                     whole.add(
                         _lamb_options(self, group, float(scale), norm), [param], [grad], [copy]
                     )
-        self.lamb_coeffs[:] = whole.run()
+        with deferred():
+            self.lamb_coeffs[:] = whole.run()
         return loss

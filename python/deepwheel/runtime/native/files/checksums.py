@@ -21,9 +21,6 @@ def _check_bytes(name: str, tensor: Tensor) -> None:
         raise DeviceError(f"{name} is on {tensor.device}. Move it to the CPU.")
     if not tensor.is_contiguous():
         raise ValueError(f"{name} is not contiguous. Pass a contiguous tensor.")
-    size = tensor.nbytes
-    if size and tensor.untyped_storage().nbytes() - size < tensor.storage_offset():
-        raise ValueError(f"{name} reaches past the end of its storage. Allocate it again.")
 
 
 def _checked_crc(crc: int) -> int:

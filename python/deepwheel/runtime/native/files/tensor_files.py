@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import operator
 from collections.abc import Iterator
 from functools import partial
@@ -10,9 +11,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..extents import ExtentError, check_extent
 from ..tensors import with_memory
+from . import holds
 from .file_queue import FileQueue
-from .transfers import File, Transfer
+from .transfers import File, Transfer, TransferError
 
 # For tensors that are on a GPU or not contiguous: the most that is held in copies at a time.
 STAGING_BYTES = 64 << 20
@@ -42,6 +45,15 @@ def _copy(destination: Tensor, source: Tensor) -> None:
     destination.copy_(source)
 
 
+def _copy_back(piece: Tensor, copy: Tensor) -> None:
+    try:
+        check_extent("buffer", piece)
+    except ExtentError:
+        message = "A buffer's storage was freed or shrunk during a read. Call wait() before that."
+        raise TransferError(errno.EFAULT, message) from None
+    _copy(piece, copy)
+
+
 class TensorFiles:
     def __init__(self, block_size: int, queue_depth: int, threads: int) -> None:
         self.queue = FileQueue(block_size, queue_depth, threads)
@@ -49,7 +61,7 @@ class TensorFiles:
 
     def start(self, buffer: Tensor, file: File, is_write: bool, offset: int) -> None:
         tensor, offset = with_memory("buffer", buffer).detach(), operator.index(offset)
-        if _is_usable(tensor):
+        if _is_usable(tensor) and holds.is_possible():
             self.queue.start(self._transfer(tensor, file, is_write, offset))
             return
         if not is_write and any(n > 1 and not s for n, s in zip(tensor.shape, tensor.stride())):
@@ -66,12 +78,17 @@ class TensorFiles:
         copy = _on_host(piece)
         if is_write:
             _copy(copy, piece)
-        copy_back = None if is_write else partial(_copy, piece, copy)
+        copy_back = None if is_write else partial(_copy_back, piece, copy)
         self.queue.start(self._transfer(copy, file, is_write, offset), copy_back)
 
     @staticmethod
     def _transfer(tensor: Tensor, file: File, is_write: bool, offset: int) -> Transfer:
-        return Transfer(file, is_write, offset, tensor.data_ptr(), tensor.nbytes, tensor)
+        hold = holds.Hold(tensor)
+        try:
+            return Transfer(file, is_write, offset, tensor.data_ptr(), tensor.nbytes, hold.release)
+        except BaseException:
+            hold.release()
+            raise
 
     def finish(self) -> None:
         self._staged_bytes = 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+from collections.abc import Callable
 from typing import Union
 
 from .. import abi
@@ -37,14 +38,21 @@ class TransferError(OSError, RuntimeError):
 
 
 class Transfer:
-    """One request to the file engine. It keeps its buffer and descriptor alive until close()."""
+    """One request to the file engine. It keeps its buffer and descriptor until close()."""
 
     def __init__(
-        self, file: File, is_write: bool, offset: int, address: int, size: int, owner: object
+        self,
+        file: File,
+        is_write: bool,
+        offset: int,
+        address: int,
+        size: int,
+        release: Callable[[], object],
     ) -> None:
+        """`release` owns the buffer, and lets go of it when called."""
         if not 0 <= offset < 2**60:
             raise ValueError(f"file_offset is {offset}, but must be from 0 to 2**60")
-        self._owner, self._file = owner, file
+        self._release, self._file = release, file
         self.request = abi.Transfer(
             handle=-1, memory=address, bytes=size, offset=offset, is_write=is_write
         )
@@ -55,24 +63,26 @@ class Transfer:
             raise ValueError(f"filename is {path!r}, which no file can be called")
         else:
             self.request.path = system.native_path(path)
+        self.name = system.name_of(file) if isinstance(file, int) else os.fsdecode(file)
+        self.place = os.path.normcase(os.path.realpath(self.name))  # the same for every spelling
 
     @property
     def has_moved(self) -> bool:
         return bool(self.request.outcome.state == TransferState.MOVED)
 
     def close(self) -> TransferError | None:
-        """Releases the descriptor and returns any failure. Call it after the transfer ends."""
+        """Releases the buffer and descriptor, once the transfer has ended. Returns any failure."""
         try:
             is_fine = self.request.outcome.state in (TransferState.MOVED, TransferState.NOT_STARTED)
             return None if is_fine else self._failure()
         finally:
+            self._release()
             if isinstance(self._file, int):
                 descriptor, self._file = self._file, ""
                 os.close(descriptor)
 
     def _failure(self) -> TransferError:
-        request, file = self.request, self._file
-        name = system.name_of(file) if isinstance(file, int) else os.fsdecode(file)
+        request, name = self.request, self.name
         if request.outcome.state == TransferState.FILE_TOO_SHORT:
             code: int | None = errno.EIO
             size = request.outcome.file_size

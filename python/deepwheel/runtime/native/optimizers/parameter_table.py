@@ -20,13 +20,16 @@ from torch import Tensor
 from .. import abi, library
 from ..abi import CPU
 from ..executor import gpu_of
-from ..tensors import DTYPE_CODES, DeviceError, is_freed, owns_its_values
+from ..extents import all_fit
+from ..tensors import DTYPE_CODES, DeviceError, owns_its_values
 from .batch import Batch
 
 # The field of dw_parameter that points at each of a batch's operands.
 _FIELDS = {"param": "param", "grad": "grad", "exp_avg": "mean", "exp_avg_sq": "square"}
-_LARGEST_ITEM = 4  # bytes
-_LARGEST_OFFSET = _LARGEST_ITEM << 40
+_TYPE_FIELDS = {"param": "param_type", "grad": "grad_type"}  # The moments share state_type.
+_ITEM_SIZES = bytes.maketrans(
+    bytes(DTYPE_CODES.values()), bytes(dtype.itemsize for dtype in DTYPE_CODES)
+)
 
 
 class _Column(NamedTuple):
@@ -137,21 +140,16 @@ def _reader() -> Callable[[Batch, torch.device], bytes | None]:
     return functools.partial(_read_in_library, api) if major_version == 1 else _read_in_python
 
 
-def _has_freed_storage(batch: Batch, packed: bytes) -> bool:
-    """Whether any tensor is a view of freed storage, whose address is its offset from null.
-
-    Asking a tensor for its storage is slow, so only one whose address could be its offset is asked.
-    """
-    words = memoryview(packed)[: abi.PARAMETER.size * len(batch)].cast("Q")
+def _all_fit(batch: Batch, packed: bytes) -> bool:
+    """Whether every tensor lies within its storage. Sizes and types are read from the table."""
+    row, offset_of = abi.PARAMETER.size, abi.PARAMETER.offset_of
+    words = memoryview(packed)[: row * len(batch)].cast("q")
+    sizes = words[offset_of("size") // words.itemsize :: row // words.itemsize].tolist()
     for name, tensors in batch.operands.items():
-        first = abi.PARAMETER.offset_of(_FIELDS[name]) // words.itemsize
-        addresses = words[first :: abi.PARAMETER.size // words.itemsize]
-        if not tensors or (lowest := min(addresses)) >= _LARGEST_OFFSET:
-            continue  # As is usual on Linux. On Windows, heap and GPU addresses are lower.
-        limit = max(map(Tensor.storage_offset, tensors)) * _LARGEST_ITEM
-        if lowest <= limit and any(is_freed(t) for t, at in zip(tensors, addresses) if at <= limit):
-            return True
-    return False
+        types = packed[offset_of(_TYPE_FIELDS.get(name, "state_type")) :: row]
+        if not all_fit(tensors, sizes, types.translate(_ITEM_SIZES)):
+            return False
+    return True
 
 
 def pack_if_ready(batch: Batch) -> tuple[bytes, torch.device] | None:
@@ -166,4 +164,4 @@ def pack_if_ready(batch: Batch) -> tuple[bytes, torch.device] | None:
         packed = _reader()(batch, device)
     except (BufferError, DeviceError, KeyError, RuntimeError):  # another device, dtype or layout
         return None
-    return None if packed is None or _has_freed_storage(batch, packed) else (packed, device)
+    return (packed, device) if packed is not None and _all_fit(batch, packed) else None

@@ -12,6 +12,7 @@ from .. import abi, library
 from ..abi import Rule
 from ..arguments import address
 from ..executor import executor
+from ..interrupts import deferred
 from . import parameter_table
 from .batch import Batch
 from .tensor_checks import Staging
@@ -67,12 +68,13 @@ def _run_staged(batch: Batch, staging: Staging) -> list[Tensor]:
 
 def run(batch: Batch) -> list[Tensor]:
     """Checks everything, then steps. Returns LAMB's trust ratios, one for each parameter."""
-    if (ready := parameter_table.pack_if_ready(batch)) is not None:
-        parameters, device = ready
-        ratios = _call(batch, parameters, len(batch), device)
-    else:
-        with torch.no_grad():
-            ratios = _run_staged(batch, Staging(batch))
-        mark_changed([copy for copy in batch.copies if copy is not None])
-    mark_changed(batch.operands["param"])
+    with deferred():
+        if (ready := parameter_table.pack_if_ready(batch)) is not None:
+            parameters, device = ready
+            ratios = _call(batch, parameters, len(batch), device)
+        else:
+            with torch.no_grad():
+                ratios = _run_staged(batch, Staging(batch))
+            mark_changed([copy for copy in batch.copies if copy is not None])
+        mark_changed(batch.operands["param"])
     return ratios

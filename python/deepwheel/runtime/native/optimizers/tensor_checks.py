@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..abi import Rule
 from ..executor import gpu_of
+from ..extents import check_extent
 from ..tensors import DeviceError, check_dense, check_writable
 from .batch import Batch
 
@@ -39,6 +40,7 @@ class Staging:
             for name, tensor in staged.items():
                 self.operands[name].append(tensor)
 
+    @torch.inference_mode()  # which may write to any tensor, so that no write fails halfway
     def write_back(self) -> None:
         for write in self._write_backs:
             write()
@@ -80,6 +82,8 @@ class Staging:
                     f"grad of {label} has shape {tuple(grad.shape)}, "
                     f"but {name} has {tuple(tensor.shape)}"
                 )
+        check_extent(f"grad of {label}", grad._indices())
+        check_extent(f"grad of {label}", grad._values())
         grad = grad.coalesce()
         where = tuple(grad.indices())
         staged = {name: tensor[where].contiguous() for name, tensor in tensors.items()}

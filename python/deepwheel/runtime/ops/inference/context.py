@@ -15,7 +15,14 @@ from ...native.executor import gpu_of
 from ...native.kv_cache import KVCache
 from ...native.matmul import by_torch
 from ...native.rowwise import Term, map_rows
-from ...native.tensors import broadcast, check_beside, check_dense, check_shape
+from ...native.tensors import (
+    broadcast,
+    check_beside,
+    check_dense,
+    check_if_dense,
+    check_shape,
+    with_memory,
+)
 from .pointwise import is_absent
 from .reshaping import split_heads
 from .rope import apply_rope
@@ -56,6 +63,7 @@ def repeat_kv_cache(batch: int, repeats: int) -> list[Tensor]:
     last = _caches.last
     if repeats < 1 or not last or any(len(keys) != batch for keys, _ in last.values()):
         raise ValueError(f"There is no cache of {batch} sequences to repeat {repeats} times.")
+    check_if_dense("the cache", [each for pair in last.values() for each in pair])
     for layer, (keys, values) in last.items():
         last[layer] = keys.repeat_interleave(repeats, 0), values.repeat_interleave(repeats, 0)
     return [tensor for layer in sorted(last) for tensor in last[layer]]
@@ -214,7 +222,7 @@ def softmax_context(
         pair = pair[0].to(qkv.dtype), pair[1].to(qkv.dtype)
     if is_rotary:
         counted = past + torch.arange(length, device=qkv.device)[None]
-        positions = counted if position_ids is None else position_ids
+        positions = counted if position_ids is None else with_memory("position_ids", position_ids)
         apply_rope(by_heads[:, :-key_heads], positions, rotary_dim, rotate_half, rope_theta)
 
     shape = batch, query_heads, length, past + length
@@ -258,6 +266,8 @@ def attend_without_cache(
     head. Each head's keys are transposed.
     """
     batch, _, total, size = split_heads("prev_value", values, heads).shape
+    check_beside("query", query, values)
+    check_beside("prev_key", keys, values)
     scores = by_torch(
         query.reshape(batch, heads, -1, size), keys.reshape(batch, heads, size, total)
     )

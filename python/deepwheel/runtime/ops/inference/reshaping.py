@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...native.tensors import with_memory
+
 _PADDED_KEYS = 128
 
 
 def split_heads(name: str, x: Tensor, heads: int) -> Tensor:
     """Views [batch, tokens, heads * size] as [batch, heads, tokens, size]."""
-    if x.dim() != 3 or heads < 1 or x.shape[2] % heads:
+    if with_memory(name, x).dim() != 3 or heads < 1 or x.shape[2] % heads:
         raise ValueError(
             f"{name} has shape {tuple(x.shape)}, but must be [batch, tokens, {heads} heads * size]."
         )
@@ -30,6 +32,8 @@ def _padded(x: Tensor, tokens: int) -> Tensor:
 
 
 def add_padding(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        with_memory(name, x)
     return [
         _padded(query, query.shape[-2]),
         _padded(key, _PADDED_KEYS),
