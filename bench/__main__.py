@@ -13,12 +13,12 @@ def main() -> int:
     os.environ.update(CUDA_VISIBLE_DEVICES="-1", DS_ACCELERATOR="cpu")
     import torch
 
-    from . import checksums, files, inference, layers, optimizers, quantizers
+    from . import checkpoints, checksums, files, inference, layers, optimizers, quantizers
 
     benchmarks = {**optimizers.BENCHMARKS, **inference.BENCHMARKS, **quantizers.BENCHMARKS}
     benchmarks.update(**layers.BENCHMARKS, **checksums.BENCHMARKS)
     if sys.platform == "linux":
-        benchmarks.update(files.BENCHMARKS)
+        benchmarks.update(**files.BENCHMARKS, **checkpoints.BENCHMARKS)
     parser = argparse.ArgumentParser(prog="dev.py bench", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(benchmarks))
     names = parser.parse_args().names

@@ -12,12 +12,19 @@ Times = dict[str, list[float]]
 
 
 def race(
-    contenders: Mapping[str, Callable[[], object]], rounds: int = 31, pause: float = 0
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int = 31,
+    pause: float = 0,
+    prepare: Callable[[], object] = lambda: None,
 ) -> Times:
-    """Returns each contender's seconds in each round. The order reverses every round."""
+    """Returns each contender's seconds in each round. The order reverses every round.
+
+    `prepare` runs before each turn, and is not timed.
+    """
     times: Times = {name: [] for name in contenders}
     for index in range(rounds):
         for name in reversed(times) if index % 2 else times:
+            prepare()
             time.sleep(pause)
             start = time.perf_counter()
             contenders[name]()

@@ -42,6 +42,11 @@ GROUPS = {
         *("requirements-dev.txt", "python/deepwheel/release/matrix.py", "tests/training/grid/"),
         *(f"{_RUNTIME}compat/{each}" for each in ("training/", "offload/", "fixes/training.py")),
     ),
+    # A kill and a failure at each file operation of a save, for each writer, also under Wine
+    "checkpoints": (
+        *("requirements-dev.txt", "tests/checkpoints/", "tests/stored/"),
+        *(f"{_RUNTIME}compat/{each}" for each in ("checkpoints/", "fixes/checkpoints.py")),
+    ),
     # The install from git, the whole release, its page, NVIDIA's wheels and the newest Python
     "packaging": (
         *("requirements-dev.txt", "pyproject.toml", "tools/", "tests/release/", ".github/"),

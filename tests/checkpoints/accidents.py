@@ -3,8 +3,8 @@
 import contextlib
 import errno
 import itertools
+import multiprocessing
 import os
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,9 +13,10 @@ import torch.distributed as dist
 
 from ..training.runs import join
 from . import runs
-from .operations import Fault, contents, die, watched, write_out
+from .operations import KILLED, Fault, contents, die, watched, write_out
 from .runs import NEW, OLD, on_first_rank
 
+CAN_FORK = hasattr(os, "fork")
 NOTES = Path("last/app/notes.txt"), Path("last/ema_model_states.pt")
 
 
@@ -147,23 +148,23 @@ def copy_at_each_operation(folder, case):
 
 
 def _as_child(function, folder, case, name, rank, *arguments):
-    if (pid := os.fork()) == 0:
-        status = 1
-        try:
-            (folder / name).mkdir(exist_ok=True)
-            join(folder / name, rank, case.ranks)
-            function(folder, case, *arguments)
-            status = 0
-        except BaseException:
-            sys.excepthook(*sys.exc_info())
-        finally:
-            os._exit(status)
-    return pid
+    (folder / name).mkdir(exist_ok=True)
+    join(folder / name, rank, case.ranks)
+    function(folder, case, *arguments)
 
 
 def _on_children(function, folder, case, name, *arguments):
-    pids = [_as_child(function, folder, case, name, rank, *arguments) for rank in range(case.ranks)]
-    return [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
+    """Returns each rank's exit status."""
+    context = multiprocessing.get_context("fork" if CAN_FORK else "spawn")
+    children = [
+        context.Process(target=_as_child, args=(function, folder, case, name, rank, *arguments))
+        for rank in range(case.ranks)
+    ]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+    return [child.exitcode for child in children]
 
 
 def _save_and_die(folder, case, saved, victim, at):
@@ -179,17 +180,22 @@ def _resume_all(folder, case, copies):
 
 
 def kill_at_each_operation(folder, case):
-    """Forks the ranks anew for each operation, and kills one of them there."""
+    """Starts the ranks anew for each operation, and kills one of them there.
+
+    Without fork a start takes seconds, so only some operations get a kill, unless EVERY_KILL is set.
+    """
     import deepspeed  # noqa: F401, once for all the children
 
-    copies = []
+    copies, stride = [], 1 if CAN_FORK or os.environ.get("EVERY_KILL") else 17
     assert not any(_on_children(_prepare, folder, case, "prepare"))
     for victim in range(case.ranks):
-        for at in itertools.count():
+        for at in itertools.count(stride // 2, stride):
             copies.append(saved := folder / f"killed-{victim}-{at}")
             write_out(contents(folder / "before"), saved)
             name = f"group-{victim}-{at}"
-            if _on_children(_save_and_die, folder, case, name, saved, victim, at)[victim] >= 0:
+            status = _on_children(_save_and_die, folder, case, name, saved, victim, at)[victim]
+            assert status in (0, KILLED)
+            if not status:
                 break
     assert not any(_on_children(_resume_all, folder, case, "resume", copies))
 

@@ -11,6 +11,7 @@ from unittest import mock
 from _deepwheel.compat.checkpoints import durable
 
 _EVENTS = ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod", "os.truncate")
+KILLED = signal.SIGTERM if sys.platform == "win32" else -signal.SIGKILL  # as an exit status
 _watchers, _inside = [], threading.local()
 
 
@@ -68,7 +69,7 @@ class Fault:
 
 
 def die():
-    os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))  # Windows cannot catch either.
+    os.kill(os.getpid(), abs(KILLED))  # On Windows this is TerminateProcess.
 
 
 def contents(folder):

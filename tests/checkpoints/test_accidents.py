@@ -10,8 +10,9 @@ from ..support.releases import is_release, needs_release
 from . import accidents
 from .accidents import Case
 
-SLOW = pytest.mark.slow(group="compat")
-EVERYWHERE = (pytest.mark.by_system, pytest.mark.by_release)
+SLOW = pytest.mark.slow(group="checkpoints")
+WINE = pytest.mark.by_system
+EVERYWHERE = (WINE, pytest.mark.by_release)
 
 
 def cases(*rows):
@@ -26,14 +27,13 @@ def cases(*rows):
 
 CASES = cases(
     (Case("default", 2, "shared"), *EVERYWHERE),
-    (Case("fast", 3, "new"), *EVERYWHERE),
-    (Case("decoupled", 1, "same"), *EVERYWHERE),
-    (Case("default", 3, "shared", ranks=2), pytest.mark.by_system),
-    Case("default", 0, "same"),
+    (Case("fast", 3, "new"), *EVERYWHERE, SLOW),
+    (Case("decoupled", 1, "same"), *EVERYWHERE, SLOW),
+    (Case("default", 3, "shared", ranks=2), WINE, SLOW),
     (Case("fast", 2, "same", ranks=2), SLOW),
     (Case("decoupled", 3, "shared", ranks=2), SLOW),
     (Case("default", 3, "shared", on_disk=True), SLOW),
-    (Case("python", 1, "shared"), SLOW),
+    (Case("python", 0, "same"), SLOW),
 )
 
 
@@ -42,7 +42,8 @@ def test_each_operation_of_a_save_fails(tmp_path, case):
     on_ranks(case.ranks, accidents.fail_each_operation, tmp_path, case)
 
 
-@cases(Case("default", 2, "shared"), (Case("fast", 3, "shared", ranks=2), SLOW))
+@SLOW
+@cases(Case("default", 2, "shared"), Case("fast", 3, "shared", ranks=2))
 def test_the_disk_goes_away_at_each_operation(tmp_path, case):
     on_ranks(case.ranks, accidents.fail_each_operation, tmp_path, case, True)
 
@@ -52,14 +53,14 @@ def test_the_files_as_a_kill_or_a_power_cut_leaves_them(tmp_path, case):
     on_ranks(case.ranks, accidents.copy_at_each_operation, tmp_path, case)
 
 
-@linux_only
+@SLOW
 @cases(
     Case("default", 2, "shared"),
-    (Case("fast", 3, "same"), SLOW),
-    (Case("decoupled", 1, "shared"), SLOW),
-    (Case("default", 3, "shared", ranks=2), SLOW),
-    (Case("fast", 2, "new", ranks=2), SLOW),
-    (Case("decoupled", 2, "same", ranks=2), SLOW),
+    (Case("fast", 3, "same"), WINE),
+    (Case("decoupled", 1, "shared"), WINE),
+    (Case("default", 3, "shared", ranks=2), WINE),
+    Case("fast", 2, "new", ranks=2),
+    Case("decoupled", 2, "same", ranks=2),
 )
 def test_a_kill_at_each_operation_of_a_save(tmp_path, case):
     in_fresh_process(accidents.kill_at_each_operation, tmp_path, case, OMP_NUM_THREADS="1")

@@ -79,7 +79,7 @@ def test_no_changed_bit_changes_what_is_loaded(tmp_path, kind):
         torch.serialization.set_crc32_options(True)
     record, whole, dice = checksums.seal(path, "0123"), path.read_bytes(), random.Random(0)
     calls, refused = library.info().checksum_calls, 0
-    for _ in range(int(__import__("os").environ.get("N",600))):
+    for _ in range(600):
         data = bytearray(whole)
         data[dice.randrange(len(data))] ^= 1 << dice.randrange(8)
         path.write_bytes(data)

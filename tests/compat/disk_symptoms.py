@@ -34,8 +34,11 @@ def swap_dtype(folder):
 
 def swap_save(folder):
     first = engine(folder)
-    first.save_checkpoint(str(folder), "same")
-    first.save_checkpoint(str(folder), "same")
+    Path(first.optimizer.optimizer_swapper.swap_folder, "stale.tensor.swp").touch()
+    first.save_checkpoint(str(folder), "tag")
+    copies = {each.name for each in (folder / "tag").rglob("*.swp")}
+    assert copies
+    assert "stale.tensor.swp" not in copies
 
 
 def swap_resume(folder):
@@ -70,35 +73,9 @@ def register_once(folder):
         assert not CUDA_Accelerator.register_host_memory(None, tensor.data_ptr(), tensor.nbytes)
 
 
-def fast_engine(folder):
-    return engine(folder, optimizer=False, parameters=False, **FAST)
-
-
 def writer_buffer(folder):
     with mock.patch.object(torch.Tensor, "pin_memory", side_effect=RuntimeError("no GPU")):
-        fast_engine(folder)
-
-
-def writer_launcher(folder):
-    fast_engine(folder)
-
-
-def writer_stages(folder):
-    first, second = (
-        engine(folder, seed, optimizer=False, parameters=False, zero={"stage": 1}, **FAST)
-        for seed in (0, 1)
-    )
-    first.save_checkpoint(str(folder))
-    second.load_checkpoint(str(folder))
-    assert runs.loss_of(first, runs.batches()[0]) == runs.loss_of(second, runs.batches()[0])
-
-
-def writer_load(folder):
-    from deepspeed.runtime.checkpoint_engine import decoupled_checkpoint_engine as decoupled
-
-    torch.save(saved := Namespace(step=1), folder / "file")
-    for each in (decoupled.FastCheckpointEngine, decoupled.DecoupledCheckpointEngine):
-        assert each.load(None, folder / "file") == saved
+        engine(folder, optimizer=False, parameters=False, **FAST)
 
 
 def remove_from_os(*names):
@@ -216,7 +193,6 @@ def in_a_folder(check):
 
 CHECKS = (
     *(swap_buffers, swap_dtype, swap_save, swap_resume, swap_asserts, register_once),
-    *(writer_buffer, writer_launcher, writer_load, writer_open, writer_close),
-    *(writer_stages, writer_zip, fast_reader, no_fadvise),
+    *(writer_buffer, writer_open, writer_close, writer_zip, fast_reader, no_fadvise),
     *(no_dd, drive_letters, io_engines),
 )

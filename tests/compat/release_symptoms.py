@@ -152,25 +152,6 @@ def torch_helpers(folder):
         assert torch.autograd.graph._get_grad_fn_or_grad_acc(weight).variable is weight
 
 
-def torch_load(folder):
-    engine = step(folder, optimizer={"device": "cpu"})
-    engine.save_checkpoint(str(folder))
-    engine.load_checkpoint(str(folder))
-    with pytest.raises(Exception, match="Weights only load failed"):
-        torch.load(next(folder.rglob("*optim_states.pt")))
-
-    run(
-        sys.executable,
-        folder / "zero_to_fp32.py",
-        folder,
-        folder / "whole.pt",
-        PYTHONPATH=sys.path[0],
-    )
-    whole = folder / "whole.pt"
-    [file] = whole.glob("*.bin") if is_release(">=0.15.3") else [whole]
-    assert torch.load(file)["2.weight"].shape == (runs.WIDTH,) * 2
-
-
 def no_launcher(folder):
     import deepspeed
 
@@ -236,7 +217,6 @@ CHECKS = (
         logger_compiling,
         router_annotations,
         torch_helpers,
-        torch_load,
     ),
     *(no_launcher, backend, stop_ranks, utf8_files),
 )

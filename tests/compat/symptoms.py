@@ -14,6 +14,7 @@ import torch
 
 from ..interrupts import runs as interrupted_runs
 from . import (
+    checkpoint_symptoms,
     client_symptoms,
     config_symptoms,
     disk_symptoms,
@@ -283,6 +284,7 @@ CHECKS = {
             succeeds, partial(disk_symptoms.in_a_folder, check)
         )
         for check in (
+            *checkpoint_symptoms.CHECKS,
             *client_symptoms.CHECKS,
             *config_symptoms.CHECKS,
             *disk_symptoms.CHECKS,

@@ -38,6 +38,12 @@ def test_the_optimizers_and_small_ops_on_the_oldest_release():
     passes(["optimizers", "layers", "disk"], path=[installs.our_wheel(installs.OLDEST)])
 
 
+@pytest.mark.slow(group="checkpoints")
+@pytest.mark.parametrize("version", [installs.OLDEST, "0.17.5"])
+def test_the_checkpoint_tests_pass(version):
+    passes(["checkpoints", "stored"], path=[installs.our_wheel(version)])
+
+
 def test_the_quantization_tests_pass_on_an_older_release():
     path = installs.transformers("4.52.1"), installs.our_wheel(installs.OLDEST_WITH_LINEAR)
     passes(["quantization"], path)

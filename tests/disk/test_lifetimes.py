@@ -143,8 +143,11 @@ def test_a_storage_cannot_be_resized_until_its_last_transfer_ends(aio, handle, f
         for size in (0, 2 * SIZE):
             with pytest.raises(RuntimeError, match="not resizable"):
                 buffer.untyped_storage().resize_(size)
+        with pytest.raises(RuntimeError, match="shared memory while"):
+            buffer.share_memory_()
         assert each.wait() == 1
     assert torch.equal(buffer, data)
+    assert not vars(buffer.untyped_storage())
     with pytest.raises(ValueError, match="file_offset"):
         getattr(handle, name)(buffer, file, -1)
     buffer.untyped_storage().resize_(0)

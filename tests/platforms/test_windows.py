@@ -89,7 +89,13 @@ def pytest_passes(*arguments, **variables):
 def test_what_depends_on_the_system(has_ranks):
     """Runs in two halves, so that two workers can share the work."""
     files = [each for each in files_marked("by_system") if ("/distributed/" in each) == has_ranks]
-    pytest_passes(*files, "-m", "by_system and not cuda", "-k", "not emulator")
+    pytest_passes(*files, "-m", "by_system and not (cuda or slow)", "-k", "not emulator")
+
+
+@pytest.mark.slow(group="checkpoints")
+@pytest.mark.parametrize("words", ["kill_at", "not kill_at"])
+def test_accidents_in_a_save(words):
+    pytest_passes("tests/checkpoints", "-m", "by_system and slow", "-k", words)
 
 
 @pytest.mark.slow(group="kernels")

@@ -2,7 +2,7 @@
 
 A reference keeps a storage alive, but `resize_()` still frees its memory. torch refuses that for a
 storage whose `resizable` flag is off. Its Python can turn the flag off, through `numpy()`, but
-never on again, so we write the flag ourselves.
+never on again, so we write the flag ourselves. A move to shared memory ignores the flag.
 """
 
 from __future__ import annotations
@@ -18,7 +18,9 @@ from torch import Tensor
 _PROBE_BYTES = 12345
 _SEARCHED_BYTES = 64  # fewer than any c10::StorageImpl has
 
-_counts: dict[int, int] = {}  # the holds on each storage that was resizable, by its address
+_SHARING = ("_share_fd_cpu_", "_share_filename_cpu_")
+
+_held: dict[int, tuple[int, bool]] = {}  # by a storage's address: its holds, and its own flag
 _counting = threading.RLock()  # The garbage collector may end a hold at any time.
 
 
@@ -51,29 +53,42 @@ def is_possible() -> bool:
     return _flag_offset() is not None
 
 
+def _refuse_to_share(*args: object, **kwargs: object) -> None:
+    raise RuntimeError(
+        "A tensor cannot move to shared memory while a file transfer uses it. Call wait() first."
+    )
+
+
+def _flag_of(storage: torch.UntypedStorage) -> ctypes.c_bool:
+    offset = _flag_offset()
+    return ctypes.c_bool() if offset is None else ctypes.c_bool.from_address(storage._cdata + offset)
+
+
 class Hold:
-    """Keeps a tensor's storage alive, and makes torch refuse to resize it, until release()."""
+    """Keeps a tensor's storage alive, and makes torch refuse to move it, until release()."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._storage = tensor.untyped_storage()
-        self._flag: ctypes.c_bool | None = None
-        if (offset := _flag_offset()) is None:
-            return
-        key = self._storage._cdata
-        flag = ctypes.c_bool.from_address(key + offset)
+        self._storage: torch.UntypedStorage | None = None
+        storage = tensor.untyped_storage()
+        flag = _flag_of(storage)
         with _counting:
-            if flag.value or key in _counts:
-                _counts[key] = _counts.get(key, 0) + 1
-                self._flag, flag.value = flag, False
+            count, is_resizable = _held.get(storage._cdata, (0, flag.value))
+            _held[storage._cdata], self._storage = (count + 1, is_resizable), storage
+            flag.value = False
+            if not storage.is_shared():
+                vars(storage).update(dict.fromkeys(_SHARING, _refuse_to_share))
 
     def release(self) -> None:
         with _counting:
-            flag, self._flag, key = self._flag, None, self._storage._cdata
-            if flag is None:
+            storage, self._storage = self._storage, None
+            if storage is None:
                 return
-            _counts[key] -= 1
-            if not _counts[key]:
-                del _counts[key]
-                flag.value = True
+            count, is_resizable = _held[storage._cdata]
+            _held[storage._cdata] = count - 1, is_resizable
+            if count == 1:
+                del _held[storage._cdata]
+                _flag_of(storage).value = is_resizable
+                for name in _SHARING:
+                    vars(storage).pop(name, None)
 
     __del__ = release  # if Ctrl-C came before the transfer was queued
