@@ -13,6 +13,7 @@ from . import (
     parts,
     settings,
     startup,
+    swap,
     training,
 )
 from .fix import Fix, Harm
@@ -33,5 +34,6 @@ FIXES = (
     *layers.FIXES,
     *linear.FIXES,
     *disk.FIXES,
+    *swap.FIXES,
     *checkpoints.FIXES,
 )

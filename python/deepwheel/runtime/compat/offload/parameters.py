@@ -9,7 +9,7 @@ from torch import Tensor
 from ..patching import Function, wrap
 
 
-def _is_on_disk(param: Any) -> bool:
+def is_on_disk(param: Any) -> bool:
     return getattr(getattr(param, "ds_tensor", None), "final_location", None) == "nvme"
 
 
@@ -26,7 +26,7 @@ def _swap_in(param: Any) -> bool:
 def read_partition(param: Any) -> Tensor:
     """Returns this rank's partition of a parameter, from memory or from disk."""
     values: Tensor = param.ds_tensor.detach()
-    if _is_on_disk(param):
+    if is_on_disk(param):
         took_buffer = _swap_in(param)
         values = param.ds_tensor.detach().clone()
         if took_buffer:
@@ -42,7 +42,7 @@ def copy_out_of_buffers(module: Any) -> None:
 
     def own(params: list[Any]) -> None:
         for param in params:
-            if _is_on_disk(param) and param.data_ptr() == param.ds_tensor.data_ptr():
+            if is_on_disk(param) and param.data_ptr() == param.ds_tensor.data_ptr():
                 param.data = param.data.clone()
 
     @wrap(module.NoGatherHandle, "__init__")
@@ -79,13 +79,13 @@ def save_frozen(module: Any) -> None:
 
     @wrap(module.DeepSpeedEngine, "_get_param_fragment_func")
     def _save(original: Function, engine: Any, param: Any) -> Any:
-        return read_partition(param) if _is_on_disk(param) else original(engine, param)
+        return read_partition(param) if is_on_disk(param) else original(engine, param)
 
     @wrap(module.DeepSpeedEngine, "load_module_state_dict")
     def _load(original: Function, engine: Any, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
         saved = dict(checkpoint.get(module.FROZEN_PARAM_FRAGMENTS) or {})
         for param, name in engine.param_names.items() if saved else ():
-            if name not in saved or not _is_on_disk(param):
+            if name not in saved or not is_on_disk(param):
                 continue
             if saved[name].numel() > 1:  # Otherwise it is stock's placeholder.
                 _swap_in(param)
