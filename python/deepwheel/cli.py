@@ -3,39 +3,37 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from collections.abc import Sequence
-from pathlib import Path
 
+from .release import paths
 from .release.errors import ReleaseError
 from .release.matrix import RELEASES, TRIED
 from .runtime import __version__
 from .runtime.doctor import command as doctor
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()  # Windows shells leave ~ to the program.
+from .runtime.doctor import console
 
 
 def _build(arguments: argparse.Namespace) -> int:
     from .release.build import build
 
     options = {"runtime": arguments.runtime, "sdist": arguments.sdist}
-    print(build(arguments.release, folder=arguments.output, **options))
+    console.show(build(arguments.release, folder=arguments.output, **options))
     return 0
 
 
 def _install(arguments: argparse.Namespace) -> int:
     from .release.install import install
 
-    print(f"Installed {install(arguments.release, sdist=arguments.sdist)}. ds_doctor checks it.")
+    name = install(arguments.release, sdist=arguments.sdist)
+    console.show(f"Installed {name}. ds_doctor checks it.")
     return 0
 
 
 def _index(arguments: argparse.Namespace) -> int:
     from .release.index import write_index
 
-    print(write_index(arguments.folder, base_url=arguments.base_url, page_url=arguments.page_url))
+    addresses = {"base_url": arguments.base_url, "page_url": arguments.page_url}
+    console.show(write_index(arguments.folder, **addresses))
     return 0
 
 
@@ -47,8 +45,8 @@ def _link(arguments: argparse.Namespace) -> int:
         *(f"Requires {each}" for each in plan.requirements),
         *(f"{name} looks in {':'.join(folders)}" for name, folders in plan.search_paths.items()),
     ]
-    print(*(changes or ["Nothing needed changing."]), *plan.notes, sep="\n", file=sys.stderr)
-    print(path)
+    console.tell("\n".join([*(changes or ["Nothing needed changing."]), *plan.notes]))
+    console.show(path)
     return 0
 
 
@@ -65,17 +63,20 @@ def _parser() -> argparse.ArgumentParser:
         help=f"any release from {TRIED[-1].version} on. The default is {RELEASES[0].version}.",
     )
     source.add_argument(
-        "--sdist", type=_path, metavar="FILE", help="DeepSpeed's .tar.gz, instead of a download"
+        "--sdist",
+        type=paths.typed,
+        metavar="FILE",
+        help="DeepSpeed's .tar.gz, instead of a download",
     )
 
     output = argparse.ArgumentParser(add_help=False)
     output.add_argument(
-        "-o", "--output", type=_path, default="dist", metavar="DIR", help="default: dist"
+        "-o", "--output", type=paths.typed, default="dist", metavar="DIR", help="default: dist"
     )
 
     build = commands.add_parser("build", parents=[source, output], help="write a DeepSpeed wheel")
     build.add_argument(
-        "--runtime", type=_path, metavar="WHEEL", help="another platform's deepwheel wheel"
+        "--runtime", type=paths.typed, metavar="WHEEL", help="another platform's deepwheel wheel"
     )
     build.set_defaults(run=_build)
 
@@ -85,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     install.set_defaults(run=_install)
 
     index = commands.add_parser("index", help="write a package index and an install page")
-    index.add_argument("folder", type=_path, metavar="DIR", help="where the wheels are")
+    index.add_argument("folder", type=paths.typed, metavar="DIR", help="where the wheels are")
     index.add_argument("--base-url", metavar="URL", help="where DIR's files will be hosted")
     index.add_argument("--page-url", metavar="URL", help="where index.html and simple/ will be")
     index.set_defaults(run=_index)
@@ -93,7 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     link = commands.add_parser(
         "link", parents=[output], help="make any wheel use NVIDIA's pip libraries"
     )
-    link.add_argument("wheel", type=_path, metavar="WHEEL")
+    link.add_argument("wheel", type=paths.typed, metavar="WHEEL")
     link.add_argument("--cuda", required=True, metavar="MAJOR", help="what it was built with")
     link.set_defaults(run=_link)
 
@@ -102,12 +103,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    doctor.escape_unprintable_output()
-    arguments = _parser().parse_args(argv)
-    try:
+    def command() -> int:
+        arguments = _parser().parse_args(argv)
         return int(arguments.run(arguments))
-    except ReleaseError as error:
-        print(f"deepwheel: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+
+    return console.run("deepwheel", command, ReleaseError)

@@ -154,7 +154,7 @@ def test_a_bad_address(tmp_path, refused, option, url):
 
 
 def test_a_folder_that_cannot_be_listed(tmp_path, refused):
-    assert "holds no wheel" in refused("index", tmp_path / "absent")
+    assert "holds no wheel" in refused("index", tmp_path)
     wheel_of(tmp_path / "a")
     wheel_of(tmp_path / "b")
     assert "the same name" in refused("index", tmp_path)

@@ -16,7 +16,7 @@ from installer.sources import WheelFile
 from packaging.utils import NormalizedName, canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
-from . import archives
+from . import archives, paths
 from .errors import ReleaseError
 
 GIB = 1024 * archives.MIB
@@ -99,8 +99,7 @@ def _describe(path: Path, archive: zipfile.ZipFile) -> AnyWheel:
 
 @contextmanager
 def open_wheel(path: Path) -> Iterator[AnyWheel]:
-    if not path.is_file():
-        raise ReleaseError(f"Cannot read {path}: it is not a file. Check the path.")
+    paths.require_file(path)
     if path.stat().st_size > MAX_UNPACKED_BYTES:
         raise archives.too_large(str(path), f"{MAX_UNPACKED_BYTES // GIB} GiB")
     try:

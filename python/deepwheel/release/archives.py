@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from .errors import ReleaseError
+from .errors import ReleaseError, trying_to
 
 Files = dict[str, bytes]
 
@@ -37,11 +37,8 @@ def join_within_limit(pieces: Iterable[bytes], what: str) -> bytes:
 
 
 def read_file(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return join_within_limit(iter(lambda: file.read(MIB), b""), str(path))
-    except OSError as error:
-        raise ReleaseError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    with trying_to("read", path), path.open("rb") as file:
+        return join_within_limit(iter(lambda: file.read(MIB), b""), str(path))
 
 
 def check_name(name: str, what: str) -> None:

@@ -15,10 +15,10 @@ from urllib.parse import quote, urlsplit
 from packaging.utils import parse_sdist_filename
 from packaging.version import Version
 
-from . import archives, page
+from . import archives, page, paths
 from .any_wheel import open_wheel
-from .errors import ReleaseError
-from .output import write_whole
+from .errors import ReleaseError, trying_to
+from .output import write_together
 from .page import GENERATOR
 
 
@@ -50,6 +50,7 @@ def _wheel_entry(path: Path) -> Entry:
 
 
 def _sdist_entry(path: Path) -> Entry:
+    paths.require_file(path)
     files = archives.read_tar(archives.read_file(path), str(path))
     try:
         project, version = parse_sdist_filename(path.name)
@@ -59,11 +60,21 @@ def _sdist_entry(path: Path) -> Entry:
     return Entry(path, project, version, HeaderParser().parsestr(text).get("Requires-Python", ""))
 
 
+def _visible(folder: Path) -> list[Path]:
+    return [path for path in paths.children(folder) if not path.name.startswith(".")]
+
+
+def _candidates(folder: Path) -> Iterator[Path]:
+    for path in _visible(folder):
+        yield path
+        if paths.is_folder(path):
+            yield from _visible(path)
+
+
 def _entries(folder: Path) -> Iterator[Entry]:
     seen: dict[str, Path] = {}
-    for path in sorted((*folder.glob("*"), *folder.glob("*/*"))):
-        is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
-        if is_hidden or not path.name.lower().endswith((".whl", ".tar.gz")):
+    for path in _candidates(folder):
+        if not path.name.lower().endswith((".whl", ".tar.gz")):
             continue
         if (first := seen.setdefault(path.name, path)) != path:
             raise ReleaseError(f"{first} and {path} have the same name. Keep one of them.")
@@ -125,8 +136,20 @@ def _pages(entries: list[Entry], folder: Path, base_url: str, page_url: str) -> 
     return pages
 
 
+def _exists(path: Path) -> bool:
+    with trying_to("read", path):
+        return path.exists()
+
+
 def _is_ours(path: Path) -> bool:
-    return GENERATOR.encode() in archives.read_file(path)
+    return path.is_file() and GENERATOR.encode() in archives.read_file(path)
+
+
+def _earlier_pages(folder: Path) -> list[Path]:
+    """Returns the install page and the projects' pages that an earlier run wrote."""
+    projects = _visible(folder / "simple") if (folder / "simple").is_dir() else []
+    found = (each / "index.html" for each in (*projects, folder))
+    return [path for path in found if _exists(path) and _is_ours(path)]
 
 
 def write_index(folder: Path, *, base_url: str | None = None, page_url: str | None = None) -> Path:
@@ -137,17 +160,20 @@ def write_index(folder: Path, *, base_url: str | None = None, page_url: str | No
         raise ReleaseError(f"{folder} holds no wheel. Check the path, or run `deepwheel build`.")
     pages = _pages(entries, folder, files_at, page_at)
     for path in pages:
-        if path.exists() and not _is_ours(path):
+        if _exists(path) and not _is_ours(path):
             raise ReleaseError(f"{path} is not a page that deepwheel wrote. Move it away.")
+    outdated = [path for path in _earlier_pages(folder) if path not in pages]
 
-    for entry in entries:
-        if entry.metadata is not None:
-            write_whole(entry.path.with_name(f"{entry.path.name}.metadata"), entry.metadata)
-    for path, text in pages.items():
-        write_whole(path, text.encode(errors="replace"))
-    for path in (*folder.glob("simple/*/index.html"), *folder.glob("index.html")):
-        if path not in pages and _is_ours(path):
+    metadata = {
+        entry.path.with_name(f"{entry.path.name}.metadata"): entry.metadata
+        for entry in entries
+        if entry.metadata is not None
+    }
+    texts = {path: text.encode(errors="replace") for path, text in pages.items()}
+    write_together({**metadata, **texts})
+    for path in outdated:
+        with trying_to("remove the outdated page", path):
             path.unlink()
-            with suppress(OSError):
-                path.parent.rmdir()
+        with suppress(OSError):
+            path.parent.rmdir()
     return folder / "simple"

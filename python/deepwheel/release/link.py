@@ -16,7 +16,7 @@ from typing import IO, BinaryIO
 from . import archives, binaries, link_plan
 from .any_wheel import AnyWheel, open_wheel
 from .binaries import Binary
-from .errors import ReleaseError
+from .errors import ReleaseError, trying_to
 from .link_plan import Plan
 from .output import whole_file
 from .wheel import record, record_row
@@ -109,7 +109,9 @@ def link(path: Path, *, cuda: int | str, folder: Path) -> tuple[Path, Plan]:
     """Writes a linked copy of the wheel into `folder`. Returns its path, and what was changed."""
     major, result = link_plan.cuda_major(cuda), folder / path.name
     with open_wheel(path) as wheel:
-        if result.exists() and result.samefile(path):
+        with trying_to("write", result):
+            is_the_same = result.exists() and result.samefile(path)
+        if is_the_same:
             raise ReleaseError(f"The copy would replace {path}. Give another folder with -o.")
         wheel.check_record()
         requires = wheel.fields.get_all("Requires-Dist", [])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..runtime import __version__
-from . import archives
+from . import archives, paths
 from .errors import ReleaseError
 
 
@@ -20,11 +20,15 @@ class Runtime:
 
 
 def _installed_files(folder: Path) -> archives.Files:
-    return {
-        path.relative_to(folder).as_posix(): path.read_bytes()
-        for path in folder.rglob("*")
-        if path.is_file() and path.parent.name != "__pycache__"
-    }
+    files: archives.Files = {}
+    for path in paths.children(folder):
+        if not paths.is_folder(path):
+            files[path.name] = archives.read_file(path)
+        elif path.name != "__pycache__":
+            files.update(
+                (f"{path.name}/{name}", data) for name, data in _installed_files(path).items()
+            )
+    return files
 
 
 def get_runtime(wheel: Path | None) -> Runtime:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import io
 import json
-import sys
 from typing import Any
 
+from . import console
 from .examine import examine
 
 SUMMARY = "check this install by running every op"
@@ -23,15 +22,6 @@ _FACTS = {
     "threads": "threads",
     "thread_source": "threads from",
 }
-
-
-def escape_unprintable_output() -> None:
-    """Makes stdout escape the characters that it cannot encode.
-
-    A pipe on Windows takes only the ANSI code page, and paths can hold any character.
-    """
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def as_text(report: dict[str, Any]) -> str:
@@ -59,7 +49,7 @@ def as_text(report: dict[str, Any]) -> str:
 
 def run(arguments: argparse.Namespace) -> int:
     report = examine()
-    print(json.dumps(report, indent=2) if arguments.json else as_text(report))
+    console.show(json.dumps(report, indent=2) if arguments.json else as_text(report))
     return 0 if report["ok"] else 1
 
 
@@ -70,7 +60,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main() -> int:
-    escape_unprintable_output()
     parser = argparse.ArgumentParser(prog="ds_doctor", description=SUMMARY)
     configure(parser)
-    return run(parser.parse_args())
+    return console.run("ds_doctor", lambda: run(parser.parse_args()))
