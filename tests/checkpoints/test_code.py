@@ -171,7 +171,7 @@ def every_reader(folder):
             get_fp32_state_dict_from_zero_checkpoint(str(bad))
     runs.train(engine, 1)  # No weight has changed.
     with pytest.raises(pickle.UnpicklingError, match="os.makedirs"):
-        deepspeed.init_inference(runs.model(0, runs.NARROW))._load_checkpoint(str(bad))
+        deepspeed.init_inference(runs.model(0, runs.NARROW))._load_checkpoint(str(bad / "last"))
     assert not ran.exists()
 
 

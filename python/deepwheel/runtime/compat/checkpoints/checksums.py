@@ -26,6 +26,7 @@ _STAMP = b"deepwheel save "
 _ZIP_START, _PICKLE_START = b"PK\x03\x04", b"\x80"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the lengths of two fields
 _FOLDER_FLAG = 0x10
+_UNREADABLE_FLAGS = 0x2061  # encrypted or patched
 _CHUNK = 1 << 20  # It stays in the processor's cache between the read and the CRC.
 _READERS = 4
 
@@ -102,6 +103,7 @@ def _check_parts(path: Path, parts: list[zipfile.ZipInfo], has_crcs: bool) -> No
             name = part.orig_filename.encode("utf-8" if part.flag_bits & 0x800 else "cp437")
             # torch gives uninitialized memory for a part that is marked as a folder.
             is_odd = part.external_attr & _FOLDER_FLAG and not part.is_dir()
+            is_odd = is_odd or part.flag_bits & _UNREADABLE_FLAGS
             if signature != _ZIP_START or file.read(name_length) != name or is_odd:
                 raise damaged(path, f"the header of its part {part.filename} is wrong")
             file.seek(extra_length, os.SEEK_CUR)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from . import checksums, durable, layout, ranks
-from .locks import Lock
+from ..locks import Lock
 from .workspace import Workspace, clear_leftovers, replacing
 
 _NO_ROOM = "Free some space or choose another disk. The old files stay until the new are complete."

@@ -12,7 +12,6 @@ import pickle
 import pickletools
 import tarfile
 import types
-import zipfile
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -82,13 +81,14 @@ def check_names(path: Path) -> None:
     """Raises if a file names anything that load() would refuse. It reads no tensor."""
     if _is_set(_TRUST) or not checksums.is_zip(path):
         return
-    with zipfile.ZipFile(path) as archive:
-        parts = {name.partition("/")[2]: name for name in archive.namelist()}
+    with path.open("rb") as file:
+        archive: Any = torch._C.PyTorchFileReader(file)
+        parts = archive.get_all_records()
         if "constants.pkl" in parts:  # Older versions of torch would run it.
             raise _refusal(path, ["a TorchScript program"])
         if "data.pkl" not in parts:
             raise checksums.damaged(path, "it has no data.pkl")
-        steps = pickletools.genops(archive.read(parts["data.pkl"]))
+        steps = pickletools.genops(archive.get_record("data.pkl"))
     named = {_todays_name(*str(what).split(" ", 1)) for step, what, _ in steps if step.code == "c"}
     if refused := [".".join(each) for each in named if allowed.find(*each) is None]:
         raise _refusal(path, refused)

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from . import durable, layout
-from .locks import Lock
+from ..locks import Lock
 
 _PREFIX = ".deepwheel-save-"
 _INSIDE = f"{_PREFIX}here"

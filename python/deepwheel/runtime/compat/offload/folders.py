@@ -9,7 +9,6 @@ forked child releases the parent's lock.
 
 from __future__ import annotations
 
-import errno
 import os
 import re
 import secrets
@@ -25,6 +24,8 @@ from pathlib import Path
 
 import psutil
 
+from ..locks import try_to_lock
+
 _LOCK_NAME = re.compile(r"deepwheel-([0-9a-f]{8})-[0-9a-f]{12}\.lock")
 # Others may be shared between machines, and mounted so that each machine sees only its own locks.
 _LOCAL_SYSTEMS = frozenset(
@@ -34,10 +35,6 @@ _LOCAL_SYSTEMS = frozenset(
 _held: set[int] = set()  # the descriptors of our locks
 
 if sys.platform == "win32":
-    import msvcrt
-
-    def _lock(descriptor: int) -> None:
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
 
     def _drop(lock: Path, descriptor: int) -> None:
         os.close(descriptor)
@@ -48,10 +45,6 @@ if sys.platform == "win32":
         return True
 
 else:
-    import fcntl
-
-    def _lock(descriptor: int) -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def _drop(lock: Path, descriptor: int) -> None:
         with suppress(OSError):  # First, so that the next to take the lock finds it gone.
@@ -71,17 +64,6 @@ else:
     os.register_at_fork(after_in_child=_close_in_child)
 
 
-def _try_to_lock(descriptor: int) -> bool:
-    """Returns False if the lock is held. Raises OSError if the file system has no locks."""
-    try:
-        _lock(descriptor)
-    except OSError as error:
-        if error.errno in (errno.EAGAIN, errno.EACCES):
-            return False
-        raise
-    return True
-
-
 def _machine() -> str:
     return f"{zlib.crc32(os.fsencode(socket.gethostname())):08x}"
 
@@ -92,7 +74,7 @@ def _new_lock(directory: Path) -> tuple[Path, int | None]:
         lock = directory / f"deepwheel-{_machine()}-{secrets.token_hex(6)}.lock"
         descriptor = os.open(lock, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
-            is_ours = _try_to_lock(descriptor)
+            is_ours = try_to_lock(descriptor)
         except OSError as error:
             _drop(lock, descriptor)
             warnings.warn(
@@ -144,7 +126,7 @@ def _remove_if_dead(lock: Path, user: int) -> None:
         return
     descriptor, is_dead = os.open(lock, os.O_RDWR), False
     try:
-        is_dead = _try_to_lock(descriptor)
+        is_dead = try_to_lock(descriptor)
     finally:
         if not is_dead:
             os.close(descriptor)

@@ -26,6 +26,17 @@ _HELD = (errno.EAGAIN, errno.EACCES)
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL)
 
 
+def try_to_lock(descriptor: int) -> bool:
+    """Returns False if the lock is held. Raises OSError if the file system has no locks."""
+    try:
+        _set(descriptor, True)
+    except OSError as error:
+        if error.errno in _HELD:
+            return False
+        raise
+    return True
+
+
 class Lock:
     """Holds the lock from its creation until release(). Any thread may release it.
 
@@ -47,10 +58,8 @@ class Lock:
 
     def _attempt(self) -> bool:
         try:
-            _set(self._descriptor, True)
+            return try_to_lock(self._descriptor)
         except OSError as error:
-            if error.errno in _HELD:
-                return False
             if error.errno not in _NO_LOCKS:
                 raise
         return True
