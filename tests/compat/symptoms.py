@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 
+from ..disk import folders as swap_folders
 from ..interrupts import runs as interrupted_runs
 from . import (
     checkpoint_symptoms,
@@ -292,6 +293,7 @@ CHECKS = {
             *interrupted_runs.CHECKS,
             *part_symptoms.CHECKS,
             *release_symptoms.CHECKS,
+            *swap_folders.CHECKS,
             *training_symptoms.CHECKS,
         )
     },

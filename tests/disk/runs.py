@@ -181,6 +181,6 @@ def refuse_misfits(folder):
             other.load_checkpoint(str(saved))
     train(engine, batches()[:1])
     os.truncate(file := max(saved.rglob("exp_avg_sq*")), 4096)
-    with pytest.raises(ValueError, match=f"{file.name} is missing or too short"):
+    with pytest.raises(ValueError, match=f"{file.name} is damaged"):
         engine.load_checkpoint(str(saved))
     assert train(engine, batches()[:2]) == pytest.approx(reference_losses()[2:4], abs=1e-4)
