@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from ..checkpoints import runs
+from ..checkpoints import runs, universal
 from ..checkpoints.runs import NEW, OLD
 from ..support.processes import run
 from ..support.releases import is_release
@@ -64,4 +64,14 @@ def writer_retry(folder):
     assert runs.resume(engine, folder) == NEW
 
 
-CHECKS = (atomic_save, checked_load, torch_load, writer_stages, writer_retry)
+def universal_convert(folder):
+    universal.save_and_convert(folder, "disk")
+    assert len(list(folder.glob("universal/zero/*/exp_avg.pt"))) == 6
+
+
+def universal_resume(folder):
+    universal.save_and_convert(folder, "memory")
+    universal.resume(folder, "disk")
+
+
+CHECKS = (universal_convert, universal_resume, atomic_save, checked_load, torch_load, writer_stages, writer_retry)

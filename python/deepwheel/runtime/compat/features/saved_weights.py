@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from ..checkpoints import reading
+from ..offload.checkpoints import Shapes, mapped_copy
 from .zenflow import STATE_KEY, is_in_config
-
-Shapes = Sequence[Mapping[str, Sequence[int]]]  # the parameters of each flat master tensor
 
 _PLAIN_FILE = re.compile(r"(bf16_)?(zero_pp_rank_(\d+)_)?mp_rank_00_(model|optim)_states\.pt")
 _PARTITIONS = "single_partition_of_fp32_groups"
@@ -76,22 +75,10 @@ def _from_runs(
         start = end + gap
 
 
-def _swapped_in(master: Any, folder: Path, rank: int) -> Tensor:
-    """Returns a master tensor of stage 3. One that was on disk is empty, and names its file."""
-    if master.numel() or not hasattr(master, "ds_id"):
-        return master.detach()  # type: ignore[no-any-return]
-    files = folder / "offloaded_tensors"
-    files = files / f"rank{rank:02}" if any(files.glob("rank*")) else files
-    if not (path := files / f"{master.ds_id}.tensor.swp").is_file():
-        raise FileNotFoundError(f"{path} is missing. It holds weights that were offloaded to disk.")
-    size = path.stat().st_size // master.element_size()
-    return torch.from_file(str(path), shared=False, size=size, dtype=master.dtype, device="cpu")
-
-
 def _from_stage_3(shapes: Shapes, saved: list[Any], folder: Path) -> Iterator[tuple[str, Weight]]:
     for index, group in enumerate(shapes):
         masters = [each["fp32_flat_groups"][index] for each in saved]
-        masters, start = [_swapped_in(m, folder, rank) for rank, m in enumerate(masters)], 0
+        masters, start = [mapped_copy(m, folder, rank) for rank, m in enumerate(masters)], 0
         for name, shape in group.items():
             end = start - torch.Size(shape).numel() // -len(masters)
             yield name, _weight(name, [master[start:end] for master in masters], shape)

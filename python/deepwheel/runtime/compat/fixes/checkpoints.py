@@ -4,8 +4,21 @@ from .fix import ENGINE, Fix, Harm
 
 _WRITERS = "runtime.checkpoint_engine"
 _HAS_WRITER = ">=0.17.1"
+_HAS_UNIVERSAL_3 = ">=0.14.5"
 
 FIXES = (
+    Fix(
+        name="universal-resume",
+        function="checkpoints.universal.resume_stage_3",
+        inside_deepspeed=ENGINE,
+        targets="*.load_checkpoint *._load_checkpoint *._load_zero_checkpoint "
+        "~_load_universal_checkpoint ~load_hp_checkpoint_state ~sub_group_to_group_id",
+        harm=Harm.WRONG,
+        symptom="A [universal checkpoint](checkpoints.md#universal-checkpoints) does not resume "
+        "with NVMe offload. Before 0.20.4, ZeRO-3 gives every group the first one's learning rate "
+        "and weight decay, or loads only the first sub-group.",
+        releases=_HAS_UNIVERSAL_3,
+    ),
     Fix(
         name="atomic-save",
         function="checkpoints.saving.save_atomically",
@@ -38,6 +51,16 @@ FIXES = (
         harm=Harm.WRONG,
         symptom="Loading a checkpoint runs any code that it holds, or on torch 2.6 and later "
         "refuses DeepSpeed's own classes. It now [takes data alone](checkpoints.md#code-in-files).",
+    ),
+    Fix(
+        name="universal-convert",
+        function="checkpoints.converter.convert_any_state",
+        inside_deepspeed=f"{ENGINE} checkpoint.utils checkpoint.ds_to_universal",
+        targets="~fp32_flat_groups ~extract_zero_shards_stage3",
+        harm=Harm.STOPS,
+        symptom="`ds_to_universal` cannot read optimizer state that was on disk. Before 0.18, it "
+        "also fails on a ZeRO-3 checkpoint with several groups or sub-groups.",
+        releases=_HAS_UNIVERSAL_3,
     ),
     Fix(
         name="writer-stages",

@@ -1,4 +1,4 @@
-"""The fixes to swap folders, and to universal checkpoints under ZeRO-3."""
+"""The fixes to swap folders."""
 
 from .fix import ENGINE, Fix, Harm
 

@@ -6,23 +6,19 @@ are in offloaded_tensors/, in a file named by the range of parameter ids that it
 
 from __future__ import annotations
 
-import os
-import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Union
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...native.tensors import bytes_of
 from ..checkpoints.layout import SWAP_COPIES
 from ..checkpoints.saving import copy_into_checkpoint
 from ..patching import Function, overridden, wrap
+from .restoring import MASTER, Source, in_saved_order, restore, swap_file, swap_paths
 
-Source = Union[Tensor, Path]
-
-_MASTER = ""  # Among a sub-group's tensors, which otherwise go by the optimizer's names.
-_MOMENTUM = "momentum_buffer"
+Shapes = Sequence[Mapping[str, Sequence[int]]]  # the parameters of each flat master tensor
 
 
 def uses_disk(engine: Any) -> bool:
@@ -31,17 +27,24 @@ def uses_disk(engine: Any) -> bool:
     return getattr(zero, "swap_optimizer", False) or any(each is None for each in flat_parameters)
 
 
-def _file_id(name: str, master: Any) -> str:
-    return f"{name}-{master.ds_id}" if name else str(master.ds_id)
-
-
-def _file(folder: Path | str, name: str, master: Tensor) -> Path:
-    return Path(folder, f"{_file_id(name, master)}.tensor.swp")
-
-
 def _rank_folder(engine: Any, directory: str, tag: object) -> Path:
     rank = engine.local_rank if engine.use_node_local_storage() else engine.global_rank
     return Path(directory, str(tag), SWAP_COPIES, f"rank{rank:02}")
+
+
+def mapped_copy(master: Any, folder: Path, rank: int, name: str = MASTER) -> Tensor:
+    """Returns a sub-group's master tensor, or maps one of its swap files in a tag's folder.
+
+    A file has padding after the values.
+    """
+    if name == MASTER and (master.numel() or not hasattr(master, "ds_id")):
+        return master.detach()  # type: ignore[no-any-return]
+    files = folder / SWAP_COPIES
+    files = files / f"rank{rank:02}" if any(files.glob("rank*")) else files
+    if not (path := swap_file(files, name, master)).is_file():
+        raise FileNotFoundError(f"{path} is missing. It holds values that were offloaded to disk.")
+    size = path.stat().st_size // master.element_size()
+    return torch.from_file(str(path), shared=False, size=size, dtype=master.dtype, device="cpu")
 
 
 def _refuse(reason: str) -> ValueError:
@@ -61,16 +64,6 @@ def _copying_files(answer: Function) -> dict[str, Function]:
     return dict.fromkeys(("zero_has_nvme_offload", "zero_nvme_offload_optimizer"), answer)
 
 
-def _paths(swapped: Any) -> list[str]:
-    """Returns a sub-group's swap files, which old releases keep in a list beside the tensors."""
-    return swapped.swap_paths if hasattr(swapped, "swap_paths") else swapped.get_swap_paths()  # type: ignore[no-any-return]
-
-
-def _in_saved_order(zero: Any) -> list[int]:
-    """Returns the sub-groups' indexes in the order of the optimizer's state."""
-    return sorted(range(len(zero.fp16_groups)), key=zero.sub_group_to_group_id.__getitem__)
-
-
 def _find_sources(
     zero: Any, saved: dict[str, Any], folder: Path, with_state: bool
 ) -> list[dict[str, Source]]:
@@ -79,19 +72,19 @@ def _find_sources(
     if [*map(_id_span, masters)] != [*map(_id_span, zero.fp32_partitioned_groups_flat)]:
         raise _refuse("its sub-groups hold other parameters")
     states = saved["optimizer_state_dict"]["state"] if with_state else {}
-    numbers = {index: number for number, index in enumerate(_in_saved_order(zero))}
+    numbers = {index: number for number, index in enumerate(in_saved_order(zero))}
     found = []
     for index, master in enumerate(masters):
         size = zero.fp16_partitioned_groups_flat_numel[index]
         dtype = zero.fp32_partitioned_groups_flat[index].dtype
         sources: dict[str, Source] = {}
-        for name, value in {_MASTER: master, **states.get(numbers[index], {})}.items():
+        for name, value in {MASTER: master, **states.get(numbers[index], {})}.items():
             if not isinstance(value, Tensor) or (name and value.numel() not in (0, size)):
                 continue
             if value.numel() == size:
                 sources[name] = value
                 continue
-            sources[name] = path = _file(folder, name, master)
+            sources[name] = path = swap_file(folder, name, master)
             if value.numel() or master.dtype != dtype:
                 raise _refuse(f"sub-group {index} has another size or type")
             if not path.is_file() or path.stat().st_size < size * dtype.itemsize:
@@ -100,129 +93,62 @@ def _find_sources(
     return found
 
 
-def _values(source: Source, like: Tensor, size: int) -> Tensor:
-    if isinstance(source, Tensor):
-        return source.detach()
-    values = torch.empty(size, dtype=like.dtype, device="cpu")
-    with source.open("rb") as file:
-        file.readinto(bytes_of(values).numpy().data)
-    return values
-
-
-def _put_in_memory(zero: Any, index: int, sources: dict[str, Source]) -> None:
-    master, size = (
-        zero.fp32_partitioned_groups_flat[index],
-        zero.fp16_partitioned_groups_flat_numel[index],
-    )
-    for name, source in sources.items():
-        if name == _MASTER:
-            master.data.copy_(_values(source, master, size))
-        elif isinstance(source, Path):
-            zero.optimizer.state[master][name] = _values(source, master, size).to(master.device)
-
-
-def _put_on_disk(zero: Any, index: int, sources: dict[str, Source], with_state: bool) -> None:
-    swapper, master = zero.optimizer_swapper, zero.fp32_partitioned_groups_flat[index]
-    padded = swapper._io_aligned_numel(zero.fp16_partitioned_groups_flat_numel[index])
-    placeholders = []
-    for name, source in sources.items():
-        path = _file(swapper.swap_folder, name, master)
-        if isinstance(source, Path):
-            shutil.copyfile(source, path)
-        else:
-            path.write_bytes(bytes_of(source.to("cpu", master.dtype)).numpy().data)
-        os.truncate(path, padded * master.element_size())
-        if name != _MASTER:
-            placeholder: Any = master.new_empty(0)
-            placeholder.ds_id = _file_id(name, master)
-            zero.optimizer.state[master][name] = placeholder
-            placeholders.append(placeholder)
-    if with_state:
-        swapped = swapper.swap_params_info[master.ds_id]
-        swapped.tensors, swapped.has_state_tensors = swapped.tensors[:1], False
-        del _paths(swapped)[1:]
-        if placeholders:
-            swapped.add_state_tensors(placeholders)
-
-
-def _restore_resident_momentum(zero: Any, found: list[dict[str, Source]]) -> None:
-    """Loads the Muon momentum that ZeRO keeps in memory, and takes it out of `found`.
-
-    ZeRO steps its own reference to each buffer, so the values have to go into that tensor.
-    """
-    for index, buffer in getattr(zero, "muon_momentum_buffer_partitioned_groups_flat", {}).items():
-        if (source := found[index].pop(_MOMENTUM, None)) is not None:
-            master = zero.fp32_partitioned_groups_flat[index]
-            buffer.copy_(_values(source, master, buffer.numel()))
-            zero.optimizer.state[master][_MOMENTUM] = buffer
-
-
-def _update_parameters(zero: Any) -> None:
-    timers: set[str] = set()
-    for index in range(len(zero.fp16_groups)):
-        is_on_disk = zero._swappable_optimizer_subgroup(index)
-        if is_on_disk:
-            zero._prepare_sub_group(index, timers)
-        zero._reassign_or_swap_out_partitioned_parameters(index)
-        if is_on_disk:
-            zero._release_sub_group(index, timers)
-
-
-def _restore(zero: Any, saved: dict[str, Any], folder: Path, with_state: bool) -> None:
-    found = _find_sources(zero, saved, folder, with_state)
-    if with_state:
-        zero._set_fp32_optimizer_param_groups()
-        try:
-            zero.optimizer.load_state_dict(saved["optimizer_state_dict"])
-        finally:
-            zero._clear_fp32_optimizer_param_groups()
-        for name in ("loss_scaler", "dynamic_loss_scale", "overflow"):
-            setattr(zero, name, saved[name])
-        _restore_resident_momentum(zero, found)
-    for index, sources in enumerate(found):
-        if zero._swappable_optimizer_subgroup(index):
-            _put_on_disk(zero, index, sources, with_state)
-        else:
-            _put_in_memory(zero, index, sources)
-    if with_state and hasattr(zero, "_move_state_to_backup_optimizer"):
-        zero._move_state_to_backup_optimizer()
-    _update_parameters(zero)
-
-
-class _Load:
+class Load:
     """Replaces some of the engine's methods during one load_checkpoint()."""
 
     def __init__(self, engine: Any) -> None:
         self._engine = engine
         self._load_model, self._load_zero = engine._load_checkpoint, engine._load_zero_checkpoint
-        self.still_to_load: tuple[str, object] | None = None
+        self._still_to_load: tuple[str, object] | None = None
+        self._is_module_only = False
 
-    def model(self, directory: str, tag: object, **options: Any) -> Any:
+    def _take_shapes(self, saved: Shapes) -> None:
+        own = self._engine._get_zero_param_shapes()
+        if [[*each.items()] for each in saved] != [[*each.items()] for each in own]:
+            raise _refuse("its parameters have other names or shapes")
+        if self._engine.loaded_checkpoint_dp_world_size != self._engine.seq_dp_world_size:
+            raise _refuse("it has another number of ranks")
+
+    def _readers(self, directory: str, tag: object, with_state: bool) -> dict[str, Function]:
+        """Returns the overrides of the optimizer's methods that load its state."""
+        folder, zero = _rank_folder(self._engine, directory, tag), self._engine.optimizer
+        folder = folder if folder.exists() else folder.parent
+
+        def read(saved: dict[str, Any], **options: object) -> None:
+            restore(zero, saved, _find_sources(zero, saved, folder, with_state), with_state)
+
+        return {"_rigid_load_state_dict": read}
+
+    def _model(self, directory: str, tag: object, **options: Any) -> Any:
         # With False, some releases would first put together the weights of the latest tag.
         path, rest = self._load_model(directory, tag, **{**options, "load_optimizer_states": True})
         if path is not None:
-            self.still_to_load = directory, tag
-            shapes = self._engine._get_zero_param_shapes()
-            if [[*each.items()] for each in rest["param_shapes"]] != [
-                [*each.items()] for each in shapes
-            ]:
-                raise _refuse("its parameters have other names or shapes")
-            if self._engine.loaded_checkpoint_dp_world_size != self._engine.seq_dp_world_size:
-                raise _refuse("it has another number of ranks")
+            self._still_to_load = directory, tag
+            self._is_module_only = options.get("load_module_only", False)
+            self._take_shapes(rest.get("param_shapes") or [])
         return path, rest
 
-    def zero(self, directory: str, tag: object, load_optimizer_states: bool = True) -> bool:
-        self.still_to_load = None
-        folder = _rank_folder(self._engine, directory, tag)
-        folder = folder if folder.exists() else folder.parent
-
-        def restore(saved: dict[str, Any], **options: object) -> None:
-            _restore(self._engine.optimizer, saved, folder, load_optimizer_states)
-
-        with overridden(self._engine.optimizer, _rigid_load_state_dict=restore):
-            if self._load_zero(directory, tag, load_optimizer_states) is False:
+    def _zero(self, directory: str, tag: object, load_optimizer_states: bool = True) -> bool:
+        self._still_to_load = None
+        with_state = load_optimizer_states and not self._is_module_only
+        with overridden(self._engine.optimizer, **self._readers(directory, tag, with_state)):
+            if self._load_zero(directory, tag, with_state) is False:
                 raise _refuse("it has no optimizer files")
         return True
+
+    def run(self, load_checkpoint: Function, *args: Any, **kwargs: Any) -> Any:
+        engine, zero = self._engine, self._engine.optimizer
+        ours = {"_load_checkpoint": self._model, "_load_zero_checkpoint": self._zero}
+        with (
+            overridden(engine, **_copying_files(lambda: False), **ours),
+            overridden(zero, _restore_from_bit16_weights=lambda: None),
+        ):
+            result = load_checkpoint(engine, *args, **kwargs)
+        if self._still_to_load:  # Older releases look for the weights only in the model's file.
+            zero.checkpoint_event_prologue()
+            self._zero(*self._still_to_load, load_optimizer_states=False)
+            zero.checkpoint_event_epilogue()
+        return result
 
 
 def resume_whole(module: Any) -> None:
@@ -235,21 +161,7 @@ def resume_whole(module: Any) -> None:
     def _(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
         if not uses_disk(engine) or engine.load_universal_checkpoint():
             return original(engine, *args, **kwargs)
-        load, zero = _Load(engine), engine.optimizer
-        ours: dict[str, Function] = {
-            "_load_checkpoint": load.model,
-            "_load_zero_checkpoint": load.zero,
-        }
-        with (
-            overridden(engine, **_copying_files(lambda: False), **ours),
-            overridden(zero, _restore_from_bit16_weights=lambda: None),
-        ):
-            result = original(engine, *args, **kwargs)
-        if load.still_to_load:  # Older releases look for the weights only in the model's file.
-            zero.checkpoint_event_prologue()
-            load.zero(*load.still_to_load, load_optimizer_states=False)
-            zero.checkpoint_event_epilogue()
-        return result
+        return Load(engine).run(original, *args, **kwargs)
 
 
 def save_live_files(module: Any) -> None:
@@ -272,7 +184,7 @@ def save_live_files(module: Any) -> None:
             folder = _rank_folder(engine, directory, tag)
             folder = folder if has_rank_folders or engine.world_size > 1 else folder.parent
             for swapped in engine.optimizer.optimizer_swapper.swap_params_info.values():
-                for path in map(Path, _paths(swapped)):
+                for path in map(Path, swap_paths(swapped)):
                     copy_into_checkpoint(engine, path, folder / path.name)
             is_copied = True
 

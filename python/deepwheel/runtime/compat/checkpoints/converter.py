@@ -1,0 +1,74 @@
+"""Shows ds_to_universal a ZeRO-3 checkpoint in the one form that it can read."""
+
+from __future__ import annotations
+
+import functools
+import re
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..hook import is_release
+from ..offload.checkpoints import mapped_copy
+from ..patching import replace
+from ..scripts import substitute_in_script
+from . import layout, reading
+from .loading import check_export
+
+_OPTIMIZER_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_(\d+)_optim_states\.pt")
+
+
+@functools.lru_cache(maxsize=1)
+def _check_once(folder: Path, versions: object) -> None:
+    check_export(folder)
+
+
+def _bring_from_disk(zero: dict[str, Any], folder: Path, rank: int) -> None:
+    masters = zero["fp32_flat_groups"]
+    for index, state in zero["optimizer_state_dict"]["state"].items():
+        for name, value in state.items():
+            if isinstance(value, Tensor) and not value.numel():
+                state[name] = mapped_copy(masters[index], folder, rank, name)
+    masters[:] = [mapped_copy(each, folder, rank) for each in masters]
+
+
+def _join_sub_groups(zero: dict[str, Any], model_file: Path) -> None:
+    """Puts all the values into the first sub-group."""
+    masters, states = zero["fp32_flat_groups"], zero["optimizer_state_dict"]["state"]
+    sizes = [
+        sum(-(shape.numel() // -zero["partition_count"]) for shape in group.values())
+        for group in reading.load(model_file, "cpu", mmap=True)["param_shapes"]
+    ]
+    masters[:] = [torch.cat([each[:size] for each, size in zip(masters, sizes)])]
+    for name in states.get(0, {}).keys() & {"exp_avg", "exp_avg_sq"}:
+        parts = [states[index].pop(name)[:size] for index, size in enumerate(sizes)]
+        states[0][name] = torch.cat(parts)
+
+
+class _ConverterTorch(reading.CarefulTorch):
+    @staticmethod
+    def load(file: Any, map_location: Any = None, **options: Any) -> Any:
+        path = Path(file).absolute()
+        if not (match := _OPTIMIZER_FILE.fullmatch(path.name)):
+            return reading.load(file, map_location, **options)
+        files = sorted(path.parent.glob("*zero_pp_rank_0_*_optim_states.pt"))
+        versions = [reading.version_of(path.parent / n) for n in layout.state_files(path.parent)]
+        _check_once(path.parent, tuple(versions))
+        saved = reading.load(file, map_location, **options)
+        if "fp32_flat_groups" in (zero := saved["optimizer_state_dict"]):
+            _bring_from_disk(zero, path.parent, int(match[1]) * len(files) + int(match[2]))
+            if is_release("<0.18") and len(zero["fp32_flat_groups"]) > 1:
+                model_name = path.name.removeprefix("bf16_").replace("_optim_", "_model_")
+                _join_sub_groups(zero, path.with_name(model_name))
+        return saved
+
+
+def convert_any_state(module: ModuleType) -> None:
+    """Gives the converter the tensors that were on disk. Before 0.18, it reads one sub-group."""
+    if module.__name__ == "deepspeed.runtime.engine":
+        substitute_in_script(["deepspeed.checkpoint.ds_to_universal"], "torch", _ConverterTorch())
+    elif hasattr(module, "torch"):
+        replace(module, torch=_ConverterTorch())
