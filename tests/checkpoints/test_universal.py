@@ -27,8 +27,7 @@ def resume_everywhere(folder):
 
 def move(folder, saving_ranks, loading_ranks, **options):
     on_ranks(saving_ranks, universal.save_and_convert, folder, "disk", **options)
-    for each in folder.glob("store*"):  # The next processes form a new group.
-        each.unlink()
+    (folder / "rendezvous").unlink(missing_ok=True)  # The next processes form a new group.
     on_ranks(loading_ranks, resume_everywhere, folder, **options)
 
 
