@@ -5,12 +5,11 @@ import pytest
 from ..features.networks import on_ranks
 from ..parts.universal import convert
 from ..support import installs
-from ..support.machine import linux_only
 from ..support.releases import is_release, needs_release
 from . import runs, universal
 from .test_damage import zero
 
-pytestmark = [linux_only, needs_release(">=0.14.5")]
+pytestmark = needs_release(">=0.14.5")
 
 
 def resume_everywhere(folder):
@@ -26,13 +25,21 @@ def resume_everywhere(folder):
 
 
 def move(folder, saving_ranks, loading_ranks, **options):
-    on_ranks(saving_ranks, universal.save_and_convert, folder, "disk", **options)
+    (folder := folder / "C++ (run) [1]").mkdir()
+    arguments = (folder, "disk", 3, universal.convert_by_command)
+    on_ranks(saving_ranks, universal.save_and_convert, *arguments, **options)
     (folder / "rendezvous").unlink(missing_ok=True)  # The next processes form a new group.
     on_ranks(loading_ranks, resume_everywhere, folder, **options)
 
 
 def test_two_ranks_on_disk_go_on_as_one(tmp_path):
     move(tmp_path, 2, 1)
+
+
+@pytest.mark.by_system
+@pytest.mark.slow(group="checkpoints")
+def test_one_rank_goes_on_as_one(tmp_path):
+    move(tmp_path, 1, 1)
 
 
 @pytest.mark.slow(group="checkpoints")

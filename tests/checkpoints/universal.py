@@ -1,11 +1,13 @@
 """A ZeRO-3 run with two groups that goes on, elsewhere, from a universal checkpoint."""
 
 import functools
+import sys
 
 import pytest
 import torch
 
 from ..parts.universal import convert
+from ..support.processes import run
 from . import runs
 from .runs import OLD, WIDE, on_first_rank
 
@@ -63,7 +65,13 @@ def train(engine, expected):
         engine.step()
 
 
-def save_and_convert(folder, place, stage=3):
+def convert_by_command(folder):
+    """Runs the command of the docs, which has several workers."""
+    options = ("--input_folder", folder / "saved", "--output_folder", folder / "universal")
+    run(sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", *options)
+
+
+def save_and_convert(folder, place, stage=3, convert=convert):
     train(engine := engine_for(folder, place, seed=0, stage=stage), reference()[:OLD])
     extra = {"universal_checkpoint_info": {"universal_checkpoint_version": 0.2}}
     engine.save_checkpoint(str(folder), "saved", client_state=extra)

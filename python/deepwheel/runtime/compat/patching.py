@@ -88,18 +88,11 @@ def own_builtins(module: Any) -> dict[str, Any]:
     return module.__builtins__  # type: ignore[no-any-return]
 
 
-def importer_with(name: str, substitute: object, otherwise: Function | None = None) -> Function:
-    """Returns an `__import__` that gives `substitute` for `name`."""
-
-    def import_(wanted: str, *args: Any, **kwargs: Any) -> object:
-        if wanted == name:
-            return substitute
-        return (otherwise or builtins.__import__)(wanted, *args, **kwargs)
-
-    return import_
-
-
 def substitute_import(module: Any, name: str, substitute: object) -> None:
     """Makes `import name` give `substitute` in this module only. It must not have run yet."""
     require_mention(module, name)
-    own_builtins(module)["__import__"] = importer_with(name, substitute)
+
+    def import_(wanted: str, *args: Any, **kwargs: Any) -> object:
+        return substitute if wanted == name else builtins.__import__(wanted, *args, **kwargs)
+
+    own_builtins(module)["__import__"] = import_

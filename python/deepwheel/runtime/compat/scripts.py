@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .patching import importer_with, own_builtins
+from .patching import Function, own_builtins
 
 
 def _is_about_to_run(name: str) -> bool:
@@ -19,15 +19,25 @@ def _is_about_to_run(name: str) -> bool:
     return any(each.endswith(name) for each in psutil.Process().cmdline())
 
 
-def substitute_in_script(modules: Iterable[str], name: str, substitute: object) -> None:
-    """Replaces the module `name` in the program, if that is one of `modules` or a copy of one.
+def _importer_that_sets(script: Any, values: dict[str, object], otherwise: Function) -> Function:
+    def import_(wanted: str, *args: Any, **kwargs: Any) -> object:
+        imported = otherwise(wanted, *args, **kwargs)
+        if wanted.startswith("deepspeed"):
+            vars(script).update(values)
+        return imported
 
-    Such a script imports `name` first, and DeepSpeed after it.
+    return import_
+
+
+def substitute_in_script(modules: Iterable[str], **values: object) -> None:
+    """Replaces global names of the program, if that is one of `modules` or a copy of one.
+
+    Such a script imports those names first, and DeepSpeed after them.
     """
     script: Any = sys.modules.get("__mp_main__") or sys.modules["__main__"]
     for module in modules:
         if Path(getattr(script, "__file__", None) or "").stem == module.rpartition(".")[2]:
-            setattr(script, name, substitute)
+            vars(script).update(values)
         elif _is_about_to_run(module):
             names = own_builtins(script)
-            names["__import__"] = importer_with(name, substitute, names["__import__"])
+            names["__import__"] = _importer_that_sets(script, values, names["__import__"])

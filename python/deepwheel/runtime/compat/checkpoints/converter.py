@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import glob
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,6 +20,8 @@ from ..scripts import substitute_in_script
 from . import layout, reading
 from .loading import check_export
 
+_SCRIPT = "deepspeed.checkpoint.ds_to_universal"
+_FRAGMENT_NUMBER = r"\.([0-9]+)"  # what the converter adds to a path, to make a pattern of it
 _OPTIMIZER_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_(\d+)_optim_states\.pt")
 
 
@@ -66,9 +70,35 @@ class _ConverterTorch(reading.CarefulTorch):
         return saved
 
 
+def _glob_names(pattern: str) -> list[str]:
+    path = Path(pattern)
+    return glob.glob(str(Path(glob.escape(str(path.parent)), path.name)))  # noqa: PTH207
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    if pattern.endswith(_FRAGMENT_NUMBER):
+        pattern = re.escape(pattern.removesuffix(_FRAGMENT_NUMBER)) + _FRAGMENT_NUMBER
+    return re.compile(pattern)
+
+
+def _stand_ins() -> dict[str, object]:
+    if is_release(">=0.20.4"):
+        return {"torch": _ConverterTorch()}
+    return {
+        "torch": _ConverterTorch(),
+        # These releases read a folder's path as a pattern, which fails for any path on Windows.
+        "glob": SimpleNamespace(glob=_glob_names),
+        "re": SimpleNamespace(**{**vars(re), "compile": _compile}),
+        # A spawned worker would run the script anew, without these.
+        "ProcessPoolExecutor": ThreadPoolExecutor,
+    }
+
+
 def convert_any_state(module: ModuleType) -> None:
     """Gives the converter the tensors that were on disk. Before 0.18, it reads one sub-group."""
     if module.__name__ == "deepspeed.runtime.engine":
-        substitute_in_script(["deepspeed.checkpoint.ds_to_universal"], "torch", _ConverterTorch())
+        substitute_in_script([_SCRIPT], **_stand_ins())
+    elif module.__name__ == _SCRIPT:
+        replace(module, **_stand_ins())
     elif hasattr(module, "torch"):
         replace(module, torch=_ConverterTorch())

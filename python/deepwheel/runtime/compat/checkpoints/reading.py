@@ -92,7 +92,7 @@ def load_no_code(module: ModuleType) -> None:
     """Replaces torch.load in a module, and in the script that is being run."""
     if module.__name__ == "deepspeed.runtime.engine":
         _guard_the_optimizers(module)
-        substitute_in_script(_SCRIPTS, "torch", CarefulTorch())
+        substitute_in_script(_SCRIPTS, torch=CarefulTorch())
         return
     if hasattr(module, "torch"):
         replace(module, torch=CarefulTorch())

@@ -77,7 +77,7 @@ def _reach_the_script() -> None:
         return argparse.ArgumentParser(*args, **kwargs)
 
     stand_in = SimpleNamespace(**{**vars(argparse), "ArgumentParser": parser})
-    substitute_in_script(["deepspeed.utils.zero_to_fp32"], "argparse", stand_in)
+    substitute_in_script(["deepspeed.utils.zero_to_fp32"], argparse=stand_in)
 
 
 def _stage_0_shapes(engine: Any) -> list[dict[str, Any]]:

@@ -58,8 +58,9 @@ FIXES = (
         inside_deepspeed=f"{ENGINE} checkpoint.utils checkpoint.ds_to_universal",
         targets="~fp32_flat_groups ~extract_zero_shards_stage3",
         harm=Harm.STOPS,
-        symptom="`ds_to_universal` cannot read optimizer state that was on disk. Before 0.18, it "
-        "also fails on a ZeRO-3 checkpoint with several groups or sub-groups.",
+        symptom="`ds_to_universal` cannot read optimizer state that was on disk. Before 0.20.4, "
+        "it fails on Windows, and on a path with brackets. Before 0.18, it also fails on a ZeRO-3 "
+        "checkpoint with several groups or sub-groups.",
         releases=_HAS_UNIVERSAL_3,
     ),
     Fix(
