@@ -29,7 +29,10 @@ class Case:
     ranks: int = 1
 
     def __str__(self):
-        return "-".join(map(str, (self.writer, self.stage, self.place, self.ranks))) + "-disk" * self.on_disk
+        return (
+            "-".join(map(str, (self.writer, self.stage, self.place, self.ranks)))
+            + "-disk" * self.on_disk
+        )
 
     @property
     def tag(self):

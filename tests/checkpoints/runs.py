@@ -27,7 +27,9 @@ WRITERS = {
 def model(seed, width):
     torch.manual_seed(seed)
     sizes = ((5, width), (width, width), (width, 5))
-    return torch.nn.Sequential(*(x for each in sizes for x in (torch.nn.Linear(*each), torch.nn.Tanh())))
+    return torch.nn.Sequential(
+        *(x for each in sizes for x in (torch.nn.Linear(*each), torch.nn.Tanh()))
+    )
 
 
 def loss_of(network, device="cpu"):

@@ -21,7 +21,9 @@ def cases(*rows):
         return [needs_release(">=0.17.1" if is_newer else ">=0.13" if case.on_disk else ">0")]
 
     rows = [row if isinstance(row, tuple) else (row,) for row in rows]
-    listed = [pytest.param(case, marks=[*more, *marks_of(case)], id=str(case)) for case, *more in rows]
+    listed = [
+        pytest.param(case, marks=[*more, *marks_of(case)], id=str(case)) for case, *more in rows
+    ]
     return pytest.mark.parametrize("case", listed)
 
 

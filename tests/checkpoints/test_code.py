@@ -11,7 +11,6 @@ import os
 import pathlib
 import pickle
 import random
-import re
 import shutil
 import sys
 import tarfile
@@ -25,7 +24,6 @@ from _deepwheel.compat.checkpoints import reading
 from ..features.networks import on_ranks
 from ..support import installs
 from ..support.processes import run
-from ..support.releases import is_release
 from . import runs
 from .runs import OLD
 
@@ -53,8 +51,22 @@ def ordinary_data():
     tagged = torch.ones(2)
     tagged.note = "an attribute"
     return [
-        *({1, 2}, frozenset("a"), b"\xff\x00", b"", bytearray(b"a"), 1j, range(3), slice(1, 2), 2**80),
-        *(collections.Counter("aab"), collections.defaultdict(list, a=[1]), collections.deque([1], 5)),
+        *(
+            {1, 2},
+            frozenset("a"),
+            b"\xff\x00",
+            b"",
+            bytearray(b"a"),
+            1j,
+            range(3),
+            slice(1, 2),
+            2**80,
+        ),
+        *(
+            collections.Counter("aab"),
+            collections.defaultdict(list, a=[1]),
+            collections.deque([1], 5),
+        ),
         *(argparse.Namespace(out=pathlib.Path("a/b")), pathlib.PureWindowsPath("c:/a")),
         datetime.datetime(2024, 1, 2, tzinfo=datetime.timezone.utc),
         *(decimal.Decimal("1.5"), random.Random(0).getstate(), torch.__version__),
@@ -90,7 +102,9 @@ def test_a_function_is_not_run(tmp_path, is_zip, monkeypatch):
     assert ran.exists()
 
 
-@pytest.mark.parametrize("value", [Settings(0.5), numpy.array([None, "a"])], ids=["class", "objects"])
+@pytest.mark.parametrize(
+    "value", [Settings(0.5), numpy.array([None, "a"])], ids=["class", "objects"]
+)
 def test_the_line_in_the_error_allows_the_file(tmp_path, value):
     path, before = saved({"value": value}, tmp_path), torch.serialization.get_safe_globals()
     with pytest.raises(pickle.UnpicklingError) as refusal:
@@ -142,7 +156,9 @@ def test_the_allowed_names_lead_to_no_others(tmp_path, program):
 def test_the_formats_that_torch_would_run_or_unpack_are_refused(tmp_path):
     with pytest.raises(pickle.UnpicklingError, match=f"(?s)TorchScript.*{TRUST}"):
         reading.load(with_pickle(tmp_path, b"N.", **{"constants.pkl": b""}))
-    with tarfile.open(path := tmp_path / "tar.pt", "w", format=tarfile.GNU_FORMAT, encoding="latin-1") as tar:
+    with tarfile.open(
+        path := tmp_path / "tar.pt", "w", format=tarfile.GNU_FORMAT, encoding="latin-1"
+    ) as tar:
         tar.addfile(tarfile.TarInfo("\x80"), io.BytesIO())
     with pytest.raises(pickle.UnpicklingError, match="tar archive"):
         reading.load(path)
@@ -224,7 +240,11 @@ def lightnings_state(folder):
             checkpoint["own"] = self.hparams
 
     calls = lightning.pytorch.callbacks
-    callbacks = [calls.ModelCheckpoint(folder, monitor="loss"), calls.EarlyStopping("loss"), calls.Timer()]
+    callbacks = [
+        calls.ModelCheckpoint(folder, monitor="loss"),
+        calls.EarlyStopping("loss"),
+        calls.Timer(),
+    ]
     trainer = lightning.Trainer(max_epochs=2, callbacks=callbacks, logger=False, accelerator="cpu")
     trainer.fit(Module(argparse.Namespace(data=folder)), torch.utils.data.DataLoader(range(2)))
     state = trainer._checkpoint_connector.dump_checkpoint()

@@ -34,7 +34,9 @@ def every_writer(folder, writers):
 
 
 @needs_release(">=0.17.1")
-@pytest.mark.parametrize(("ranks", "writers"), [(1, list(runs.WRITERS)), (2, ["decoupled", "replica"])])
+@pytest.mark.parametrize(
+    ("ranks", "writers"), [(1, list(runs.WRITERS)), (2, ["decoupled", "replica"])]
+)
 def test_every_writer_at_every_stage(tmp_path, ranks, writers):
     on_ranks(ranks, every_writer, tmp_path, writers)
 
@@ -93,7 +95,9 @@ def odd_places(folder):
 
     (file := folder / "file").write_text("kept")
     for place in ((file, "tag"), (folder, "file")):
-        with pytest.raises(OSError, match="Could not save .*file.* A file is where a folder must be"):
+        with pytest.raises(
+            OSError, match="Could not save .*file.* A file is where a folder must be"
+        ):
             runs.save(engine, *place)
     with pytest.raises(ValueError, match="save_dir is ''"):
         engine.save_checkpoint("")
@@ -120,7 +124,10 @@ def links_and_modes(folder):
         (saved / tag).chmod(0o700)
         (saved / tag / "zero_pp_rank_3_mp_rank_00_optim_states.pt").write_text("of more ranks")
         runs.save(engine, saved, tag)
-        assert [stat.S_IMODE(each.stat().st_mode) for each in (model, model.parent)] == [0o600, 0o700]
+        assert [stat.S_IMODE(each.stat().st_mode) for each in (model, model.parent)] == [
+            0o600,
+            0o700,
+        ]
         assert len(list(model.parent.iterdir())) == 3
     assert (saved / "link").is_symlink()
     os.chdir(saved / "plain")
@@ -150,7 +157,10 @@ def held_files(folder):
             raise PermissionError(13, "The file is in use", str(source))
         real(source, destination)
 
-    with (saved / "last/log.txt").open("a"), mock.patch.object(os, "replace", real if sys.platform == "win32" else replace):
+    with (
+        (saved / "last/log.txt").open("a"),
+        mock.patch.object(os, "replace", real if sys.platform == "win32" else replace),
+    ):
         with mock.patch.object(durable, "PATIENCE_SECONDS", 0.2):
             with pytest.raises(OSError, match=f"{path.name}.* no other program has it open"):
                 runs.save(engine, saved)
@@ -199,7 +209,10 @@ def test_save_16bit_model_is_atomic(tmp_path):
 def interruptions_and_other_jobs(folder):
     engine, other, saved = runs.train(runs.engine_for(), OLD), runs.engine_for(seed=1), folder / "s"
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    with watched(Fault(8, lambda: signal.raise_signal(signal.SIGINT))), pytest.raises(KeyboardInterrupt):
+    with (
+        watched(Fault(8, lambda: signal.raise_signal(signal.SIGINT))),
+        pytest.raises(KeyboardInterrupt),
+    ):
         runs.save(engine, saved)
     assert runs.resume(other, saved) == OLD
 
@@ -268,7 +281,8 @@ def resume_from(folder):
 
 
 @pytest.mark.parametrize(
-    "version", [installs.NEWEST, pytest.param("0.17.1", marks=pytest.mark.slow(group="checkpoints"))]
+    "version",
+    [installs.NEWEST, pytest.param("0.17.1", marks=pytest.mark.slow(group="checkpoints"))],
 )
 def test_a_decoupled_save_is_finished_at_exit(tmp_path, version):
     run(sys.executable, "-c", LAST_SAVE, tmp_path / "saved", PYTHONPATH=installs.our_wheel(version))

@@ -74,4 +74,12 @@ def universal_resume(folder):
     universal.resume(folder, "disk")
 
 
-CHECKS = (universal_convert, universal_resume, atomic_save, checked_load, torch_load, writer_stages, writer_retry)
+CHECKS = (
+    universal_convert,
+    universal_resume,
+    atomic_save,
+    checked_load,
+    torch_load,
+    writer_stages,
+    writer_retry,
+)

@@ -10,8 +10,6 @@ import pytest
 import torch
 
 from ..disk import runs
-from ..support.processes import run
-from ..support.releases import is_release
 
 CONFIG = '{\r\n  "train_batch_size": 2,\r\n  "tensorboard": {"output_path": "D:/Zoë/語"}\r\n}\r\n'
 

@@ -10,8 +10,8 @@ import secrets
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from . import checksums, durable, layout, ranks
 from ..locks import Lock
+from . import checksums, durable, layout, ranks
 from .workspace import Workspace, clear_leftovers, replacing
 
 _NO_ROOM = "Free some space or choose another disk. The old files stay until the new are complete."

@@ -17,8 +17,8 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import durable, layout
 from ..locks import Lock
+from . import durable, layout
 
 _PREFIX = ".deepwheel-save-"
 _INSIDE = f"{_PREFIX}here"

@@ -130,5 +130,3 @@ def restore(
     if with_state and hasattr(zero, "_move_state_to_backup_optimizer"):
         zero._move_state_to_backup_optimizer()
     _update_parameters(zero)
-
-

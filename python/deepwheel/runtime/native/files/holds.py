@@ -61,7 +61,9 @@ def _refuse_to_share(*args: object, **kwargs: object) -> None:
 
 def _flag_of(storage: torch.UntypedStorage) -> ctypes.c_bool:
     offset = _flag_offset()
-    return ctypes.c_bool() if offset is None else ctypes.c_bool.from_address(storage._cdata + offset)
+    return (
+        ctypes.c_bool() if offset is None else ctypes.c_bool.from_address(storage._cdata + offset)
+    )
 
 
 class Hold:
