@@ -21,6 +21,8 @@ import torch
 from .files import sync_and_evict
 from .race import race, speedup
 
+Contenders = dict[str, Callable[[], object]]
+
 WIDTH, LAYERS = 2048, 15  # With the master weights and both moments, 16 bytes a weight.
 ROUNDS = 9
 SAVE_TARGET, LOAD_TARGET = 1.15, 1.25  # our time over torch's
@@ -55,7 +57,7 @@ def peak_of(work: Callable[[], object]) -> int:
 
 def compare(
     name: str,
-    contenders: dict[str, Callable[[], object]],
+    contenders: Contenders,
     size: int,
     target: float,
     prepare: Callable[[], object] = lambda: None,
@@ -87,7 +89,10 @@ def checkpoint() -> bool:
             for path in Path(folder).rglob("*.pt"):
                 sync_and_evict(path)
 
-        saves = {"ours": partial(engine.save_checkpoint, folder, "tag"), "torch": torch_save}
+        saves: Contenders = {
+            "ours": partial(engine.save_checkpoint, folder, "tag"),
+            "torch": torch_save,
+        }
         for save in saves.values():
             save()
         size = plain.stat().st_size
@@ -95,7 +100,7 @@ def checkpoint() -> bool:
 
         for each in engine.module.parameters():
             each.data.zero_()
-        loads = {
+        loads: Contenders = {
             "ours": partial(engine.load_checkpoint, folder, "tag"),
             "torch": partial(torch.load, plain, weights_only=False),
         }

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from ..training.runs import join
 from . import runs
-from .operations import KILLED, Fault, contents, die, watched, write_out
+from .operations import KILLED, Fault, contents, die, names_in, watched, write_out
 from .runs import NEW, OLD, on_first_rank
 
 CAN_FORK = hasattr(os, "fork")
@@ -133,7 +133,7 @@ class _Camera:
 
 
 def copy_at_each_operation(folder, case):
-    """Resumes from a copy of each state that the files pass through. It needs no further process."""
+    """Resumes from a copy of each state that the files pass through. It starts no process."""
     saver, loader = _prepare(folder, case)
     camera = _Camera(saved := folder / "before")
     with watched(camera if case.ranks == 1 else lambda *_: camera._keep(contents(saved))):
@@ -185,7 +185,7 @@ def _resume_all(folder, case, copies):
 def kill_at_each_operation(folder, case):
     """Starts the ranks anew for each operation, and kills one of them there.
 
-    Without fork a start takes seconds, so only some operations get a kill, unless EVERY_KILL is set.
+    Without fork a start takes seconds, so only some operations get a kill. EVERY_KILL=1 does all.
     """
     import deepspeed  # noqa: F401, once for all the children
 
@@ -211,7 +211,7 @@ def fill_the_disk(folder, case):
     saved = folder / "before"
     largest = max(each.stat().st_size for each in (saved / "last").rglob("*") if each.is_file())
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
-    descriptors = len(os.listdir("/proc/self/fd"))
+    descriptors = len(names_in("/proc/self/fd"))
     for limit in (0, 100, largest // 2, largest - 70):
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, usual[1]))
         try:
@@ -220,7 +220,7 @@ def fill_the_disk(folder, case):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, usual)
         assert runs.resume(loader, saved) == OLD
-    assert len(os.listdir("/proc/self/fd")) <= descriptors
+    assert len(names_in("/proc/self/fd")) <= descriptors
     runs.save(saver, saved)
     assert runs.resume(loader, saved) == NEW
     runs.train(saver, 2)

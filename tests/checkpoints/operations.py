@@ -25,9 +25,10 @@ def _notify(event, subject):
 
 
 def _audit(event, arguments):
-    if _watchers and event in _EVENTS and "__pycache__" not in str(arguments[0]):
-        if event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR):
-            _notify(event, arguments[0])
+    if not _watchers or event not in _EVENTS or "__pycache__" in str(arguments[0]):
+        return
+    if event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR):
+        _notify(event, arguments[0])
 
 
 sys.addaudithook(_audit)
@@ -70,6 +71,10 @@ class Fault:
 
 def die():
     os.kill(os.getpid(), abs(KILLED))  # On Windows this is TerminateProcess.
+
+
+def names_in(folder):
+    return [each.name for each in Path(folder).iterdir()]
 
 
 def contents(folder):

@@ -111,4 +111,4 @@ def remove(folder):
 
 
 def hidden_in(folder):
-    return [each for each in folder.rglob(".*")]
+    return list(folder.rglob(".*"))

@@ -148,7 +148,7 @@ def text(value):
     ids=["a class's attribute", "getattr", "pointers", "a name on the stack", "dots", "a writer"],
 )
 def test_the_allowed_names_lead_to_no_others(tmp_path, program):
-    with pytest.raises((pickle.UnpicklingError, TypeError), match="not loaded|not callable"):
+    with pytest.raises((pickle.UnpicklingError, TypeError), match=r"not loaded|not callable"):
         reading.load(with_pickle(tmp_path, program))
     assert not hasattr(argparse.Namespace, "changed")
 
@@ -186,7 +186,7 @@ def every_reader(folder):
         with refused:
             get_fp32_state_dict_from_zero_checkpoint(str(bad))
     runs.train(engine, 1)  # No weight has changed.
-    with pytest.raises(pickle.UnpicklingError, match="os.makedirs"):
+    with pytest.raises(pickle.UnpicklingError, match=r"os.makedirs"):
         deepspeed.init_inference(runs.model(0, runs.NARROW))._load_checkpoint(str(bad / "last"))
     assert not ran.exists()
 

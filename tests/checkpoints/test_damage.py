@@ -109,7 +109,7 @@ def other_changes(folder):
     runs.save(runs.train(engine, NEW - OLD), saved, "epoch2")
     model, first, second = "mp_rank_00_model_states.pt", saved / "epoch1", saved / "epoch2"
 
-    with pytest.raises(FileNotFoundError, match="'epoch_1'. Its tags are 'epoch.', 'epoch.'"):
+    with pytest.raises(FileNotFoundError, match=r"'epoch_1'. Its tags are 'epoch.', 'epoch.'"):
         engine.load_checkpoint(str(saved), "epoch_1")
     with pytest.raises(FileNotFoundError, match="give its parent, and the tag 'epoch1'"):
         engine.load_checkpoint(str(first), "epoch1")
@@ -169,7 +169,8 @@ def one_rank_loads_alone(folder):
     runs.save(engine, own)
     shutil.copytree(own, kept := own.with_suffix(".kept"))
     runs.save(runs.train(engine, NEW - OLD), own)
-    assert len(files := list((own / "last").glob("*.pt"))) == 2
+    files = list((own / "last").glob("*.pt"))
+    assert len(files) == 2
     dist.barrier()
     for path in files:  # DeepSpeed wants to see every rank's files.
         shutil.copy(path, folder / f"disk{1 - dist.get_rank()}/last")

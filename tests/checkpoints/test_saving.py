@@ -21,7 +21,7 @@ from ..support.machine import linux_only
 from ..support.processes import run
 from ..support.releases import needs_release
 from . import runs
-from .operations import Fault, contents, watched, write_out
+from .operations import Fault, contents, names_in, watched, write_out
 from .runs import NEW, OLD
 
 
@@ -73,7 +73,7 @@ def split_models(folder):
         runs.save(first, folder / "saved")  # over the other kind's files
         second.load_checkpoint(str(folder / "saved"))
         torch.testing.assert_close(second.module.state_dict(), first.module.state_dict())
-        names = " ".join(os.listdir(folder / "saved/last"))
+        names = " ".join(names_in(folder / "saved/last"))
         assert ("expert" in names, "layer_00-" in names) == (make is experts, make is stages)
         dist.barrier()
 
@@ -96,12 +96,12 @@ def odd_places(folder):
     (file := folder / "file").write_text("kept")
     for place in ((file, "tag"), (folder, "file")):
         with pytest.raises(
-            OSError, match="Could not save .*file.* A file is where a folder must be"
+            OSError, match=r"Could not save .*file.* A file is where a folder must be"
         ):
             runs.save(engine, *place)
     with pytest.raises(ValueError, match="save_dir is ''"):
         engine.save_checkpoint("")
-    with pytest.raises(Exception, match="(?i)pickle|local object"):
+    with pytest.raises(Exception, match=r"(?i)pickle|local object"):
         runs.save(engine, folder / "a földer", "7", client_state={"function": lambda: 0})
     assert (file.read_text(), runs.hidden_in(folder)) == ("kept", [])
     assert runs.resume(other, folder / "a földer", 7) == OLD
@@ -133,9 +133,11 @@ def links_and_modes(folder):
     os.chdir(saved / "plain")
     runs.save(engine, "..", "plain")
     assert Path("mp_rank_00_model_states.pt").exists()
-    with mock.patch.object(os, "access", lambda path, mode: path != model):
-        with pytest.raises(OSError, match=r"read-only \(.*model_states"):
-            runs.save(engine, saved, "plain")
+    with (
+        mock.patch.object(os, "access", lambda path, mode: path != model),
+        pytest.raises(OSError, match=r"read-only \(.*model_states"),
+    ):
+        runs.save(engine, saved, "plain")
 
 
 @linux_only
@@ -161,9 +163,11 @@ def held_files(folder):
         (saved / "last/log.txt").open("a"),
         mock.patch.object(os, "replace", real if sys.platform == "win32" else replace),
     ):
-        with mock.patch.object(durable, "PATIENCE_SECONDS", 0.2):
-            with pytest.raises(OSError, match=f"{path.name}.* no other program has it open"):
-                runs.save(engine, saved)
+        with (
+            mock.patch.object(durable, "PATIENCE_SECONDS", 0.2),
+            pytest.raises(OSError, match=f"{path.name}.* no other program has it open"),
+        ):
+            runs.save(engine, saved)
         assert not runs.hidden_in(saved)
         assert runs.resume(other, saved) == OLD
         threading.Timer(1, held.close).start()
@@ -190,11 +194,14 @@ def weights_alone(folder):
                 try:
                     engine.save_16bit_model(str(saved))
                 except OSError as error:
-                    assert "pytorch_model.bin" in str(error)
+                    message = str(error)
+                else:
+                    message = None
+            assert message is None or "pytorch_model.bin" in message
             plain.load_state_dict(torch.load(saved / "pytorch_model.bin"))
             seen.add(round(runs.loss_of(plain).item(), 4))
             engine.save_16bit_model(str(saved))
-            assert os.listdir(saved) == ["pytorch_model.bin"]
+            assert names_in(saved) == ["pytorch_model.bin"]
             if not fault.has_struck:
                 break
         assert seen == {round(runs.reference(runs.NARROW)[step], 4) for step in (OLD, NEW)}
@@ -219,9 +226,11 @@ def interruptions_and_other_jobs(folder):
     (live := workspace.Workspace(saved.resolve() / "last")).open()
     live.staged.write_text("half written")
     runs.save(engine, saved, "another")
-    with mock.patch.object(durable, "PATIENCE_SECONDS", 0.1):
-        with pytest.raises(OSError, match="Another save is writing it.* tag of its own"):
-            runs.save(engine, saved)
+    with (
+        mock.patch.object(durable, "PATIENCE_SECONDS", 0.1),
+        pytest.raises(OSError, match=r"Another save is writing it.* tag of its own"),
+    ):
+        runs.save(engine, saved)
     assert live.staged.read_text() == "half written"
 
 
@@ -243,7 +252,8 @@ def in_the_background(folder):
     state["losses"].append(2)
     threading.Timer(0.3, go_on.set).start()
     runs.train(engine, 1)  # The step waits for the save.
-    assert (saved / "latest").exists() and (saved / "last/notes.txt").exists()
+    assert (saved / "latest").exists()
+    assert (saved / "last/notes.txt").exists()
     loaded = engine.load_checkpoint(str(saved))[1]
     assert (loaded["losses"], loaded["average"].sum(), engine.module.seen) == ([1], 0, 0)
     assert runs.resume(engine, saved) == OLD
@@ -326,7 +336,7 @@ def test_a_kill_while_files_are_replaced_and_another_while_they_are_recovered(tm
         workspace.recover(saved / "last")
         seen.add(tuple((saved / "last" / name).read_text() for name in (*names, "notes.txt")))
         workspace.clear_leftovers(saved)
-        assert os.listdir(saved) == ["last"]
+        assert names_in(saved) == ["last"]
         if killed.returncode == 0:
             break
     assert seen == {("old", "old", "old"), ("new", "new", "old")}

@@ -53,7 +53,7 @@ def misfits(folder):
     if is_release(">=0.20.4"):
         universal.resume(folder, "disk", is_reversed=True)
     else:
-        with pytest.raises(ValueError, match="another group.*load_optimizer_states=False"):
+        with pytest.raises(ValueError, match=r"another group.*load_optimizer_states=False"):
             universal.resume(folder, "disk", is_reversed=True)
     with pytest.raises(Exception, match=r"0\.weight.fp32\.pt"):
         universal.resume(folder, "disk", width=runs.WIDE - 2)

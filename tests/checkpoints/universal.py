@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -60,15 +61,19 @@ def engine_for(folder, place, seed, is_reversed=False, stage=3, width=WIDE, **mo
 
 def train(engine, expected):
     for each in expected:
-        assert (loss := runs.loss_of(engine)).item() == pytest.approx(each, rel=1e-5)
+        loss = runs.loss_of(engine)
+        assert loss.item() == pytest.approx(each, rel=1e-5)
         engine.backward(loss)
         engine.step()
 
 
 def convert_by_command(folder):
     """Runs the command of the docs, which has several workers."""
+    import deepspeed
+
+    site = Path(deepspeed.__file__).parents[1]
     options = ("--input_folder", folder / "saved", "--output_folder", folder / "universal")
-    run(sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", *options)
+    run(sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", *options, PYTHONPATH=site)
 
 
 def save_and_convert(folder, place, stage=3, convert=convert):

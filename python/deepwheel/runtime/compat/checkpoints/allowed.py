@@ -84,7 +84,7 @@ _STAND_INS = {
 
 def _users_choices() -> dict[str, Any]:
     """Returns what torch.serialization.add_safe_globals() has allowed, by name."""
-    given = getattr(torch.serialization, "get_safe_globals", list)()
+    given: list[Any] = getattr(torch.serialization, "get_safe_globals", list)()
     pairs = (
         each if isinstance(each, tuple) else (each, f"{each.__module__}.{each.__qualname__}")
         for each in given

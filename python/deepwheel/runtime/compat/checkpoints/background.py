@@ -48,7 +48,7 @@ def snapshot(state: Any, changing: Iterable[torch.Tensor]) -> Any:
         persistent_id = staticmethod(number)
 
     class Unpickler(pickle.Unpickler):
-        persistent_load = staticmethod(storages.__getitem__)  # type: ignore[assignment]
+        persistent_load = staticmethod(storages.__getitem__)
 
     Pickler(stream := io.BytesIO()).dump(state)
     return Unpickler(io.BytesIO(stream.getvalue())).load()

@@ -102,8 +102,8 @@ def _check_parts(path: Path, parts: list[zipfile.ZipInfo], has_crcs: bool) -> No
             signature, name_length, extra_length = _LOCAL_HEADER.unpack(header)
             name = part.orig_filename.encode("utf-8" if part.flag_bits & 0x800 else "cp437")
             # torch gives uninitialized memory for a part that is marked as a folder.
-            is_odd = part.external_attr & _FOLDER_FLAG and not part.is_dir()
-            is_odd = is_odd or part.flag_bits & _UNREADABLE_FLAGS
+            is_false_folder = part.external_attr & _FOLDER_FLAG and not part.is_dir()
+            is_odd = is_false_folder or part.flag_bits & _UNREADABLE_FLAGS
             if signature != _ZIP_START or file.read(name_length) != name or is_odd:
                 raise damaged(path, f"the header of its part {part.filename} is wrong")
             file.seek(extra_length, os.SEEK_CUR)

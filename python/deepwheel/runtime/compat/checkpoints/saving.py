@@ -58,7 +58,8 @@ def _write_files(
     original: Function, engine: Any, transaction: Transaction, given: dict[str, Any]
 ) -> list[Callable[[], None]]:
     """Runs DeepSpeed's save in the workspace. Returns the writes that are left to a thread."""
-    writer, later = engine.checkpoint_engine, []
+    writer = engine.checkpoint_engine
+    later: list[Callable[[], None]] = []
     write_now, staged = writer.save, transaction.workspace.staged
     is_decoupled = writers.is_decoupled(engine)
 

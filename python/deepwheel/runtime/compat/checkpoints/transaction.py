@@ -43,7 +43,9 @@ def explaining(target: Path) -> Iterator[None]:
             raise cause from None
         if isinstance(error, SaveError) or not isinstance(cause, OSError):
             raise
-        reason = os.strerror(cause.errno) if isinstance(cause, RuntimeError) else cause.strerror
+        reason = cause.strerror
+        if isinstance(cause, RuntimeError) and cause.errno:  # The file engine's text has more.
+            reason = os.strerror(cause.errno)
         where = f" ({cause.filename})" if cause.filename else ""
         remedy = _REMEDIES.get(cause.errno, "Check the disk, and save again.")
         message = f"Could not save {target}: {reason or cause}{where}. {remedy}"
