@@ -28,23 +28,9 @@ from ..locks import try_to_lock
 
 _LOCK_NAME = re.compile(r"deepwheel-([0-9a-f]{8})-[0-9a-f]{12}\.lock")
 # Others may be shared between machines, and mounted so that each machine sees only its own locks.
-_LOCAL_SYSTEMS = frozenset(
-    [
-        "bcachefs",
-        "btrfs",
-        "exfat",
-        "ext2",
-        "ext3",
-        "ext4",
-        "f2fs",
-        "fuseblk",
-        "ntfs3",
-        "overlay",
-        "tmpfs",
-        "vfat",
-        "xfs",
-        "zfs",
-    ]
+_LOCAL_SYSTEMS = (
+    *("bcachefs", "btrfs", "exfat", "ext2", "ext3", "ext4", "f2fs", "fuseblk", "ntfs3"),
+    *("overlay", "tmpfs", "vfat", "xfs", "zfs"),
 )
 
 _held: set[int] = set()  # the descriptors of our locks
