@@ -18,7 +18,7 @@ from typing import IO, Any
 import torch
 
 from ...native.files.checksums import crc32
-from . import layout
+from . import durable, layout
 
 Record = dict[str, int]  # a file's size and crc32; empty if the file holds its own
 
@@ -28,7 +28,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the lengths of t
 _FOLDER_FLAG = 0x10
 _UNREADABLE_FLAGS = 0x2061  # encrypted or patched
 _CHUNK = 1 << 20  # It stays in the processor's cache between the read and the CRC.
-_READERS = 4
+READERS = min(4, os.cpu_count() or 1)  # threads for one file
 
 
 class DamagedCheckpointError(ValueError):
@@ -65,7 +65,7 @@ def _measure(path: Path, copy: IO[bytes] | None = None) -> Record:
 
 
 def copy_file(source: Path, destination: Path) -> Record:
-    with destination.open("wb") as copy:
+    with durable.EagerFile(destination) as copy:
         return _measure(source, copy)
 
 
@@ -94,19 +94,24 @@ def seal(path: Path, save_id: str) -> Record:
         return {} if _has_crcs(archive.infolist()) else _measure(path)
 
 
+def start_of(file: IO[bytes], part: zipfile.ZipInfo) -> int:
+    """Returns the offset of a part's data. Raises if the header before it is damaged."""
+    file.seek(max(0, part.header_offset))
+    header = file.read(_LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size)
+    signature, name_length, extra_length = _LOCAL_HEADER.unpack(header)
+    name = part.orig_filename.encode("utf-8" if part.flag_bits & 0x800 else "cp437")
+    # torch gives uninitialized memory for a part that is marked as a folder.
+    is_false_folder = part.external_attr & _FOLDER_FLAG and not part.is_dir()
+    is_odd = is_false_folder or part.flag_bits & _UNREADABLE_FLAGS
+    if signature != _ZIP_START or file.read(name_length) != name or is_odd:
+        raise damaged(Path(file.name), f"the header of its part {part.filename} is wrong")
+    return file.tell() + int(extra_length)
+
+
 def _check_parts(path: Path, parts: list[zipfile.ZipInfo], has_crcs: bool) -> None:
     with path.open("rb") as file:
         for part in parts:
-            file.seek(max(0, part.header_offset))
-            header = file.read(_LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size)
-            signature, name_length, extra_length = _LOCAL_HEADER.unpack(header)
-            name = part.orig_filename.encode("utf-8" if part.flag_bits & 0x800 else "cp437")
-            # torch gives uninitialized memory for a part that is marked as a folder.
-            is_false_folder = part.external_attr & _FOLDER_FLAG and not part.is_dir()
-            is_odd = is_false_folder or part.flag_bits & _UNREADABLE_FLAGS
-            if signature != _ZIP_START or file.read(name_length) != name or is_odd:
-                raise damaged(path, f"the header of its part {part.filename} is wrong")
-            file.seek(extra_length, os.SEEK_CUR)
+            file.seek(start_of(file, part))
             if has_crcs and _crc_of(file, part.file_size) != part.CRC:
                 raise damaged(path, f"its part {part.filename} does not match its checksum")
 
@@ -125,7 +130,7 @@ def _check_zip(path: Path) -> str | None:
         raise damaged(path, f"it is cut short or overwritten ({error!s:.100})") from None
     has_crcs = _has_crcs(parts)
     parts.sort(key=lambda part: part.file_size, reverse=True)
-    readers = min(_READERS, os.cpu_count() or 1, path.stat().st_size // (16 * _CHUNK) + 1)
+    readers = min(READERS, path.stat().st_size // (16 * _CHUNK) + 1)
     with ThreadPoolExecutor(readers) as pool:
         shares = [parts[first::readers] for first in range(readers)]
         list(pool.map(lambda share: _check_parts(path, share, has_crcs), shares))

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import io
 import os
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 # Virus scanners, indexers and sync clients open a new file for a moment, and Windows then
 # refuses to move it.
@@ -17,6 +19,25 @@ PATIENCE_SECONDS = 10.0
 _OPEN_FOLDER = os.O_RDWR | 0x2000 if sys.platform == "win32" else os.O_RDONLY  # _O_OBTAIN_DIR
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EACCES, errno.EBADF)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_STRETCH = 16 << 20
+
+
+class EagerFile(io.BufferedWriter):
+    """A new file whose data starts for the disk at once, so that fsync finds little left to do."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path, "w"))
+        self._sent = 0
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B") if len(data) else memoryview(b"")
+        for start in range(0, len(view), _STRETCH):
+            super().write(view[start : start + _STRETCH])
+            if sys.platform == "linux" and (waiting := self.tell() - self._sent) >= _STRETCH:
+                # It starts the writes. The stretches before are on the disk, and leave the cache.
+                os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                self._sent += waiting
+        return len(view)
 
 
 def _sync(path: Path, flags: int) -> None:

@@ -13,7 +13,7 @@ import torch
 
 from ..patching import Function, replace, swapped, wrap
 from ..scripts import substitute_in_script
-from . import checksums, unpickling
+from . import checksums, durable, unpickling
 
 _SCRIPTS = ("deepspeed.utils.zero_to_fp32", "deepspeed.checkpoint.ds_to_universal")
 _OPTIMIZER_MODULES = ("base_optimizer", "bf16_optimizer", "zero.stage_1_and_2", "zero.stage3")
@@ -60,8 +60,10 @@ class CarefulTorch:
     @staticmethod
     def save(state: Any, file: Any, *args: Any, **kwargs: Any) -> None:
         """Writes through Python, which says why a write failed, and takes any name on Windows."""
-        with contextlib.ExitStack() as stack:
-            stream = stack.enter_context(Path(file).open("wb")) if isinstance(file, str) else file
+        opened = (
+            durable.EagerFile(Path(file)) if isinstance(file, str) else contextlib.nullcontext(file)
+        )
+        with opened as stream:
             torch.save(state, stream, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

@@ -13,6 +13,7 @@ import pickletools
 import tarfile
 import types
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ import numpy
 import torch
 
 from . import allowed, checksums
+from .storages import StorageReader
 
 _TRUST = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
 _SHARED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
@@ -70,11 +72,20 @@ class Unpickler(pickle._Unpickler):
     dispatch[pickle.BUILD[0]] = _build
 
 
-_PICKLE = types.SimpleNamespace(
-    __name__="pickle",
-    Unpickler=Unpickler,
-    load=lambda file, **options: Unpickler(file, **options).load(),
-)
+def _pickle_module(reader: StorageReader | None) -> Any:
+    """Returns what torch.load takes in the place of `pickle`."""
+
+    class WithReader(Unpickler):
+        def load(self: Any) -> Any:
+            if reader:
+                self.persistent_load = reader.around(self.persistent_load)
+            return super().load()
+
+    return types.SimpleNamespace(
+        __name__="pickle",
+        Unpickler=WithReader,
+        load=lambda file, **options: Unpickler(file, **options).load(),
+    )
 
 
 def check_names(path: Path) -> None:
@@ -100,10 +111,18 @@ def load(path: Path, map_location: Any = None, **options: Any) -> Any:
         return torch.load(str(path), map_location, weights_only=False, **options)
     if _is_set("TORCH_FORCE_WEIGHTS_ONLY_LOAD"):  # torch then takes no unpickler but its own.
         return torch.load(str(path), map_location, weights_only=True, **options)
-    if not checksums.is_zip(path) and tarfile.is_tarfile(path):  # torch would unpack it.
+    is_zip = checksums.is_zip(path)
+    if not is_zip and tarfile.is_tarfile(path):  # torch would unpack it.
         raise _refusal(path, ["a tar archive"])
+    reads_values = is_zip and not options.get("mmap") and str(map_location) != "meta"
     try:
-        with torch.sparse.check_sparse_tensor_invariants():  # type: ignore[no-untyped-call]
-            return torch.load(str(path), map_location, _PICKLE, weights_only=False, **options)
+        with (
+            ThreadPoolExecutor(checksums.READERS) as pool,
+            torch.sparse.check_sparse_tensor_invariants(),  # type: ignore[no-untyped-call]
+        ):
+            pickles = _pickle_module(
+                StorageReader(path, map_location, pool) if reads_values else None
+            )
+            return torch.load(str(path), map_location, pickles, weights_only=False, **options)
     except allowed.NotAllowedError as error:
         raise _refusal(path, error.args) from None
