@@ -28,7 +28,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the lengths of t
 _FOLDER_FLAG = 0x10
 _UNREADABLE_FLAGS = 0x2061  # encrypted or patched
 _CHUNK = 1 << 20  # It stays in the processor's cache between the read and the CRC.
-READERS = min(4, os.cpu_count() or 1)  # threads for one file
+READERS = 4  # threads for one file. They wait for the disk too, so two cores have use for them.
 
 
 class DamagedCheckpointError(ValueError):
