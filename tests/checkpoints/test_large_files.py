@@ -10,6 +10,8 @@ import pytest
 import torch
 from _deepwheel.compat.checkpoints import checksums, reading, storages
 
+from ..support.machine import linux_only
+
 pytestmark = pytest.mark.by_system
 
 
@@ -42,7 +44,8 @@ def test_the_memory_is_freed_without_a_collection(tmp_path):
     torch.save(torch.ones(storages.LARGE), path := tmp_path / "file.pt")
     gc.disable()
     try:
-        assert weakref.ref(reading.load(path).untyped_storage())() is None
+        memory = weakref.ref(reading.load(path).untyped_storage())
+        assert memory() is None
     finally:
         gc.enable()
 
@@ -63,7 +66,7 @@ def test_other_layouts_are_left_to_torch(tmp_path, change):
 
 
 @pytest.mark.slow(group="checkpoints")
-@pytest.mark.skipif("sys.platform != 'linux'", reason="It writes 4 GB.")
+@linux_only
 def test_a_file_past_4_gib(tmp_path):
     values = torch.zeros(2**32 + 5, dtype=torch.uint8)
     values[-3:] = 7
@@ -74,5 +77,6 @@ def test_a_file_past_4_gib(tmp_path):
         for load in (reading.load, lambda path: torch.load(path, mmap=True)):
             first, second = load(path)
             assert (first[-4:].tolist(), second.sum()) == ([0, 7, 7, 7], storages.LARGE)
+            del first
     finally:
         path.unlink()
