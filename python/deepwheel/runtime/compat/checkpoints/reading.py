@@ -58,13 +58,11 @@ class CarefulTorch:
     load = staticmethod(load)
 
     @staticmethod
-    def save(state: Any, file: Any, *args: Any, **kwargs: Any) -> None:
+    def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         """Writes through Python, which says why a write failed, and takes any name on Windows."""
-        opened = (
-            durable.EagerFile(Path(file)) if isinstance(file, str) else contextlib.nullcontext(file)
-        )
+        opened = durable.EagerFile(Path(f)) if isinstance(f, str) else contextlib.nullcontext(f)
         with opened as stream:
-            torch.save(state, stream, *args, **kwargs)
+            torch.save(obj, stream, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)

@@ -34,10 +34,12 @@ def _allocate(size: int) -> torch.Tensor:
 
 def _large_parts(path: Path) -> dict[str, zipfile.ZipInfo]:
     """Returns the parts that hold a large storage just as it lies in memory, by its key."""
-    with zipfile.ZipFile(path) as archive:
+    with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         parts = {part.filename.partition("/")[2]: part for part in archive.infolist()}
-        if "byteorder" in parts and archive.read(parts["byteorder"]).decode() != sys.byteorder:
-            return {}
+        if order := parts.get("byteorder"):
+            file.seek(checksums.start_of(file, order))  # zipfile would insist on a CRC.
+            if file.read(order.file_size) != sys.byteorder.encode():
+                return {}
     return {
         name.removeprefix("data/"): part
         for name, part in parts.items()

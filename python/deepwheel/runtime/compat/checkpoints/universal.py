@@ -43,9 +43,9 @@ class _Origin:
 
 
 class _Reader:
-    def __init__(self, zero: Any, folder: Path, shapes: Shapes) -> None:
-        self._zero, self._folder = zero, folder
-        self._names = [[zero.param_names[each] for each in group] for group in zero.fp16_groups]
+    def __init__(self, engine: Any, folder: Path, shapes: Shapes) -> None:
+        self._zero, self._folder, self._name_of = engine.optimizer, folder, engine.param_names
+        self._names = [[self._name_of[p] for p in group] for group in self._zero.fp16_groups]
         self._saved = reading.load(folder / "optimizer_state.pt", "cpu", mmap=True)
         self._inner = self._saved.get("optimizer_state_dict") or {}  # Only ZeRO-3 saves it.
         self._groups = self._saved.get("param_groups") or self._inner.get("param_groups", ())
@@ -54,7 +54,7 @@ class _Reader:
     def _share(self, param: Any, key: str) -> Tensor:
         """Returns this rank's part of a weight or a moment, perhaps without its padding."""
         zero, size = self._zero, param.ds_tensor.ds_numel
-        path = self._folder / zero.param_names[param] / f"{key}.pt"
+        path = self._folder / self._name_of[param] / f"{key}.pt"
         if not path.is_file():
             raise _refuse(f"it has no {path}")
         if "param" in inspect.signature(zero.load_hp_checkpoint_state).parameters:
@@ -155,7 +155,7 @@ class _UniversalLoad(Load):
 
     def _readers(self, directory: str, tag: object, with_state: bool) -> dict[str, Function]:
         folder = Path(directory, str(tag), layout.UNIVERSAL)
-        reader = _Reader(self._engine.optimizer, folder, self._shapes)
+        reader = _Reader(self._engine, folder, self._shapes)
         return {"_load_universal_checkpoint": lambda *args, **kwargs: reader.load(with_state)}
 
 
