@@ -21,7 +21,7 @@ class Stopped(KeyboardInterrupt):
 
 
 @contextmanager
-def _handled_by(handler: Callable[[int], None]) -> Iterator[None]:
+def _handled_by(handler: Callable[[int], None], *, is_final: bool = False) -> Iterator[None]:
     earlier = {
         each: signal.signal(each, lambda number, _: handler(number))
         for each in SIGNALS
@@ -29,6 +29,10 @@ def _handled_by(handler: Callable[[int], None]) -> Iterator[None]:
     }
     try:
         yield
+    except Stopped:
+        if is_final:  # The process is ending, and a repeat would only add a traceback.
+            earlier = dict.fromkeys(earlier, signal.SIG_IGN)
+        raise
     finally:
         for each, previous in earlier.items():
             signal.signal(each, previous)
@@ -42,7 +46,7 @@ def at_once() -> Iterator[None]:
         if not isinstance(sys.exc_info()[1], Stopped):  # A repeat would cut the clean-up short.
             raise Stopped(number)
 
-    with _handled_by(stop):
+    with _handled_by(stop, is_final=True):
         yield
 
 

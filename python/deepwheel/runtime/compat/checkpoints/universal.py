@@ -18,7 +18,7 @@ from ..hook import is_release
 from ..offload.checkpoints import Load, Shapes, uses_disk
 from ..offload.restoring import MASTER, Source, in_saved_order, restore
 from ..optimizers.checkpoints import OWN_COUNTS
-from ..patching import Function, wrap
+from ..patching import Function, overridden, wrap
 from . import layout, reading
 
 _WEIGHT, _MOMENTS = "fp32", ("exp_avg", "exp_avg_sq")
@@ -169,3 +169,11 @@ def resume_stage_3(module: Any) -> None:
         if needs_ours and engine.load_universal_checkpoint():
             return _UniversalLoad(engine).run(original, *args, **kwargs)
         return original(engine, *args, **kwargs)
+
+    if is_release("<0.18"):
+
+        @wrap(module.DeepSpeedEngine, "save_checkpoint")
+        def _save(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
+            """With `load_universal`, every rank would write its model under rank 0's name."""
+            with overridden(engine, load_universal_checkpoint=lambda: False):
+                return original(engine, *args, **kwargs)

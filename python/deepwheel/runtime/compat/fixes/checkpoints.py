@@ -16,7 +16,8 @@ FIXES = (
         harm=Harm.WRONG,
         symptom="A [universal checkpoint](checkpoints.md#universal-checkpoints) does not resume "
         "with NVMe offload. Before 0.20.4, ZeRO-3 gives every group the first one's learning rate "
-        "and weight decay, or loads only the first sub-group.",
+        "and weight decay, or loads only the first sub-group. Before 0.18, the resumed run's "
+        "ranks all save their models into one file.",
         releases=_HAS_UNIVERSAL_3,
     ),
     Fix(
