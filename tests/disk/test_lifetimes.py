@@ -147,10 +147,11 @@ def test_a_storage_cannot_be_resized_until_its_last_transfer_ends(aio, handle, f
             buffer.share_memory_()
         assert each.wait() == 1
     assert torch.equal(buffer, data)
-    assert not vars(buffer.untyped_storage())
     with pytest.raises(ValueError, match="file_offset"):
         getattr(handle, name)(buffer, file, -1)
     buffer.untyped_storage().resize_(0)
+    handle.sync_pwrite(data := data.clone(), file)
+    assert data.share_memory_().is_shared()
 
 
 def test_a_fixed_storage_stays_fixed(handle, file):

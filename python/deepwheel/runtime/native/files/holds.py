@@ -11,6 +11,7 @@ import ctypes
 import functools
 import sys
 import threading
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -53,10 +54,24 @@ def is_possible() -> bool:
     return _flag_offset() is not None
 
 
-def _refuse_to_share(*args: object, **kwargs: object) -> None:
-    raise RuntimeError(
-        "A tensor cannot move to shared memory while a file transfer uses it. Call wait() first."
-    )
+def _unless_held(share: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(share)
+    def guarded(storage: torch.UntypedStorage, *args: object, **kwargs: object) -> object:
+        if storage._cdata in _held and not storage.is_shared():
+            raise RuntimeError(
+                "A tensor cannot move to shared memory while a file transfer uses it. "
+                "Call wait() first."
+            )
+        return share(storage, *args, **kwargs)
+
+    return guarded
+
+
+@functools.cache
+def _guard_sharing() -> None:
+    """It changes the class, since torch 2.1 makes a new Python object at each use of a storage."""
+    for name in _SHARING:
+        setattr(torch.UntypedStorage, name, _unless_held(getattr(torch.UntypedStorage, name)))
 
 
 def _flag_of(storage: torch.UntypedStorage) -> ctypes.c_bool:
@@ -77,8 +92,7 @@ class Hold:
             count, is_resizable = _held.get(storage._cdata, (0, flag.value))
             _held[storage._cdata], self._storage = (count + 1, is_resizable), storage
             flag.value = False
-            if not storage.is_shared():
-                vars(storage).update(dict.fromkeys(_SHARING, _refuse_to_share))
+            _guard_sharing()
 
     def release(self) -> None:
         with _counting:
@@ -90,7 +104,5 @@ class Hold:
             if count == 1:
                 del _held[storage._cdata]
                 _flag_of(storage).value = is_resizable
-                for name in _SHARING:
-                    vars(storage).pop(name, None)
 
     __del__ = release  # if Ctrl-C came before the transfer was queued
