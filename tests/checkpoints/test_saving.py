@@ -152,7 +152,7 @@ def held_files(folder):
     (saved / "last/log.txt").write_text("open all the while")
     runs.train(engine, NEW - OLD)
     [path] = saved.glob("last/*optim_states.pt")
-    held, real = path.open("rb"), os.replace
+    held, real = path.open("rb"), Path.replace
 
     def replace(source, destination):
         if Path(source) == path and not held.closed:
@@ -161,7 +161,7 @@ def held_files(folder):
 
     with (
         (saved / "last/log.txt").open("a"),
-        mock.patch.object(os, "replace", real if sys.platform == "win32" else replace),
+        mock.patch.object(Path, "replace", real if sys.platform == "win32" else replace),
     ):
         with (
             mock.patch.object(durable, "PATIENCE_SECONDS", 0.2),

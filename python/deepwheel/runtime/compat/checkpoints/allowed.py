@@ -23,8 +23,9 @@ _BY_MODULE = {
     "fractions": "Fraction",
     "types": "SimpleNamespace",
     "uuid": "UUID",
+    "torch": "device",
     "torch._tensor": "_rebuild_from_type_v2",
-    "torch._utils": "_rebuild_parameter_with_state _rebuild_tensor_v3",
+    "torch._utils": "_rebuild_parameter_with_state _rebuild_qtensor _rebuild_tensor_v3",
     "torch.torch_version": "TorchVersion",
     "deepspeed.runtime.fp16.loss_scaler": "DynamicLossScaler LossScaler",
     "deepspeed.linear.config": "LoRAConfig QuantizationConfig",
@@ -119,6 +120,8 @@ def find(module: str, name: str) -> Any:
         return getattr(importlib.import_module(module.removesuffix("._local")), name)
     if module.startswith("deepspeed."):
         return _deepspeeds_record(module, name)
-    if module == "torch" and isinstance(value := vars(torch).get(name), torch.dtype):
+    if module == "torch" and isinstance(
+        value := vars(torch).get(name), (torch.dtype, torch.qscheme)
+    ):
         return value
     return _STAND_INS.get((module, name))

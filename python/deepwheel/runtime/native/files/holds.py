@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 _PROBE_BYTES = 12345
-_SEARCHED_BYTES = 64  # fewer than any c10::StorageImpl has
+_SEARCHED_BYTES = 72  # fewer than any c10::StorageImpl has
 
 _SHARING = ("_share_fd_cpu_", "_share_filename_cpu_")
 
