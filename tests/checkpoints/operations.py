@@ -8,8 +8,6 @@ import threading
 from pathlib import Path
 from unittest import mock
 
-from _deepwheel.compat.checkpoints import durable
-
 _EVENTS = ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod", "os.truncate")
 KILLED = signal.SIGTERM if sys.platform == "win32" else -signal.SIGKILL  # as an exit status
 _watchers, _inside = [], threading.local()
@@ -37,6 +35,8 @@ sys.addaudithook(_audit)
 @contextlib.contextmanager
 def watched(watcher):
     """`watcher(event, subject)` runs before each change to a file or folder, and each fsync."""
+    from _deepwheel.compat.checkpoints import durable  # Tests of a stock DeepSpeed import us too.
+
     real_sync, real_exchange = os.fsync, durable.exchange
 
     def sync(descriptor):

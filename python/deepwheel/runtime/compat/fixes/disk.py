@@ -75,9 +75,9 @@ FIXES = (
         "~_set_fp32_optimizer_param_groups ~_io_aligned_numel ~add_state_tensors "
         "~fp16_partitioned_groups_flat_numel ~sub_group_to_group_id",
         harm=Harm.WRONG,
-        symptom="Loading an [NVMe checkpoint](disk.md#checkpoints) fails, or silently loses the "
-        "moments and step counts, or all the weights. It now restores them all, or raises an "
-        "error.",
+        symptom="Loading an [NVMe checkpoint](checkpoints.md#with-disk-offload) fails, or "
+        "silently loses the moments and step counts, or all the weights. It now restores them all, "
+        "or raises an error.",
         releases=">=0.13",
     ),
     Fix(
