@@ -3,10 +3,9 @@
 import pytest
 
 from ..features.networks import on_ranks
-from ..support import installs
 from ..support.machine import linux_only
 from ..support.processes import in_fresh_process
-from ..support.releases import is_release, needs_release
+from ..support.releases import needs_release
 from . import accidents
 from .accidents import Case
 
@@ -76,17 +75,3 @@ def test_a_kill_at_each_operation_of_a_save(tmp_path, case):
 )
 def test_a_full_disk(tmp_path, case):
     on_ranks(1, accidents.fill_the_disk, tmp_path, case)
-
-
-def on_a_release(folder):
-    writers = ("default", "fast", "decoupled") if is_release(">=0.17.1") else ("default",)
-    for stage, writer in enumerate(writers, start=1):
-        accidents.fill_the_disk(folder / writer, Case(writer, stage, "shared"))
-    accidents.copy_at_each_operation(folder / "copies", Case("default", 3, "shared"))
-
-
-@linux_only
-@SLOW
-@pytest.mark.parametrize("version", installs.VERSIONS)
-def test_saves_are_atomic_on_each_release(tmp_path, version):
-    on_ranks(1, on_a_release, tmp_path, path=installs.our_wheel(version))

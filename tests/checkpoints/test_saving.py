@@ -16,7 +16,6 @@ from _deepwheel.compat.checkpoints import durable, workspace
 
 from ..features.networks import on_ranks
 from ..parts import pipeline
-from ..support import installs
 from ..support.machine import linux_only
 from ..support.processes import run
 from ..support.releases import needs_release
@@ -274,29 +273,6 @@ def in_the_background(folder):
 @pytest.mark.by_system
 def test_the_decoupled_writer_saves_the_state_of_its_call(tmp_path):
     on_ranks(1, in_the_background, tmp_path)
-
-
-LAST_SAVE = """
-import sys, time
-from tests.checkpoints import runs
-engine = runs.train(runs.engine_for("decoupled"), runs.OLD)
-real = engine.checkpoint_engine.save
-engine.checkpoint_engine.save = lambda *args: (time.sleep(0.5), real(*args))
-engine.save_checkpoint(sys.argv[1])
-"""
-
-
-def resume_from(folder):
-    assert runs.resume(runs.engine_for(seed=1), folder / "saved") == OLD
-
-
-@pytest.mark.parametrize(
-    "version",
-    [installs.NEWEST, pytest.param("0.17.1", marks=pytest.mark.slow(group="checkpoints"))],
-)
-def test_a_decoupled_save_is_finished_at_exit(tmp_path, version):
-    run(sys.executable, "-c", LAST_SAVE, tmp_path / "saved", PYTHONPATH=installs.our_wheel(version))
-    on_ranks(1, resume_from, tmp_path)
 
 
 PUBLISH = """

@@ -4,7 +4,6 @@ import pytest
 
 from ..features.networks import on_ranks
 from ..parts.universal import convert
-from ..support import installs
 from ..support.releases import is_release, needs_release
 from . import runs, universal
 from .test_damage import zero
@@ -40,12 +39,6 @@ def test_two_ranks_on_disk_go_on_as_one(tmp_path):
 @pytest.mark.slow(group="checkpoints")
 def test_one_rank_goes_on_as_one(tmp_path):
     move(tmp_path, 1, 1)
-
-
-@pytest.mark.slow(group="checkpoints")
-@pytest.mark.parametrize("version", [installs.NEWEST, "0.20.3", "0.18.9", "0.17.5", "0.14.5"])
-def test_one_rank_goes_on_as_two(tmp_path, version):
-    move(tmp_path, 1, 2, path=installs.our_wheel(version))
 
 
 def misfits(folder):

@@ -95,7 +95,8 @@ def test_what_depends_on_the_system(has_ranks):
 @pytest.mark.slow(group="checkpoints")
 @pytest.mark.parametrize("words", ["kill_at", "not kill_at"])
 def test_accidents_in_a_save(words):
-    pytest_passes("tests/checkpoints", "-m", "by_system and slow", "-k", words)
+    files = [each for each in files_marked("by_system") if "/checkpoints/" in each]
+    pytest_passes(*files, "-m", "by_system and slow", "-k", words)
 
 
 @pytest.mark.slow(group="kernels")
