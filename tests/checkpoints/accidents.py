@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import itertools
-import multiprocessing
+import multiprocessing.connection
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -165,7 +165,13 @@ def _on_children(function, folder, case, name, *arguments):
     ]
     for child in children:
         child.start()
+    ended = multiprocessing.connection.wait([child.sentinel for child in children])
+    next(child for child in children if child.sentinel in ended).join()
     for child in children:
+        # Under Wine, gloo does not notice a dead peer. A launcher would end the other ranks too.
+        if any(each.exitcode == KILLED for each in children):
+            child.join(3)
+            child.kill()
         child.join()
     return [child.exitcode for child in children]
 

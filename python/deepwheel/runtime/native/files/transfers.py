@@ -37,6 +37,14 @@ class TransferError(OSError, RuntimeError):
         return str(self.strerror)
 
 
+def _place_of(name: str) -> str:
+    """Returns one text for every spelling of a file's path."""
+    try:
+        return os.path.normcase(os.path.realpath(name))
+    except OSError:  # Windows cannot follow some paths. The transfer may work all the same.
+        return os.path.normcase(os.path.abspath(name))  # noqa: PTH100
+
+
 class Transfer:
     """One request to the file engine. It keeps its buffer and descriptor until close()."""
 
@@ -64,7 +72,7 @@ class Transfer:
         else:
             self.request.path = system.native_path(path)
         self.name = system.name_of(file) if isinstance(file, int) else os.fsdecode(file)
-        self.place = os.path.normcase(os.path.realpath(self.name))  # the same for every spelling
+        self.place = _place_of(self.name)
 
     @property
     def has_moved(self) -> bool:
