@@ -9,7 +9,7 @@ from ..support import installs
 from ..support.machine import linux_only
 from ..support.processes import run
 from ..support.releases import is_release
-from . import accidents, runs
+from . import accidents, outputs, runs
 from .accidents import Case
 from .runs import OLD
 from .test_universal import move
@@ -22,6 +22,9 @@ def on_a_release(folder):
     for stage, writer in enumerate(writers, start=1):
         accidents.fill_the_disk(folder / writer, Case(writer, stage, "shared"))
     accidents.copy_at_each_operation(folder / "copies", Case("default", 3, "shared"))
+    outputs.export_through_accidents(folder / "export")
+    if is_release(">=0.12.5"):  # Before that, the converter reads only Megatron's checkpoints.
+        outputs.convert_through_accidents(folder / "convert")
 
 
 @linux_only
@@ -58,3 +61,9 @@ def test_a_decoupled_save_is_finished_at_exit(tmp_path, version):
 @pytest.mark.parametrize("version", [installs.NEWEST, "0.20.3", "0.18.9", "0.17.5", "0.14.5"])
 def test_a_universal_checkpoint_of_one_rank_goes_on_as_two(tmp_path, version):
     move(tmp_path, 1, 2, path=installs.our_wheel(version))
+
+
+@SLOW
+@pytest.mark.parametrize("version", [installs.NEWEST, "0.16.9", "0.13.5"])
+def test_the_commands_replace_their_output_whole(tmp_path, version):
+    on_ranks(1, outputs.fail_by_command, tmp_path, path=installs.our_wheel(version))

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from ..checkpoints import runs, universal
+from ..checkpoints import outputs, runs, universal
 from ..checkpoints.runs import NEW, OLD
 from ..support.processes import run
 from ..support.releases import is_release
@@ -74,7 +74,19 @@ def universal_resume(folder):
     universal.resume(folder, "disk")
 
 
+def atomic_convert(folder):
+    outputs.save_both(folder)
+    outputs.export(folder, "old")
+    with (
+        mock.patch.object(torch, "save", outputs.write_half),
+        pytest.raises(OSError, match="No space"),
+    ):
+        outputs.export(folder, "new")
+    assert outputs.exported_step(folder / "out") == OLD
+
+
 CHECKS = (
+    atomic_convert,
     universal_convert,
     universal_resume,
     atomic_save,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import math
 import os
@@ -24,6 +25,17 @@ else:
 
 _HELD = (errno.EAGAIN, errno.EACCES)
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL)
+_open: set[int] = set()  # the descriptors of this process's Lock objects
+
+
+def _close_in_child() -> None:
+    """A forked worker that outlived its parent would otherwise keep the parent's locks."""
+    while _open:
+        os.close(_open.pop())
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_close_in_child)
 
 
 def try_to_lock(descriptor: int) -> bool:
@@ -46,6 +58,7 @@ class Lock:
 
     def __init__(self, path: Path, patience: float = math.inf) -> None:
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        _open.add(self._descriptor)
         deadline = time.monotonic() + patience
         try:
             while not self._attempt():
@@ -53,7 +66,7 @@ class Lock:
                     raise TimeoutError(f"Another process holds {path}.")
                 time.sleep(0.02)
         except BaseException:
-            os.close(self._descriptor)
+            self._close()
             raise
 
     def _attempt(self) -> bool:
@@ -64,10 +77,12 @@ class Lock:
                 raise
         return True
 
+    def _close(self) -> None:
+        _open.remove(self._descriptor)
+        os.close(self._descriptor)
+
     def release(self) -> None:
-        try:
-            _set(self._descriptor, False)  # A forked child would keep it after the close.
-        except OSError:
-            pass
-        finally:
-            os.close(self._descriptor)
+        if self._descriptor in _open:  # It is not, in a forked child.
+            with contextlib.suppress(OSError):
+                _set(self._descriptor, False)  # Windows may take its time after the close.
+            self._close()

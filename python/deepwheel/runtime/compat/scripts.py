@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import argparse
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from .patching import Function, own_builtins
+
+_changes: dict[str, list[Callable[[Any], None]]] = {}
 
 
 def _is_about_to_run(name: str) -> bool:
@@ -41,3 +45,22 @@ def substitute_in_script(modules: Iterable[str], **values: object) -> None:
         elif _is_about_to_run(module):
             names = own_builtins(script)
             names["__import__"] = _importer_that_sets(script, values, names["__import__"])
+
+
+def change_script(module: str, sign: str, change: Callable[[Any], None]) -> None:
+    """Calls `change` with the program, if that is `module` or a copy, once its functions exist.
+
+    Such a script imports argparse, then DeepSpeed, and makes its parser last. `sign` is one of its
+    names, which tells it from a user's program that has the same file name.
+    """
+    _changes.setdefault(module, []).append(change)
+
+    def parser(*args: Any, **kwargs: Any) -> argparse.ArgumentParser:
+        script: Any = sys.modules["__main__"]
+        script.argparse = argparse
+        for each in _changes.pop(module, ()) if hasattr(script, sign) else ():
+            each(script)
+        return argparse.ArgumentParser(*args, **kwargs)
+
+    stand_in = SimpleNamespace(**{**vars(argparse), "ArgumentParser": parser})
+    substitute_in_script([module], argparse=stand_in)

@@ -14,7 +14,7 @@ import errno
 import os
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..locks import Lock
@@ -129,14 +129,14 @@ class Workspace:
         self._lock: Lock | None = None
         self._is_shared = is_inside
 
-    def open(self) -> None:
+    def open(self, patience: float = durable.PATIENCE_SECONDS) -> None:
         """Takes the workspace for this save alone, and clears what earlier saves have left."""
         durable.make_folder(self.path.parent)
         clear_leftovers(self.path.parent)
         while not self._lock:
             self.path.mkdir(exist_ok=True)
             try:
-                self._lock = Lock(self.path / "lock", durable.PATIENCE_SECONDS)
+                self._lock = Lock(self.path / "lock", patience)
             except TimeoutError:
                 raise OSError(errno.EBUSY, "Another save is writing it", str(self.target)) from None
             if not (self.path / "lock").exists():  # The save that held it has removed it.
@@ -169,16 +169,18 @@ class Workspace:
         durable.move(self.staged, self.target)
         durable.sync_folders(self.target.parent)
 
-    def publish_folder(self) -> None:
+    def publish_folder(self, is_stale: Callable[[str], object] = layout.is_ours) -> None:
         """Puts the staged files, which must be synced, in place of an earlier save's."""
         incoming, present = _model_last(self.staged), _model_last(self.target)
-        outgoing = [name for name in present if layout.is_ours(name) or name in incoming]
+        outgoing = [name for name in present if is_stale(name) or name in incoming]
         for name in set(outgoing) & set(incoming):
             _keep_permissions(self.target / name, self.staged / name)
         folders = [Path(folder) for folder, _, _ in os.walk(self.staged)]
         durable.sync_folders(*folders, self.staged.parent, self.path, self.path.parent)
         if not self.target.exists():
             durable.move(self.staged, self.target)
+        elif len({*outgoing, *incoming}) == len(incoming) == len(folders) == 1:  # a single file
+            _move_all(incoming, self.staged, self.target)
         elif not (outgoing == present and self._exchange()):
             self._replace_one_by_one(outgoing, incoming)
         durable.sync_folders(self.path.parent)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import argparse
 import copy
 import inspect
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from ..checkpoints.loading import check_export
+from ..checkpoints.outputs import exporter_of
 from ..patching import Function, swapped, wrap
-from ..scripts import substitute_in_script
+from ..scripts import change_script
 from . import saved_weights
 
 _READ = "_get_fp32_state_dict_from_zero_checkpoint"
@@ -53,31 +51,10 @@ def use_our_reader(module: Any) -> None:
                 seen.add(id(each))
             return found  # type: ignore[no-any-return]
 
-        folder = Path(given["output_dir"]) if "output_dir" in given else None
-        (folder or Path(given["output_file"]).parent).mkdir(parents=True, exist_ok=True)
         with swapped(module, _READ, untied if given.get("safe_serialization") else tied):
             return original(*args, **kwargs)
 
-    name = "convert_zero_checkpoint_to_state_dict"
-    name = name if hasattr(module, name) else "convert_zero_checkpoint_to_fp32_state_dict"
-    wrap(module, name)(convert)
-
-
-def _reach_the_script() -> None:
-    """Gives our reader to zero_to_fp32.py, or its copy in a checkpoint, if that is the program.
-
-    It imports argparse, then DeepSpeed, and defines its functions before it makes its parser.
-    """
-    script: Any = sys.modules["__main__"]
-
-    def parser(*args: Any, **kwargs: Any) -> argparse.ArgumentParser:
-        if hasattr(script, _READ):
-            use_our_reader(script)
-        script.argparse = argparse
-        return argparse.ArgumentParser(*args, **kwargs)
-
-    stand_in = SimpleNamespace(**{**vars(argparse), "ArgumentParser": parser})
-    substitute_in_script(["deepspeed.utils.zero_to_fp32"], argparse=stand_in)
+    wrap(module, exporter_of(module))(convert)
 
 
 def _stage_0_shapes(engine: Any) -> list[dict[str, Any]]:
@@ -96,7 +73,7 @@ def export_any_stage(module: Any) -> None:
     if module.__name__.endswith("zero_to_fp32"):
         use_our_reader(module)
         return
-    _reach_the_script()
+    change_script("deepspeed.utils.zero_to_fp32", _READ, use_our_reader)
 
     @wrap(module.DeepSpeedEngine, "_save_checkpoint")
     def _(original: Function, engine: Any, folder: str, tag: object, **options: Any) -> Any:

@@ -65,6 +65,17 @@ FIXES = (
         releases=_HAS_UNIVERSAL_3,
     ),
     Fix(
+        name="atomic-convert",
+        function="checkpoints.outputs.replace_whole",
+        inside_deepspeed=f"{ENGINE} utils.zero_to_fp32 checkpoint.ds_to_universal",
+        targets="convert_zero_checkpoint_to_fp32_state_dict parse_model_states main "
+        "parse_arguments extract_zero_shards input_folder output_folder",
+        harm=Harm.WRONG,
+        symptom="A run of `zero_to_fp32` or `ds_to_universal` that fails or is killed destroys "
+        "the earlier output, or leaves a mix of the two. Before 0.20.3, a stale "
+        "`pytorch_model.bin` stays beside new shards, and transformers then loads it.",
+    ),
+    Fix(
         name="writer-stages",
         function="checkpoints.writers.write_whole_files",
         inside_deepspeed=f"{_WRITERS}.utils",
