@@ -64,6 +64,6 @@ def test_a_universal_checkpoint_of_one_rank_goes_on_as_two(tmp_path, version):
 
 
 @SLOW
-@pytest.mark.parametrize("version", [installs.NEWEST, "0.16.9", "0.13.5"])
+@pytest.mark.parametrize("version", [installs.NEWEST, "0.16.9", "0.13.1"])
 def test_the_commands_replace_their_output_whole(tmp_path, version):
     on_ranks(1, outputs.fail_by_command, tmp_path, path=installs.our_wheel(version))
