@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import gc
 import itertools
 import json
 import multiprocessing
@@ -93,6 +94,7 @@ def _restore(folder, picture):
 
 def _replace_an_export(folder, earlier, later):
     export(folder, "old", **earlier)
+    gc.freeze()  # The exporter collects garbage after each shard.
     (notes := (out := folder / "out") / "config.json").write_text("{}")
     before, steps = contents(out), set()
     again = functools.partial(export, folder, "new", **later)

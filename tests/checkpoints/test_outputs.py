@@ -52,9 +52,8 @@ def fork_and_die(path):
 
 
 def take_over(path):
-    (
-        holder := multiprocessing.get_context("fork").Process(target=fork_and_die, args=[path])
-    ).start()
+    holder = multiprocessing.get_context("fork").Process(target=fork_and_die, args=[path])
+    holder.start()
     os.waitpid(holder.pid, 0)
     Lock(path, patience=2).release()
 

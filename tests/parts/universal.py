@@ -62,6 +62,19 @@ def universal_load(folder):
     universal_rest(folder)
 
 
+def universal_views(folder):
+    from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+
+    engine = resume(folder, 2)
+    engine.load_checkpoint(str(folder), "universal")
+    runs.train(engine, [2])
+    runs.train_plain(plain := runs.seeded(build), range(3), optimizer=(optimizer := adam(plain)))
+    ours, theirs = engine.module[0].weight, plain[0].weight
+    found = safe_get_full_fp32_param(ours), safe_get_full_optimizer_state(ours, "exp_avg")
+    expected = theirs.data, optimizer.state[theirs]["exp_avg"]
+    torch.testing.assert_close(found, expected, check_device=False)
+
+
 def resume(folder, stage):
     engine = runs.engine_for(runs.seeded(build), runs.config(stage), adam)
     runs.train(engine, range(2))
@@ -77,6 +90,7 @@ def resume(folder, stage):
     runs.assert_same_weights(engine, plain, 1e-4)
     found = [each.cpu() for each in engine.module.buffers()]
     torch.testing.assert_close(found, list(plain.buffers()))
+    return engine
 
 
-CHECKS = (universal_rest, universal_load)
+CHECKS = (universal_rest, universal_load, universal_views)

@@ -362,4 +362,15 @@ FIXES = (
         "releases, ZeRO-3 cannot load one on torch 2.6 and later.",
         releases="<0.16",
     ),
+    Fix(
+        name="universal-views",
+        function="parts.universal.keep_the_views",
+        inside_deepspeed="runtime.base_optimizer",
+        targets="map_to_flat_opt_states ~hp_fragment ~set_optim_state_fragment",
+        harm=Harm.WRONG,
+        symptom="Once stage 1 or 2 has loaded a universal checkpoint, a second load keeps the "
+        "weights that it had. `safe_get_full_fp32_param` returns one of Adam's moments, and "
+        "`safe_set_full_fp32_param` overwrites it.",
+        releases=">=0.14.1,<0.19.7",
+    ),
 )

@@ -110,3 +110,16 @@ def load_moments(module: Any) -> None:
                 # DeepSpeed takes Adam's count from this key, which only Megatron saves.
                 client_state.setdefault("iteration", self.global_steps - self.skipped_steps - 1)
             return path, client_state
+
+
+def keep_the_views(module: Any) -> None:
+    """Keeps each weight's views on its master and its moments, when a load makes new moments."""
+
+    @wrap(module, "map_to_flat_opt_states")
+    def _(original: Function, flat: torch.Tensor, weights: Any, states: Any, keys: Any) -> None:
+        mappings = [each._hp_mapping for each in weights if each._hp_mapping is not None]
+        masters = [each.hp_fragment for each in mappings]
+        original(flat, weights, states, keys)
+        for mapping, master in zip(mappings, masters):
+            mapping.hp_fragment = master
+            mapping.set_optim_state_fragment(flat, states[flat])
