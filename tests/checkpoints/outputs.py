@@ -6,15 +6,14 @@ import functools
 import gc
 import itertools
 import json
-import multiprocessing
 import os
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
 from ..features.export_runs import read_output
+from ..parts.universal import convert
 from ..support.processes import run
 from ..support.releases import is_release
 from . import runs
@@ -130,37 +129,23 @@ def export_through_accidents(folder):
     assert exported_step(folder / "out") == NEW
 
 
-def _arguments(source, output):
-    return ["--input_folder", str(source), "--output_folder", str(output)]
-
-
-def convert(source, output):
-    from deepspeed.checkpoint import ds_to_universal
-
-    if sys.platform == "linux":  # Other workers would spend seconds importing DeepSpeed.
-        multiprocessing.set_start_method("fork", force=True)
-    workers = ["--num_extract_workers", "1", "--num_merge_workers", "1"]
-    with mock.patch.object(sys, "argv", ["convert", *_arguments(source, output), *workers]):
-        ds_to_universal.main(*[ds_to_universal.parse_arguments()] if is_release(">=0.14.1") else [])
-
-
 def _resume(folder):
     return runs.resume(runs.engine_for(seed=1, checkpoint={"load_universal": True}), folder)
 
 
 def convert_through_accidents(folder):
     save_both(folder)
-    convert(folder / "old", (out := folder / "out") / "universal")
+    convert(folder, "old", (out := folder / "out") / "universal")
     (notes := out / "universal" / "notes.txt").write_text("the app's")
     loader, steps = runs.engine_for(seed=1, checkpoint={"load_universal": True}), set()
-    *pictures, _ = _pictures(out, lambda: convert(folder / "new", out / "universal"))
+    *pictures, _ = _pictures(out, lambda: convert(folder, "new", out / "universal"))
     for picture in pictures:
         _restore(out, picture)
         steps.add(runs.resume(loader, out))
     assert steps == {OLD, NEW}
 
     _restore(out, pictures[len(pictures) // 3])
-    convert(folder / "new", f"{out / 'universal'}{os.sep}")  # as a shell completes the name
+    convert(folder, "new", f"{out / 'universal'}{os.sep}")  # as a shell completes the name
     assert _resume(out) == NEW
     assert notes.exists()
     assert not runs.hidden_in(out)
@@ -169,13 +154,13 @@ def convert_through_accidents(folder):
 def convert_in_place(folder):
     save_both(folder)
     before = set(names_in(folder / "old"))
-    convert(folder / "old", folder / "old")
+    convert(folder, "old", folder / "old")
     assert set(names_in(folder / "old")) == {*before, "zero"}
     assert _resume(folder) == runs.resume(runs.engine_for(seed=1), folder, "old") == OLD
 
-    (source := (folder / "new").rename(folder / "zero"))
+    (folder / "new").rename(folder / "zero")
     with pytest.raises(ValueError, match=r"is inside .*zero.*another output folder"):
-        convert(source, folder)
+        convert(folder, "zero", folder)
     assert runs.resume(runs.engine_for(seed=1), folder, "zero") == NEW
 
 
@@ -190,7 +175,7 @@ def fail_by_command(folder):
         converter = ["-m", "deepspeed.checkpoint.ds_to_universal"]
         for command in (
             [folder / "zero_to_fp32.py", folder, _output_of(folder), "--tag", tag],
-            [*converter, *_arguments(folder / tag, folder / "universal")],
+            [*converter, "--input_folder", folder / tag, "--output_folder", folder / "universal"],
         ):
             yield functools.partial(run, sys.executable, "-B", *command, PYTHONPATH=site)
 

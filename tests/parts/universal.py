@@ -24,16 +24,15 @@ def adam(model):
     return torch.optim.Adam([each for each in model.parameters() if each.requires_grad], lr=0.01)
 
 
-def convert(folder):
+def convert(folder, tag="saved", output=None):
     from deepspeed.checkpoint import ds_to_universal
 
     if sys.platform == "linux":  # Other workers would spend seconds importing DeepSpeed.
         multiprocessing.set_start_method("fork", force=True)
-    options = ["--input_folder", folder / "saved", "--output_folder", folder / "universal"]
+    options = ["--input_folder", folder / tag, "--output_folder", output or folder / "universal"]
     options += ["--num_extract_workers", 1, "--num_merge_workers", 1]
     with mock.patch.object(sys, "argv", ["ds_to_universal", *map(str, options)]):
-        is_old = ds_to_universal.main.__code__.co_argcount == 0
-        ds_to_universal.main(*[] if is_old else [ds_to_universal.parse_arguments()])
+        ds_to_universal.main(*[ds_to_universal.parse_arguments()] if is_release(">=0.14.1") else [])
 
 
 def convert_by_hand(folder):
