@@ -3,8 +3,10 @@
 import multiprocessing
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from _deepwheel.compat.checkpoints.workspace import replacing
 from _deepwheel.compat.locks import Lock
 
 from ..features.networks import on_ranks
@@ -41,6 +43,19 @@ def export_on_every_rank(folder):
 
 def test_every_rank_may_export_to_one_folder(tmp_path):
     on_ranks(2, export_on_every_rank, tmp_path)
+
+
+@pytest.mark.by_system
+def test_writers_of_one_file_take_turns(tmp_path):
+    (counter := tmp_path / "count").write_text("0")
+
+    def add_one(_):
+        with replacing(counter) as staged:
+            staged.write_text(str(int(counter.read_text()) + 1))
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(add_one, range(200)))
+    assert counter.read_text() == "200"
 
 
 def fork_and_die(path):

@@ -25,13 +25,14 @@ else:
 
 _HELD = (errno.EAGAIN, errno.EACCES)
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL)
-_open: set[int] = set()  # the descriptors of this process's Lock objects
+_CAN_DELETE_OPEN = sys.platform != "win32"
+_open: set[Lock] = set()
 
 
 def _close_in_child() -> None:
     """A forked worker that outlived its parent would otherwise keep the parent's locks."""
     while _open:
-        os.close(_open.pop())
+        os.close(_open.pop()._descriptor)
 
 
 if sys.platform != "win32":
@@ -52,19 +53,21 @@ def try_to_lock(descriptor: int) -> bool:
 class Lock:
     """Holds the lock from its creation until release(). Any thread may release it.
 
-    It raises TimeoutError if another holds it for longer than `patience` seconds. On a file system
-    that has no locks, it always succeeds.
+    It raises TimeoutError if another holds it for longer than `patience` seconds, and
+    FileNotFoundError if that one deletes the file. On a file system that has no locks, it succeeds.
     """
 
     def __init__(self, path: Path, patience: float = math.inf) -> None:
-        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        _open.add(self._descriptor)
+        self._path, self._descriptor = path, os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        _open.add(self)
         deadline = time.monotonic() + patience
         try:
             while not self._attempt():
                 if time.monotonic() >= deadline:
                     raise TimeoutError(f"Another process holds {path}.")
                 time.sleep(0.02)
+            if _CAN_DELETE_OPEN and not os.path.samestat(os.fstat(self._descriptor), path.stat()):
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
         except BaseException:
             self._close()
             raise
@@ -78,11 +81,20 @@ class Lock:
         return True
 
     def _close(self) -> None:
-        _open.remove(self._descriptor)
+        _open.remove(self)
         os.close(self._descriptor)
 
     def release(self) -> None:
-        if self._descriptor in _open:  # It is not, in a forked child.
+        if self in _open:
             with contextlib.suppress(OSError):
                 _set(self._descriptor, False)  # Windows may take its time after the close.
             self._close()
+
+    def delete(self) -> None:
+        """Deletes the file, never from under the next holder, and releases the lock."""
+        if not _CAN_DELETE_OPEN:
+            self.release()
+        try:
+            self._path.unlink()
+        finally:
+            self.release()

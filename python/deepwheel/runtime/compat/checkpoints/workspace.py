@@ -22,6 +22,7 @@ from . import durable, layout
 
 _PREFIX = ".deepwheel-save-"
 _INSIDE = f"{_PREFIX}here"
+_TURNS = 1000  # how many other saves may go first
 
 
 def _path_beside(target: Path) -> Path:
@@ -80,9 +81,9 @@ def _empty(path: Path) -> None:
 def _remove(path: Path, lock: Lock) -> None:
     try:
         _empty(path)
+        lock.delete()
     finally:
         lock.release()
-    (path / "lock").unlink()
     path.rmdir()
 
 
@@ -129,19 +130,23 @@ class Workspace:
         self._lock: Lock | None = None
         self._is_shared = is_inside
 
+    def _take(self, patience: float) -> Lock:
+        for _ in range(_TURNS):
+            with contextlib.suppress(FileExistsError):
+                self.path.mkdir()
+            try:
+                return Lock(self.path / "lock", patience)
+            except FileNotFoundError:  # The save that held it has removed it.
+                continue
+            except TimeoutError:
+                break
+        raise OSError(errno.EBUSY, "Another save is writing it", str(self.target))
+
     def open(self, patience: float = durable.PATIENCE_SECONDS) -> None:
         """Takes the workspace for this save alone, and clears what earlier saves have left."""
         durable.make_folder(self.path.parent)
         clear_leftovers(self.path.parent)
-        while not self._lock:
-            self.path.mkdir(exist_ok=True)
-            try:
-                self._lock = Lock(self.path / "lock", patience)
-            except TimeoutError:
-                raise OSError(errno.EBUSY, "Another save is writing it", str(self.target)) from None
-            if not (self.path / "lock").exists():  # The save that held it has removed it.
-                self._lock.release()
-                self._lock = None
+        self._lock = self._take(patience)
         _empty(self.path)
         self.staged.parent.mkdir()
 
