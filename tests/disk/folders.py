@@ -33,6 +33,10 @@ def swap_release(folder):
     gc.collect()
     assert not list((folder / "swap").iterdir())
 
+    engine = runs.engine_for(runs.settings(folder / "swap", parameters={"max_in_cpu": 10**9}), 0)
+    engine.destroy()  # The model lives on, but its weights have moved to memory.
+    assert not swap_files(folder)
+
 
 def after_destroy(folder):
     """The model still has its weights on disk, and the optimizer refuses to go on."""

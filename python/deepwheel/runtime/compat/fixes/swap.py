@@ -19,7 +19,7 @@ FIXES = (
         inside_deepspeed=ENGINE,
         targets="*.__init__ *.destroy ~FWD_MODULE_STACK ~module_names ~param_names ~id_to_path",
         harm=Harm.LACKS,
-        symptom="Global variables keep a deleted model alive, and so its swap files would stay "
-        "until the process ends.",
+        symptom="The swap files of weights that have moved to memory stay after `destroy()`. On "
+        "older releases, global variables also keep a deleted model, and so its files.",
     ),
 )
