@@ -53,7 +53,7 @@ def _weights_of_zero3(engine: Any) -> dict[str, Function]:
     return {"_load_checkpoint": model, "_load_zero_checkpoint": lambda *_, **__: True}
 
 
-def _weights_below_zero3(engine: Any) -> dict[str, Function]:
+def _weights_below_zero3(engine: Any, *, is_module_only: bool) -> dict[str, Function]:
     """Returns overrides that load the saved masters only if they are laid out as ours are."""
     load_module, load_zero = engine.load_module_state_dict, engine._load_zero_checkpoint
     fit = False
@@ -64,7 +64,8 @@ def _weights_below_zero3(engine: Any) -> dict[str, Function]:
         load_module(checkpoint, **options)
 
     def masters(directory: str, tag: object, **options: Any) -> Any:
-        return fit and load_zero(directory, tag, load_optimizer_states=False)
+        # Only releases before 0.13 come here for load_module_only.
+        return fit and not is_module_only and load_zero(directory, tag, load_optimizer_states=False)
 
     return {"load_module_state_dict": weights, "_load_zero_checkpoint": masters}
 
@@ -76,14 +77,16 @@ def load_weights_alone(module: Any) -> None:
     @wrap(module.DeepSpeedEngine, "load_checkpoint")
     def _(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
         given = signature.bind(engine, *args, **kwargs).arguments
-        is_whole = given.get("load_optimizer_states", True) and not given.get("load_module_only")
+        is_module_only = bool(given.get("load_module_only"))
+        is_whole = given.get("load_optimizer_states", True) and not is_module_only
         wrapper = engine.optimizer
         is_trained = getattr(engine, "basic_optimizer", None) is not None
         if is_whole or not is_trained or engine.load_universal_checkpoint():
             return original(engine, *args, **kwargs)
         with ExitStack() as overrides:
             if not engine.zero_optimization_partition_weights():
-                overrides.enter_context(overridden(engine, **_weights_below_zero3(engine)))
+                methods = _weights_below_zero3(engine, is_module_only=is_module_only)
+                overrides.enter_context(overridden(engine, **methods))
             elif not uses_disk(engine) and not engine.has_moe_layers:
                 overrides.enter_context(overridden(engine, **_weights_of_zero3(engine)))
             if not hasattr(wrapper, "refresh_fp32_params") or uses_disk(engine):
