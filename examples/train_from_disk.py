@@ -6,6 +6,7 @@ ZeRO-Infinity keeps the state and the parameters on disk. The defaults need 11 G
 from __future__ import annotations
 
 import argparse
+import gc
 import ctypes
 import sys
 import tempfile
@@ -91,6 +92,10 @@ def main() -> None:
                 raise SystemExit(f"It used {peak:.0f} MB. Raise --memory, or lower --layers.")
         files = Path(folder).rglob("optimizer/*/*.swp")
         state = sum(each.stat().st_size for each in files if "gradient" not in each.name) / 1e6
+        # Windows cannot delete the folder while the engine or the model holds a lock in it.
+        engine.destroy()
+        del engine, model, loss
+        gc.collect()
     print(f"optimizer state {state:.0f} MB, {state / options.memory:.1f} times the memory allowed")
     print(f"peak memory {peak_bytes() / 1e6:.0f} MB of {options.memory}")
 
