@@ -6,8 +6,8 @@ ZeRO-Infinity keeps the state and the parameters on disk. The defaults need 11 G
 from __future__ import annotations
 
 import argparse
-import gc
 import ctypes
+import gc
 import sys
 import tempfile
 import time
