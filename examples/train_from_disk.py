@@ -88,14 +88,16 @@ def main() -> None:
             engine.backward(loss)
             engine.step()
             print(f"step {step}: loss {loss.item():.3f}, {time.perf_counter() - start:.1f} s")
-            if (peak := peak_bytes() / 1e6) > options.memory:
-                raise SystemExit(f"It used {peak:.0f} MB. Raise --memory, or lower --layers.")
+            if peak_bytes() / 1e6 > options.memory:
+                break
         files = Path(folder).rglob("optimizer/*/*.swp")
         state = sum(each.stat().st_size for each in files if "gradient" not in each.name) / 1e6
         # Windows cannot delete the folder while the engine or the model holds a lock in it.
         engine.destroy()
         del engine, model, loss
         gc.collect()
+    if (peak := peak_bytes() / 1e6) > options.memory:
+        raise SystemExit(f"It used {peak:.0f} MB. Raise --memory, or lower --layers.")
     print(f"optimizer state {state:.0f} MB, {state / options.memory:.1f} times the memory allowed")
     print(f"peak memory {peak_bytes() / 1e6:.0f} MB of {options.memory}")
 
