@@ -23,7 +23,7 @@
 extern "C" {
 #endif
 
-enum { DW_ABI_VERSION = 7 };
+enum { DW_ABI_VERSION = 8 };
 
 /* After any status but DW_OK, dw_last_error() gives the cause. */
 typedef int32_t dw_status;
@@ -208,7 +208,7 @@ typedef struct dw_dropout {
 } dw_dropout;
 
 /* A fused row-wise operation, along the last dimension:
- *   output = dropout(function(input)) * gain + shift * shift_gain
+ *   output = dropout(function(input)) * (gain + gain_offset) + shift * shift_gain
  * Each of the four operands is the sum of the terms with that role. The input needs a term, and the
  * others are left out if they have none.
  * An output may be the very same view as a term, but may overlap none in any other way. */
@@ -216,6 +216,7 @@ typedef struct dw_rowwise {
   int64_t shape[4];
   int64_t function;
   double eps;
+  double gain_offset;
   dw_view output;
   dw_view input_sum; /* optional: receives the input */
   const dw_term* terms;
@@ -269,29 +270,51 @@ typedef struct dw_matmul_job {
 
 DW_API dw_status dw_matmul(const dw_matmul_job* job, const dw_executor* executor);
 
-enum { DW_MAX_HEAD_SIZE = 256, DW_MAX_LAYERS = 128 };
+/* A layer norm or an RMS norm, or DW_IDENTITY for none:
+ *   output = function(input) * (gain + gain_offset) + shift */
+typedef struct dw_norm {
+  int64_t function;
+  double eps;
+  double gain_offset;
+  dw_values gain;
+  dw_values shift; /* optional */
+} dw_norm;
+
+enum { DW_MAX_HEAD_SIZE = 256 };
+
+/* The order of the heads in a token's input to attention. */
+enum {
+  DW_QKV_APART,   /* all queries, then all keys, then all values */
+  DW_QKV_BY_HEAD, /* each head's query, key and value together */
+  DW_QUERIES_ONLY /* cross-attention: the KV cache is read, and nothing is appended */
+};
 
 /* The attention heads. Fewer key heads than query heads give grouped-query attention (GQA). */
 typedef struct dw_heads {
   int64_t queries;
   int64_t keys; /* divides queries */
   int64_t size;
-  double scale; /* multiplies the scores */
+  double scale;    /* multiplies the scores */
+  double soft_cap; /* if not 0, a score becomes soft_cap * tanh(score / soft_cap) */
+  int64_t window;  /* if not 0, the most positions that a token attends to */
+  int64_t layout;
+  int64_t rotates_pairs; /* RoPE turns neighbouring columns, and not the two halves */
+  dw_norm query_norm;    /* optional: over each head, before RoPE */
+  dw_norm key_norm;
 } dw_heads;
 
-/* The new tokens of each sequence, with their attention mask and RoPE tables. */
+/* What a call gives attention besides its input: the cache's length, the mask and RoPE tables. */
 typedef struct dw_tokens {
   int64_t batch;
-  int64_t count;
-  int64_t past; /* positions that the KV cache holds already */
+  int64_t count; /* new tokens in each sequence */
+  int64_t past;  /* positions that the KV cache holds already */
   int64_t is_causal;
   int64_t cache_type;
-  dw_view mask; /* optional: [batch, queries, count, past + count], added or bool */
-  dw_view cos;  /* optional RoPE: [batch, 1, count, size]; rotates each head's two halves */
+  dw_view mask;        /* optional: [batch, queries, count, positions], added or bool */
+  int64_t rotary_size; /* RoPE turns this many of a head's first columns; 0 for no RoPE */
+  dw_view cos;         /* [batch, 1, count, rotary_size], or half as wide if it turns pairs */
   dw_view sin;
-  /* Optional, with one layer: [batch, keys, past, size], to be copied into the KV cache first. */
-  dw_view old_keys;
-  dw_view old_values;
+  int64_t old_strides[3]; /* of dw_kv_cache's old_keys and old_values, whose rows are dense */
 } dw_tokens;
 
 /* One layer's KV cache. The new keys and values go after the past ones. */
@@ -299,6 +322,9 @@ typedef struct dw_kv_cache {
   void* keys; /* [batch, keys, capacity, size] */
   void* values;
   int64_t capacity;
+  void* old_keys; /* optional: [batch, keys, past, size], to be copied into the cache first */
+  void* old_values;
+  int64_t tokens; /* in a dw_run, the index of this layer's dw_tokens */
 } dw_kv_cache;
 
 /* Attention of the new tokens to the KV cache, after their keys and values are appended to it. */
@@ -306,59 +332,67 @@ typedef struct dw_attention {
   dw_heads heads;
   dw_tokens tokens;
   dw_kv_cache cache;
-  dw_values input;  /* [batch, count, queries + 2 * keys, size] */
+  dw_values input;  /* [batch, count, heads of all three kinds, size] */
   dw_values output; /* [batch, count, queries, size] */
 } dw_attention;
 
 DW_API dw_status dw_attend(const dw_attention* attention, const dw_executor* executor);
 
-/* A layer norm or an RMS norm. */
-typedef struct dw_norm {
-  int64_t function;
-  double eps;
-  dw_values gain;
-  dw_values shift; /* optional */
-} dw_norm;
+/* The kinds of a program's step. With x for norm(input), and each of the rest optional:
+ *   DW_MATMUL: activation(x * matrices) * (x * linear) + residual
+ *   DW_ATTEND: attention of the input, with the next of the run's KV caches
+ *   DW_ROWS:   x + residual */
+enum { DW_MATMUL, DW_ATTEND, DW_ROWS };
 
-/* A pre-norm decoder layer: attention, then an MLP. A matrix that is absent has no outputs. */
-typedef struct dw_layer {
-  dw_norm attention_norm;
-  dw_matrix qkv[3]; /* their outputs, end to end, are the attention's input */
-  dw_heads heads;
-  dw_matrix projection;
-  dw_norm mlp_norm;
-  dw_matrix activated; /* the MLP's first matrix, which the activation follows */
-  dw_matrix linear;    /* optional, for a gated MLP: multiplies the activated values */
+enum { DW_NO_BUFFER = -1 };
+
+/* One step of a program. Buffer 0 is the program's input, and buffer N + 1 is step N's result. */
+typedef struct dw_program_step {
+  int64_t kind;
+  int64_t input;
+  int64_t residual;  /* or DW_NO_BUFFER */
+  int64_t is_output; /* its result is the program's next output, and as wide as its input */
+  dw_norm norm;
+  dw_matrix matrices[3]; /* their outputs lie end to end; one that is absent has none */
+  dw_matrix linear;      /* for a gated MLP, beside one matrix of the same shape and type */
   int64_t activation;
-  dw_matrix down;
-} dw_layer;
+  dw_heads heads;
+} dw_program_step;
 
-/* A cache of one decode step's launches as a CUDA graph. It holds for as long as the steps that
- * follow have the same layers, rows, input, outputs and workspace.
- * For one thread and one stream at a time. */
-typedef struct dw_replay dw_replay;
+/* A checked list of steps that takes a few tokens through a model's layers. It points at the
+ * weights, which must stay in place while it is run. */
+typedef struct dw_program dw_program;
 
-DW_API dw_replay* dw_create_replay(void); /* null when out of memory */
-DW_API void dw_destroy_replay(dw_replay* replay);
+typedef struct dw_program_source {
+  const dw_program_step* steps;
+  int64_t step_count;
+  int64_t width; /* of the input and of each output */
+} dw_program_source;
 
-/* One decode step through consecutive layers, each with its own KV cache. */
-typedef struct dw_decoding {
-  dw_tokens tokens;
-  const dw_layer* layers;
-  const dw_kv_cache* caches;
-  int64_t layer_count;
+DW_API dw_status dw_program_create(const dw_program_source* source, dw_program** program);
+DW_API void dw_program_destroy(dw_program* program);
+
+/* Gives the size of the workspace that a run of up to `rows` new tokens in all needs. */
+DW_API dw_status dw_program_workspace(const dw_program* program, int64_t rows, int64_t* bytes);
+
+/* One run of a program. */
+typedef struct dw_run {
+  dw_program* program;
+  const dw_tokens* tokens; /* all of one batch and count, and no more than the caches */
+  int64_t token_count;
+  const dw_kv_cache* caches; /* one for each DW_ATTEND step */
+  int64_t cache_count;
   dw_values input;   /* [batch, count, width] */
-  dw_values outputs; /* [layer_count, batch, count, width] */
-  void* workspace;   /* aligned to 16 bytes */
+  dw_values outputs; /* [the steps that are outputs, batch, count, width] */
+  void* workspace;   /* aligned to 64 bytes */
   int64_t workspace_bytes;
-  dw_replay* replay; /* optional */
-} dw_decoding;
+  /* Later runs will bring the same workspace, so a GPU may replay the steps as a CUDA graph. Such
+   * runs must come one at a time. */
+  int64_t may_replay;
+} dw_run;
 
-/* Gives the workspace size that dw_decode needs for this layer and `rows` new tokens in all. */
-DW_API dw_status dw_decode_workspace(const dw_layer* layer, int64_t rows, int64_t* bytes);
-
-/* Runs the new tokens through consecutive layers. */
-DW_API dw_status dw_decode(const dw_decoding* decoding, const dw_executor* executor);
+/* Runs a program. It checks every argument first: after DW_BAD_ARGUMENT nothing has changed. */
+DW_API dw_status dw_program_run(const dw_run* run, const dw_executor* executor);
 
 /* Quantizers. A seed that is negative rounds to the nearest, and any other stochastically.
  * A group with an infinity or a NaN comes back as all NaN. No output may overlap an input. */

@@ -5,7 +5,7 @@
 
 #include "api/arrays.h"
 #include "api/counters.h"
-#include "api/layers.h"
+#include "api/steps.h"
 #include "cpu/inference.h"
 #include "cuda/inference.h"
 
@@ -36,6 +36,7 @@ Rowwise checked_rowwise(const dw_rowwise& given) {
   rowwise.function =
       static_cast<Function>(checked_count("function", given.function, 0, DW_SOFTMAX));
   rowwise.eps = checked_eps(given.eps);
+  rowwise.gain_offset = static_cast<float>(given.gain_offset);
   rowwise.dropout = checked_dropout(given.dropout);
   required_values("output", given.output.values);
   rowwise.output = optional_dense_rows("output", given.output);

@@ -1,8 +1,10 @@
 // Spreads row-wise operations, matmuls and attention over threads. No result depends on the split.
 #include "cpu/inference.h"
 
+#include <algorithm>
 #include <cstring>
 
+#include "core/sizes.h"
 #include "cpu/kernels/attention.h"
 #include "cpu/kernels/matmul.h"
 #include "cpu/kernels/rowwise.h"
@@ -11,6 +13,9 @@
 
 namespace dw::cpu {
 namespace {
+
+// Below this many multiplications, waking a thread costs more than it saves.
+constexpr int64_t kSmallWork = 16384;
 
 // Copies one head's old keys or values into the KV cache.
 void copy_past(const View& old, Values to, RowIndex head, int64_t past, int64_t size) {
@@ -27,22 +32,120 @@ void copy_past(const View& old, Values to, RowIndex head, int64_t past, int64_t 
 // Writes one key head's part of the KV cache: the old keys and values, if given, and the new ones.
 void fill_kv_cache(const Attention& attention, const Tokens& tokens, const KvCache& cache,
                    RowIndex at) {
+  if (attention.heads.layout == Layout::kQueriesOnly) return;
   const int32_t size = attention.heads.size;
-  if (tokens.old_keys) {
-    copy_past(tokens.old_keys, attention.keys(tokens, cache, at), at, tokens.past, size);
-    copy_past(tokens.old_values, attention.values(tokens, cache, at), at, tokens.past, size);
+  if (cache.old_keys != nullptr) {
+    copy_past(tokens.old(cache.old_keys), attention.keys(tokens, cache, at), at, tokens.past, size);
+    copy_past(tokens.old(cache.old_values), attention.values(tokens, cache, at), at, tokens.past,
+              size);
   }
   for (; at.inner < tokens.count; ++at.inner) {
-    for (int32_t column = 0; column < size; ++column) attention.store(tokens, cache, at, column);
+    const NewEntry entry = attention.entry(tokens, cache, at, OneThread{});
+    for (int32_t column = 0; column < size; ++column) entry.store(column);
   }
 }
+
+// The kernels of one instruction set.
+struct Kernels {
+  void (*map_rows)(const Rowwise&, int64_t, int64_t);
+  void (*matmul)(const Matmul&, const InputRows&, int64_t, int64_t);
+  void (*attend)(const Attention&, const Tokens&, const KvCache&, RowIndex);
+};
+
+Kernels kernels_for(const dw_executor& executor) {
+  return with_isa(executor, [](auto isa) {
+    return Kernels{.map_rows = &map_row_range<isa.value>,
+                   .matmul = &matmul_columns<isa.value>,
+                   .attend = &attend_query<isa.value>};
+  });
+}
+
+MatmulInput input_of(const Matmul& job) {
+  return {.values = job.input, .rows = job.rows, .width = job.inputs, .norm = job.norm};
+}
+
+// One thread's back end for Program::run_steps().
+struct BackEnd {
+  platform::Team& team;
+  const Kernels& kernels;
+  float* scratch = nullptr;
+  const Run* run = nullptr;
+
+  void map_rows(const Rowwise& job) const {
+    team.share(job.rows(), grain_for(job.width),
+               [&](int64_t first, int64_t last) { kernels.map_rows(job, first, last); });
+  }
+
+  void matmul(const Matmul& job) const {
+    const MatmulInput input = input_of(job);
+    const int64_t grain = divide_up(grain_for(job.inputs), 4) * 4;
+    input.for_each_pass(scratch, [&](InputRows rows, const Rowwise& conversion) {
+      if (input.is_ready()) {
+        rows.data = reinterpret_cast<float*>(job.input.data) + (rows.first * rows.stride);
+      } else {
+        convert(conversion, rows);
+      }
+      team.share(job.outputs(), grain,
+                 [&](int64_t first, int64_t last) { kernels.matmul(job, rows, first, last); });
+    });
+  }
+
+  void attend(const Attention& attention, size_t number) const {
+    const KvCache& cache = run->caches[number];
+    attend(attention, run->tokens[static_cast<size_t>(cache.tokens)], cache);
+  }
+
+  // A task is one key head with all its queries, which then find that head's KV cache in the
+  // processor's cache. Where that would leave threads idle, each query is a task of its own.
+  void attend(const Attention& attention, const Tokens& tokens, const KvCache& cache) const {
+    const Heads& heads = attention.heads;
+    const int64_t key_heads = tokens.batch * heads.keys;
+    const int64_t per_key = heads.queries / heads.keys * tokens.count;
+    const auto fill = [&](int64_t index) {
+      fill_kv_cache(attention, tokens, cache, {index / heads.keys, index % heads.keys, 0});
+    };
+    const auto ask = [&](int64_t index) {
+      const int64_t head = index / tokens.count;
+      kernels.attend(attention, tokens, cache,
+                     {head / heads.queries, head % heads.queries, index % tokens.count});
+    };
+    if (per_key == 1 || key_heads >= 4 * team.size()) {
+      each(key_heads, [&](int64_t index) {
+        fill(index);
+        for (int64_t query = 0; query < per_key; ++query) ask((index * per_key) + query);
+      });
+    } else {
+      each(key_heads, fill);
+      each(key_heads * per_key, ask);
+    }
+  }
+
+ private:
+  template <class Task>
+  void each(int64_t count, const Task& task) const {
+    team.share(count, 1, [&](int64_t first, int64_t last) {
+      for (int64_t index = first; index < last; ++index) task(index);
+    });
+  }
+
+  void convert(const Rowwise& conversion, const InputRows& rows) const {
+    team.share(rows.count, grain_for(rows.stride), [&](int64_t first, int64_t last) {
+      kernels.map_rows(conversion, first, last);
+      for (int64_t row = first; row < last; ++row) {
+        float* const start = rows.data + (row * rows.stride);
+        std::fill(start + conversion.width, start + rows.stride, 0.0F);
+      }
+    });
+  }
+};
 
 }  // namespace
 
 void map_rows(const Rowwise& rowwise, const dw_executor& executor) {
-  const auto kernel = with_isa(executor, [](auto isa) { return &map_row_range<isa.value>; });
-  platform::parallel_ranges(executor, rowwise.rows(), grain_for(rowwise.width),
-                            [&](int64_t first, int64_t last) { kernel(rowwise, first, last); });
+  const Kernels kernels = kernels_for(executor);
+  platform::parallel_ranges(
+      executor, rowwise.rows(), grain_for(rowwise.width),
+      [&](int64_t first, int64_t last) { kernels.map_rows(rowwise, first, last); });
 }
 
 void backward_rows(const Backward& call, const dw_executor& executor) {
@@ -54,56 +157,42 @@ void backward_rows(const Backward& call, const dw_executor& executor) {
 }
 
 void matmul(const Matmul& job, const dw_executor& executor) {
-  const auto kernel = with_isa(executor, [](auto isa) { return &matmul_columns<isa.value>; });
-  const int64_t grain = divide_up(grain_for(job.inputs), 4) * 4;
-  const MatmulInput input{
-      .values = job.input, .rows = job.rows, .width = job.inputs, .norm = job.norm};
-  for_each_pass(input, executor, [&](const InputRows& rows) {
-    platform::parallel_ranges(executor, job.outputs(), grain,
-                              [&](int64_t first, int64_t last) { kernel(job, rows, first, last); });
+  const Kernels kernels = kernels_for(executor);
+  Scratch scratch(input_of(job).scratch_floats());
+  platform::as_team(executor, job.inputs * job.outputs() < kSmallWork, [&](platform::Team& team) {
+    BackEnd{.team = team, .kernels = kernels, .scratch = scratch.data()}.matmul(job);
   });
 }
 
-// A task is one key head with all its queries, which then find that head's KV cache in the
-// processor's cache. Where that would leave threads idle, each query is a task of its own.
 void attend(const Attention& attention, const Tokens& tokens, const KvCache& cache,
             const dw_executor& executor) {
-  const auto kernel = with_isa(executor, [](auto isa) { return &attend_query<isa.value>; });
-  const Heads heads = attention.heads;
-  const int64_t key_heads = tokens.batch * heads.keys;
-  const int64_t per_key = heads.queries / heads.keys * tokens.count;
-  const auto fill = [&](int64_t index) {
-    fill_kv_cache(attention, tokens, cache, {index / heads.keys, index % heads.keys, 0});
-  };
-  const auto ask = [&](int64_t index) {
-    const int64_t head = index / tokens.count;
-    kernel(attention, tokens, cache,
-           {head / heads.queries, head % heads.queries, index % tokens.count});
-  };
-  if (per_key == 1 || key_heads >= int64_t{4} * executor.threads) {
-    platform::parallel_for(executor, key_heads, [&](int64_t index) {
-      fill(index);
-      for (int64_t query = 0; query < per_key; ++query) ask((index * per_key) + query);
-    });
-  } else {
-    platform::parallel_for(executor, key_heads, fill);
-    platform::parallel_for(executor, key_heads * per_key, ask);
-  }
+  const Kernels kernels = kernels_for(executor);
+  platform::as_team(executor, false, [&](platform::Team& team) {
+    BackEnd{.team = team, .kernels = kernels}.attend(attention, tokens, cache);
+  });
 }
 
-void decode(const Decoding& decoding, const Tokens& tokens, const KvCache* caches,
-            const dw_executor& executor) {
-  struct BackEnd {
-    const Tokens& tokens;
-    const KvCache* next_cache;
-    const dw_executor& executor;
+int64_t scratch_per_row(const Program& program) {
+  int64_t most = 0;
+  for (const Step& step : program.steps()) most = std::max(most, input_of(step.matmul).stride());
+  return most;
+}
 
-    void matmul(const Matmul& job) const { cpu::matmul(job, executor); }
-    void attend(const Attention& attention) {
-      cpu::attend(attention, tokens, *next_cache++, executor);
-    }
-  } back_end{.tokens = tokens, .next_cache = caches, .executor = executor};
-  decoding.run(back_end);
+// NOLINTNEXTLINE(readability-non-const-parameter): the back end writes to it.
+void run_program(const Program& program, const Run& run, float* scratch,
+                 const dw_executor& executor) {
+  const Kernels kernels = kernels_for(executor);
+  const bool is_small = std::ranges::all_of(program.steps(), [&](const Step& step) {
+    const bool is_attention = step.kind == StepKind::kAttend;
+    const int64_t depth = is_attention ? run.tokens[0].past : step.matmul.inputs;
+    return depth * step.width < kSmallWork / run.rows();
+  });
+  platform::as_team(executor, is_small, [&](platform::Team& team) {
+    const BackEnd back_end{.team = team, .kernels = kernels, .scratch = scratch, .run = &run};
+    back_end.map_rows(program.copy_in(run));
+    program.run_steps(back_end, run);
+    back_end.map_rows(program.copy_out(run));
+  });
 }
 
 }  // namespace dw::cpu

@@ -1,10 +1,9 @@
-// The CPU back end for row-wise operations, matmul, attention and decode steps.
+// The CPU back end for row-wise operations, matmul, attention and programs.
 #pragma once
 
 #include "deepwheel.h"
 #include "math/backward.h"
-#include "math/decoder.h"
-#include "math/rowwise.h"
+#include "math/program.h"
 
 namespace dw::cpu {
 
@@ -13,7 +12,12 @@ void backward_rows(const Backward& call, const dw_executor& executor);
 void matmul(const Matmul& job, const dw_executor& executor);
 void attend(const Attention& attention, const Tokens& tokens, const KvCache& cache,
             const dw_executor& executor);
-void decode(const Decoding& decoding, const Tokens& tokens, const KvCache* caches,
-            const dw_executor& executor);
+
+// Returns the floats of scratch memory that run_program() needs for each row.
+int64_t scratch_per_row(const Program& program);
+
+// Runs a program in one parallel region, and allocates nothing.
+void run_program(const Program& program, const Run& run, float* scratch,
+                 const dw_executor& executor);
 
 }  // namespace dw::cpu

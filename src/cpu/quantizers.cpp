@@ -2,6 +2,7 @@
 #include "cpu/quantizers.h"
 
 #include "core/sizes.h"
+#include "cpu/inference.h"
 #include "cpu/kernels/quantizers.h"
 #include "cpu/matmul_input.h"
 #include "platform/memory.h"
@@ -54,7 +55,9 @@ void run(const PackedMatmul& job, const dw_executor& executor) {
   // If transposed, a thread reads a piece of every row of weights, and short pieces load slowly.
   const int64_t grain = job.is_transposed ? 512 : divide_up(grain_for(job.inputs), 4) * 4;
   const MatmulInput input{.values = job.input, .rows = job.rows, .width = job.inputs};
-  for_each_pass(input, executor, [&](const InputRows& rows) {
+  Scratch scratch(input.scratch_floats());
+  input.for_each_pass(scratch.data(), [&](const InputRows& rows, const Rowwise& conversion) {
+    map_rows(conversion, executor);
     if (has_short_cut(job)) {
       take_short_cut(job, rows, executor);
       return;

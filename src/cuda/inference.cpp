@@ -2,20 +2,26 @@
 #include "cuda/inference.h"
 
 #include <algorithm>
+#include <cstring>
+#include <vector>
 
 #include "core/error.h"
+#include "cuda/kernels/inference_arguments.h"
 
 namespace dw::cuda {
 namespace {
 
-// The back end for Layer::run(). It sends a layer's kernels to a Launcher or a Graph.
+// The stored part of a run is its caches, and then its tokens.
+const KvCache* caches_in(const char* stored) { return reinterpret_cast<const KvCache*>(stored); }
+
+// The back end for Program::run_steps(). It sends the kernels to a Launcher or a Graph.
 template <class Target>
 struct BackEnd {
   Target& target;
-  const Tokens& tokens;
-  const KvCache* caches = nullptr;
-  const Step* stored = nullptr;
-  int64_t layer = 0;
+  const Run* run = nullptr;
+  const char* stored = nullptr;
+
+  void map_rows(const Rowwise& job) const { target.launch("map_rows", as_grid(job.rows()), job); }
 
   void matmul(const Matmul& job) const {
     int64_t tiles = 0;
@@ -26,21 +32,49 @@ struct BackEnd {
                   as_grid(tiles * divide_up(job.rows, kBatchRows)), job);
   }
 
-  void attend(const Attention& attention) {
-    target.launch("attend_heads", as_grid(tokens.batch * attention.heads.queries),
-                  AttentionLaunch{.attention = attention,
-                                  .stored = stored,
-                                  .layer = layer,
-                                  .tokens = tokens,
-                                  .cache = caches[layer]});
-    ++layer;
+  void attend(const Attention& attention, size_t number) const {
+    const KvCache& cache = run->caches[number];
+    AttentionLaunch launch{.attention = attention,
+                           .tokens = run->tokens[static_cast<size_t>(cache.tokens)],
+                           .cache = cache};
+    if (stored != nullptr) {
+      launch.stored_cache = caches_in(stored) + number;
+      launch.stored_tokens = reinterpret_cast<const Tokens*>(caches_in(stored) + run->caches.size());
+    }
+    attend(launch);
+  }
+
+  void attend(const AttentionLaunch& launch) const {
+    target.launch("attend_heads", as_grid(launch.tokens.batch * launch.attention.heads.queries),
+                  launch);
   }
 };
+
+using Direct = BackEnd<const Launcher>;
+
+// Sends a run's caches and tokens to the GPU, in pieces that fit a kernel's arguments.
+// NOLINTNEXTLINE(readability-non-const-parameter): the kernel writes to it.
+void store(const Run& run, char* stored, const Launcher& gpu) {
+  static_assert(sizeof(KvCache) % sizeof(uint64_t) == 0 && sizeof(Tokens) % sizeof(uint64_t) == 0);
+  const auto caches = std::as_bytes(run.caches);
+  const auto tokens = std::as_bytes(run.tokens);
+  std::vector<std::byte> bytes(caches.begin(), caches.end());
+  bytes.insert(bytes.end(), tokens.begin(), tokens.end());
+  Words piece{};
+  for (size_t first = 0; first < bytes.size(); first += sizeof piece.words) {
+    const size_t size = std::min(sizeof piece.words, bytes.size() - first);
+    piece.destination = reinterpret_cast<uint64_t*>(stored + first);
+    piece.count = static_cast<int64_t>(size / sizeof(uint64_t));
+    std::memcpy(piece.words, &bytes[first], size);
+    gpu.launch("store_words", 1, piece);
+  }
+}
 
 }  // namespace
 
 void map_rows(const Rowwise& rowwise, const dw_executor& executor) {
-  Launcher(executor.gpu, executor.stream).launch("map_rows", as_grid(rowwise.rows()), rowwise);
+  const Launcher gpu(executor.gpu, executor.stream);
+  Direct{.target = gpu}.map_rows(rowwise);
 }
 
 void backward_rows(const Backward& call, const dw_executor& executor) {
@@ -49,49 +83,59 @@ void backward_rows(const Backward& call, const dw_executor& executor) {
 
 void matmul(const Matmul& job, const dw_executor& executor) {
   const Launcher gpu(executor.gpu, executor.stream);
-  BackEnd<const Launcher>{.target = gpu, .tokens = {}}.matmul(job);
+  Direct{.target = gpu}.matmul(job);
 }
 
 void attend(const Attention& attention, const Tokens& tokens, const KvCache& cache,
             const dw_executor& executor) {
   const Launcher gpu(executor.gpu, executor.stream);
-  BackEnd<const Launcher>{.target = gpu, .tokens = tokens, .caches = &cache}.attend(attention);
+  Direct{.target = gpu}.attend({.attention = attention, .tokens = tokens, .cache = cache});
 }
 
-void decode(const Decoding& decoding, const Tokens& tokens, const KvCache* caches,
-            const dw_executor& executor) {
+void run_program(const Program& program, const Run& run, const dw_executor& executor) {
   const Launcher gpu(executor.gpu, executor.stream);
-  BackEnd<const Launcher> back_end{.target = gpu, .tokens = tokens, .caches = caches};
-  decoding.run(back_end);
+  const Direct back_end{.target = gpu, .run = &run};
+  back_end.map_rows(program.copy_in(run));
+  program.run_steps(back_end, run);
+  back_end.map_rows(program.copy_out(run));
 }
 
-bool Replay::run(const std::string& key, const Decoding& decoding, const Tokens& tokens,
-                 const KvCache* caches, Step* stored, const dw_executor& executor) {
+int64_t Replays::stored_bytes(const Program& program) {
+  return program.cache_count() * static_cast<int64_t>(sizeof(KvCache) + sizeof(Tokens));
+}
+
+const Graph* Replays::find_graph(const Program& program, const Run& run, char* stored,
+                                 const Launcher& gpu) {
+  const auto [entry, is_new] = graphs_.try_emplace({run.tokens[0].batch, run.tokens[0].count});
+  if (is_new) return nullptr;
+  auto& found = entry->second;
+  if (found) return found->get();
+  try {
+    auto graph = std::make_unique<Graph>(gpu);
+    const BackEnd<Graph> back_end{.target = *graph, .run = &run, .stored = stored};
+    program.run_steps(back_end, run);
+    graph->finish();
+    return found.emplace(std::move(graph)).get();
+  } catch (const Error&) {
+    return found.emplace().get();  // Plain launches need less memory, and report any real fault.
+  }
+}
+
+bool Replays::run(const Program& program, const Run& run, char* stored,
+                  const dw_executor& executor) {
   const Launcher gpu(executor.gpu, executor.stream);
-  if (key != key_) {
-    graph_.reset();
-    has_failed_ = false;
-    key_ = key;
-    return false;
+  if (is_capturing(executor.stream)) return false;
+  if (const std::pair workspace{executor.gpu, stored}; workspace != workspace_) {
+    graphs_.clear();
+    workspace_ = workspace;
   }
-  if (has_failed_ || is_capturing(executor.stream)) return false;
-  if (!graph_) {
-    try {
-      auto graph = std::make_unique<Graph>(gpu);
-      BackEnd<Graph> back_end{
-          .target = *graph, .tokens = tokens, .caches = caches, .stored = stored};
-      decoding.run(back_end);
-      graph->finish();
-      graph_ = std::move(graph);
-    } catch (const Error&) {
-      has_failed_ = true;  // Plain launches need less memory, and report any real fault.
-      return false;
-    }
-  }
-  StepToStore arguments{.step = {.tokens = tokens}, .destination = stored};
-  std::copy_n(caches, decoding.layer_count, arguments.step.caches);
-  gpu.launch("store_step", 1, arguments);
-  graph_->replay(gpu);
+  const Graph* const graph = find_graph(program, run, stored, gpu);
+  if (graph == nullptr) return false;
+  const Direct back_end{.target = gpu};
+  store(run, stored, gpu);
+  back_end.map_rows(program.copy_in(run));
+  graph->replay(gpu);
+  back_end.map_rows(program.copy_out(run));
   return true;
 }
 

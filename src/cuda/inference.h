@@ -1,15 +1,15 @@
-// The CUDA back end for row-wise operations, matmul, attention and decode steps.
+// The CUDA back end for row-wise operations, matmul, attention and programs.
 #pragma once
 
+#include <map>
 #include <memory>
-#include <string>
+#include <optional>
+#include <utility>
 
 #include "cuda/graph.h"
-#include "cuda/kernels/inference_arguments.h"
 #include "deepwheel.h"
 #include "math/backward.h"
-#include "math/decoder.h"
-#include "math/rowwise.h"
+#include "math/program.h"
 
 namespace dw::cuda {
 
@@ -18,22 +18,28 @@ void backward_rows(const Backward& call, const dw_executor& executor);
 void matmul(const Matmul& job, const dw_executor& executor);
 void attend(const Attention& attention, const Tokens& tokens, const KvCache& cache,
             const dw_executor& executor);
-void decode(const Decoding& decoding, const Tokens& tokens, const KvCache* caches,
-            const dw_executor& executor);
 
-// A cache of one decode step's launches as a CUDA graph.
-class Replay {
+// Runs a program with one launch for each step.
+void run_program(const Program& program, const Run& run, const dw_executor& executor);
+
+// A program's CUDA graphs, one for each batch and count. They all point into one workspace.
+class Replays {
  public:
-  // Runs the step as a graph, or returns false for the caller to launch it directly. `key` holds
-  // all that the graph depends on, and `stored` is GPU memory for the Step.
-  // A graph is built only once the same key has come twice in a row.
-  bool run(const std::string& key, const Decoding& decoding, const Tokens& tokens,
-           const KvCache* caches, Step* stored, const dw_executor& executor);
+  // Returns the bytes of GPU memory in which a graph finds what changes from run to run.
+  static int64_t stored_bytes(const Program& program);
+
+  // Runs the program's steps as a graph, or returns false for the caller to launch them. `stored`
+  // has stored_bytes(). A graph is built when its size comes for the second time.
+  bool run(const Program& program, const Run& run, char* stored, const dw_executor& executor);
 
  private:
-  std::string key_;
-  std::unique_ptr<Graph> graph_;
-  bool has_failed_ = false;
+  // Returns the graph of this run's size, or null if there is none yet or none can be built.
+  const Graph* find_graph(const Program& program, const Run& run, char* stored,
+                          const Launcher& gpu);
+
+  std::pair<int32_t, char*> workspace_{};  // with its GPU
+  // Empty until a size has come twice, and then null if the driver has failed to build it.
+  std::map<std::pair<int64_t, int64_t>, std::optional<std::unique_ptr<Graph>>> graphs_;
 };
 
 }  // namespace dw::cuda

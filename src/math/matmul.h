@@ -2,6 +2,7 @@
 #pragma once
 
 #include "math/activation.h"
+#include "math/norm.h"
 #include "math/values.h"
 
 namespace dw {
@@ -20,14 +21,6 @@ struct Matrix {
     if (scales) sum = sum * read(scales.from(output));
     return bias ? sum + read(bias.from(output)) : sum;
   }
-};
-
-// A layer norm or an RMS norm: dw_norm, checked.
-struct Norm {
-  Function function;  // the identity for none
-  float eps;
-  Values gain;
-  Values shift;
 };
 
 constexpr int kMatrices = 3;

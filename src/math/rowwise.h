@@ -3,6 +3,7 @@
 
 #include "math/activation.h"
 #include "math/noise.h"
+#include "math/norm.h"
 #include "math/values.h"
 
 namespace dw {
@@ -25,6 +26,7 @@ struct Rowwise {
   int64_t width;
   Function function;
   float eps;
+  float gain_offset;
   Dropout dropout;
   View output;
   View input_sum;
@@ -52,10 +54,38 @@ struct Rowwise {
   // `value`.
   template <class Value, class SumOf>
   [[nodiscard]] DW_INLINE Value finish(Value value, const SumOf& sum_of) const {
-    if (has(Role::kGain)) value = value * sum_of(Role::kGain);
+    if (has(Role::kGain)) value = value * (sum_of(Role::kGain) + gain_offset);
     if (!has(Role::kShift)) return value;
     const Value shift = sum_of(Role::kShift);
     return value + (has(Role::kShiftGain) ? shift * sum_of(Role::kShiftGain) : shift);
+  }
+};
+
+// The row-wise job that a program needs: output = norm(input) + residual, on dense rows.
+struct NormedRows {
+  int64_t rows;
+  int64_t width;
+  Values input;
+  Norm norm;
+  Values residual;  // optional
+  Values output;
+
+  [[nodiscard]] DW_INLINE Rowwise as_rowwise() const {
+    const auto view = [](Values values, int64_t stride) {
+      return View{.values = values, .strides = {0, 0, stride}, .column_stride = 1};
+    };
+    Rowwise job{};
+    job.shape = {1, 1, rows};
+    job.width = width;
+    job.function = norm.function;
+    job.eps = norm.eps;
+    job.gain_offset = norm.gain_offset;
+    job.output = view(output, width);
+    job.add({.view = view(input, width), .factor = 1, .role = Role::kInput});
+    if (norm.gain) job.add({.view = view(norm.gain, 0), .factor = 1, .role = Role::kGain});
+    if (norm.shift) job.add({.view = view(norm.shift, 0), .factor = 1, .role = Role::kShift});
+    if (residual) job.add({.view = view(residual, width), .factor = 1, .role = Role::kShift});
+    return job;
   }
 };
 

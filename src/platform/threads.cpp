@@ -1,5 +1,7 @@
 #include "platform/threads.h"
 
+#include <thread>
+
 #include "core/error.h"
 
 namespace dw::platform {
@@ -42,6 +44,18 @@ void run_on_intel_openmp(const dw_executor& executor, Work work, void* context) 
 }
 
 }  // namespace
+
+void wait_until(const std::atomic<int64_t>& counter, int64_t least) {
+  constexpr int64_t kSpins = 2000;
+  for (int64_t spins = 0; counter.load(std::memory_order_acquire) < least; ++spins) {
+    if (spins >= kSpins) std::this_thread::yield();
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#else
+    asm volatile("yield");
+#endif
+  }
+}
 
 void run_on_threads(const dw_executor& executor, Work work, void* context) {
   const bool has_entry = executor.openmp_entry != nullptr;

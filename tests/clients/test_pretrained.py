@@ -24,7 +24,7 @@ def test_a_pretrained_model(name):
     options.update(min_new_tokens=32, max_new_tokens=32, pad_token_id=tokenizer.pad_token_id)
     with native_calls() as calls:
         actual = inject(plain).generate(**options)
-    assert calls.count("dw_decode") >= 32
+    assert calls.count("dw_program_run") >= 32
     assert torch.equal(actual, plain.generate(**options))
 
 

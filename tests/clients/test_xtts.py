@@ -45,7 +45,7 @@ def compare_audio_codes():
     for options in WAYS:
         with native_calls() as calls:
             actual = codes(ours, options)
-        assert calls.count("dw_decode") >= actual.shape[1] - 1 > 50
+        assert calls.count("dw_program_run") >= actual.shape[1] - 1 > 50
         assert torch.equal(actual, codes(plain, options))
     assert actual.unique().numel() > 50
 

@@ -166,7 +166,7 @@ def test_under_autocast(weights, length, place):
     ours = inject(plain, weights).module
     with torch.autocast(sequence.device.type, torch.bfloat16), models.native_calls() as calls:
         actual = logits_by_steps(ours, sequence)
-    assert (actual.dtype, calls[-2]) == (torch.bfloat16, "dw_decode")
+    assert (actual.dtype, calls[-2]) == (torch.bfloat16, "dw_program_run")
     assert error(actual, plain.double()(sequence).logits) < 3e-2
 
 
@@ -176,6 +176,6 @@ def test_a_step_takes_one_call_for_each_layer_or_fewer(family, place):
     for _ in range(3):
         with models.native_calls() as calls:
             _, cache = step(ours, tokens(1, 1), cache)
-    assert calls.count("dw_decode") in ((1, 3) if isinstance(cache, tuple) else (1,))
-    assert [name for name in calls if name != "dw_decode"][-1:] == ["dw_matmul"]
-    assert len(calls) - calls.count("dw_decode") <= 2  # the last norm and the head
+    assert calls.count("dw_program_run") in ((1, 3) if isinstance(cache, tuple) else (1,))
+    assert [name for name in calls if name != "dw_program_run"][-1:] == ["dw_matmul"]
+    assert len(calls) - calls.count("dw_program_run") <= 2  # the last norm and the head

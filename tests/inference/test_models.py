@@ -50,7 +50,7 @@ def test_a_copy_is_injected_and_independent(family, place):
         weight.zero_()
     with models.native_calls() as calls:
         assert torch.equal(generate(twin, prompt), generate(plain, prompt))
-    assert "dw_decode" in calls
+    assert "dw_program_run" in calls
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int8], ids=str)
@@ -87,7 +87,7 @@ def test_hidden_states_and_attentions(family, place):
         with models.native_calls() as calls:
             actual = scores(ours, prompt, **{f"output_{name}": True})[name]
         assert_close(actual, scores(plain, prompt, **{f"output_{name}": True})[name])
-        assert ("dw_decode" in calls) == (name == "hidden_states")
+        assert ("dw_program_run" in calls) == (name == "hidden_states")
 
 
 def hidden_of(output):

@@ -1,18 +1,13 @@
-// Tests of the inference kernels against double precision, and of their argument checks.
+// Tests of the row-wise and matmul kernels against double precision.
 #include <array>
-#include <memory>
-#include <string>
 
-#include "../emulator/emulator.h"
-#include "decoder.h"
 #include "harness.h"
+#include "reference.h"
 
 namespace test {
 namespace {
 
 constexpr std::array<uint8_t, 3> kFloats{DW_FLOAT32, DW_FLOAT16, DW_BFLOAT16};
-constexpr Design kSmall{
-    .is_llama = true, .type = DW_FLOAT32, .weight_type = DW_FLOAT32, .batch = 1, .head_size = 4};
 
 const Case kRows("each function of rows, with its terms", [](const auto& executor) {
   Store store(1);
@@ -29,6 +24,7 @@ const Case kRows("each function of rows, with its terms", [](const auto& executo
       const dw_rowwise call{.shape = {1, 1, 2, width},
                             .function = function,
                             .eps = 0.1,
+                            .gain_offset = 0.25,
                             .output = view(width),
                             .terms = terms.data(),
                             .term_count = terms.size()};
@@ -42,7 +38,7 @@ const Case kRows("each function of rows, with its terms", [](const auto& executo
         for (size_t i = 0; i < row.size(); ++i) row[i] = given[0][start + i] + (row[i] / 2);
         row = expected_function(function, call.eps, row);
         for (size_t i = 0; i < row.size(); ++i) {
-          expected.push_back((row[i] * given[2][i]) - given[3][start + i]);
+          expected.push_back((row[i] * (given[2][i] + 0.25)) - given[3][start + i]);
         }
       }
       expect_close(store.read(call.output.values), expected, 1e-5 + spacing(1, type));
@@ -128,99 +124,6 @@ const Case kMatmuls("matmuls of ragged sizes", [](const auto& executor) {
                    expected_matmul(store, call.matrix, store.read(call.input)),
                    1e-5 + spacing(1, type));
     }
-  }
-});
-
-const Case kLayers("GPT-2 and Llama layers, a step at a time", [](const auto& executor) {
-  for (const Design& design : {
-           Design{.is_llama = false,
-                  .type = DW_FLOAT32,
-                  .weight_type = DW_FLOAT32,
-                  .batch = 1,
-                  .head_size = 5},
-           Design{.is_llama = false,
-                  .type = DW_BFLOAT16,
-                  .weight_type = DW_BFLOAT16,
-                  .batch = 2,
-                  .head_size = 8,
-                  .past = 3},
-           Design{.is_llama = false,
-                  .type = DW_FLOAT16,
-                  .weight_type = DW_INT8,
-                  .batch = 1,
-                  .head_size = 3},
-           Design{.is_llama = true,
-                  .type = DW_FLOAT32,
-                  .weight_type = DW_FLOAT32,
-                  .batch = 1,
-                  .head_size = 6,
-                  .past = 600},  // several chunks of the KV cache
-           Design{.is_llama = true,
-                  .type = DW_FLOAT16,
-                  .weight_type = DW_FLOAT16,
-                  .batch = 3,
-                  .head_size = 18},
-       }) {
-    Decoder decoder(design);
-    for (const int64_t count : {3, 1}) decoder.check(decoder.prepare(count), executor);
-  }
-});
-
-const Case kRefusals("a bad step is refused before any write", [](const auto& executor) {
-  struct Fault {
-    const char* message;
-    void (*make)(dw_decoding& step, dw_layer& last, dw_kv_cache& cache);
-  };
-  for (const Fault& fault : {
-           Fault{"capacity is 1", [](auto&, auto&, auto& cache) { cache.capacity = 1; }},
-           Fault{"no memory", [](auto&, auto&, auto& cache) { cache.values = nullptr; }},
-           Fault{"too small", [](auto& step, auto&, auto&) { --step.workspace_bytes; }},
-           Fault{"past is -1", [](auto& step, auto&, auto&) { step.tokens.past = -1; }},
-           Fault{"batch is", [](auto& step, auto&, auto&) { step.tokens.batch = INT64_MAX; }},
-           Fault{"go together", [](auto& step, auto&, auto&) { step.tokens.sin = {}; }},
-           Fault{"layer_count", [](auto& step, auto&, auto&) { step.layer_count = 129; }},
-           Fault{"not float32", [](auto& step, auto&, auto&) { step.input.type = DW_INT8; }},
-           Fault{"do not divide", [](auto&, auto& last, auto&) { last.heads.keys = 3; }},
-           Fault{"head size", [](auto&, auto& last, auto&) { last.heads.size = 257; }},
-           Fault{"down has 36 inputs", [](auto&, auto& last, auto&) { --last.down.inputs; }},
-           Fault{"eps", [](auto&, auto& last, auto&) { last.mlp_norm.eps = -1; }},
-       }) {
-    Decoder decoder(kSmall);
-    dw_decoding step = decoder.prepare(2);  // NOLINT(misc-const-correctness): a fault changes it
-    const dw_values keys{decoder.caches[0].keys, DW_FLOAT32};
-    const Doubles before = decoder.store.read(keys);
-    fault.make(step, decoder.layers.back(), decoder.caches.back());
-    expect(dw_decode(&step, &executor) == DW_BAD_ARGUMENT, fault.message);
-    expect(std::string(dw_last_error()).find(fault.message) != std::string::npos, dw_last_error());
-    expect(decoder.store.read(keys) == before, "the first layer's cache as it was");
-  }
-});
-
-// Runs three decode steps, and returns the number of launches in the last.
-int64_t launches_when_settled(Decoder& decoder, int64_t count, dw_replay* replay,
-                              const dw_executor& executor) {
-  int64_t before = 0;
-  for (int i = 0; i < 3; ++i) {
-    dw_decoding step = decoder.prepare(count);
-    step.replay = replay;
-    before = emulator_launches();
-    decoder.check(step, executor);
-  }
-  return emulator_launches() - before;
-}
-
-const Case kReplay("steps replay a graph, or do without", Where::kGpu, [](const auto& executor) {
-  for (const char* failing :
-       {"", "cuGraphCreate", "cuGraphAddKernelNode", "cuGraphInstantiateWithFlags"}) {
-    std::unique_ptr<dw_replay, decltype(&dw_destroy_replay)> replay(dw_create_replay(),
-                                                                    dw_destroy_replay);
-    Decoder decoder(kSmall);
-    if (*failing != 0) emulator_fail_once(failing, 2);
-    const int64_t expected = *failing == 0 ? 2 : 5 * Decoder::kLayers;
-    expect(launches_when_settled(decoder, 1, replay.get(), executor) == expected, failing);
-    expect(launches_when_settled(decoder, 2, replay.get(), executor) == 2, "a new graph");
-    replay.reset();
-    expect(emulator_live_graphs() == 0 && emulator_context_depth() == 0, "nothing left behind");
   }
 });
 

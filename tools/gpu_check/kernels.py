@@ -52,7 +52,7 @@ GROUPS = (
     Group("inference", ("attend_heads",), Case(_OPS, "test_softmax_context")),
     Group(
         "inference",
-        ("store_step",),
+        ("store_words",),
         # Decoding falls back to plain launches in silence, so the case must count the replays.
         Case("inference/test_caches.py", "test_steps_replay_a_graph_which_a_move_frees"),
         # That case reads the statistics of torch's caching allocator, which memcheck runs without.

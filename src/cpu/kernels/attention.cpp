@@ -59,14 +59,18 @@ void attend_query<kThisIsa>(const Attention& attention, const Tokens& tokens, co
                             RowIndex at) {
   const int32_t size = attention.heads.size;
   const RowIndex key{at.outer, attention.heads.key_of(static_cast<int32_t>(at.middle)), 0};
+  const InputHead asked = attention.query(tokens, at, OneThread{});
   Head query{};
   DW_ONE_BY_ONE
-  for (int32_t i = 0; i < size; ++i) query[static_cast<size_t>(i)] = attention.query(tokens, at, i);
+  for (int32_t i = 0; i < size; ++i) {
+    query[static_cast<size_t>(i)] = asked.at(i) * attention.heads.scale;
+  }
 
   Head context{};
   Softmax softmax;
-  for (int64_t first = 0; first < tokens.reach(at.inner); first += kChunk) {
-    const int64_t count = lesser(kChunk, tokens.reach(at.inner) - first);
+  const Span seen = attention.seen_by(tokens, at.inner);
+  for (int64_t first = seen.first; first < seen.last; first += kChunk) {
+    const int64_t count = lesser(kChunk, seen.last - first);
     const Values keys = attention.keys(tokens, cache, key).from(first * size);
     const Values values = attention.values(tokens, cache, key).from(first * size);
     Scores scores{};
@@ -78,9 +82,10 @@ void attend_query<kThisIsa>(const Attention& attention, const Tokens& tokens, co
                         .sum_stride = 0});
     const int64_t padded = divide_up(count, 16) * 16;
     for (int64_t i = count; i < padded; ++i) scores[static_cast<size_t>(i)] = minus_infinity();
-    for (int64_t i = 0; tokens.mask && i < count; ++i) {
+    const bool is_adjusted = tokens.mask || attention.heads.soft_cap != 0;
+    for (int64_t i = 0; is_adjusted && i < count; ++i) {
       float& score = scores[static_cast<size_t>(i)];
-      score = tokens.masked(score, at, first + i);
+      score = tokens.masked(attention.heads.capped(score), at, first + i);
     }
     const float factor = softmax.weigh(scores, static_cast<size_t>(padded));
     for (int32_t i = 0; i < size; ++i) context[static_cast<size_t>(i)] *= factor;

@@ -6,10 +6,19 @@
 
 #include "cuda/kernels/device.h"
 #include "cuda/kernels/inference_arguments.h"
+#include "cuda/kernels/rowwise.h"
 
 namespace dw::cuda {
 
 static_assert(kMaxHeadSize <= kThreads);
+
+// Reduces a head over the block, for its norm. Every thread must take part.
+struct WholeBlockRow {
+  template <class Read>
+  DW_INLINE SharedRow<Read> operator()(int64_t width, Read read) const {
+    return {width, read};
+  }
+};
 
 // One block's work on its query head. Width is OneValue or FourValues.
 template <class Width>
@@ -29,12 +38,14 @@ class HeadBlock {
 
   // Writes this head's part of the KV cache: the old keys and values, if given, and the new ones.
   DW_INLINE void fill(const KvCache& cache) const {
-    if (tokens_.old_keys && group_ < groups_) {
-      copy_past(tokens_.old_keys, keys_);
-      copy_past(tokens_.old_values, values_);
+    if (attention_.heads.layout == Layout::kQueriesOnly) return;
+    if (cache.old_keys != nullptr && group_ < groups_) {
+      copy_past(tokens_.old(cache.old_keys), keys_);
+      copy_past(tokens_.old(cache.old_values), values_);
     }
-    for (int64_t token = 0; token < tokens_.count && this_thread() < size_; ++token) {
-      attention_.store(tokens_, cache, key_at(token), this_thread());
+    for (int64_t token = 0; token < tokens_.count; ++token) {
+      const NewEntry entry = attention_.entry(tokens_, cache, key_at(token), WholeBlockRow{});
+      if (this_thread() < size_) entry.store(this_thread());
     }
   }
 
@@ -44,17 +55,20 @@ class HeadBlock {
     __shared__ Array<float, kMaxHeadSize> query;
     __shared__ Array<float, kThreads> weights;
     const RowIndex at{sequence_, head_, token};
-    if (this_thread() < size_) query[this_thread()] = attention_.query(tokens_, at, this_thread());
+    const Heads& heads = attention_.heads;
+    const InputHead asked = attention_.query(tokens_, at, WholeBlockRow{});
+    if (this_thread() < size_) query[this_thread()] = asked.at(this_thread()) * heads.scale;
     __syncthreads();  // This also publishes fill()'s writes to the KV cache.
 
     Floats context{};
     float peak = kLowest;
     float total = 0;  // of this thread's positions
-    const int64_t reach = tokens_.reach(token);
-    for (int64_t first = 0; first < reach; first += kThreads) {
+    const Span seen = attention_.seen_by(tokens_, token);
+    for (int64_t first = seen.first; first < seen.last; first += kThreads) {
       const int64_t position = first + this_thread();
-      const float score =
-          position < reach ? tokens_.masked(dot(query, position), at, position) : minus_infinity();
+      const float score = position < seen.last
+                              ? tokens_.masked(heads.capped(dot(query, position)), at, position)
+                              : minus_infinity();
       const float before = peak;
       peak = greater(peak, block_max(score));
       const float factor = exp(before - peak);
@@ -62,7 +76,7 @@ class HeadBlock {
       total = (total * factor) + weights[this_thread()];
       __syncthreads();
       add_values(context, factor, weights, first,
-                 static_cast<int>(lesser<int64_t>(reach - first, kThreads)));
+                 static_cast<int>(lesser<int64_t>(seen.last - first, kThreads)));
     }
     store(context, share_of(block_sum(total)), attention_.output_of(tokens_, at));
   }
@@ -160,24 +174,21 @@ DW_INLINE void attend(const Attention& attention, const Tokens& tokens, const Kv
 DW_INLINE void attend(const AttentionLaunch& launch) {
   __shared__ Tokens tokens;
   __shared__ KvCache cache;
-  if (this_thread() == 0 && launch.stored == nullptr) {
+  if (this_thread() == 0 && launch.stored_cache == nullptr) {
     tokens = launch.tokens;
     cache = launch.cache;
   } else if (this_thread() == 0) {
-    tokens = launch.stored->tokens;
-    cache = launch.stored->caches[launch.layer];
+    cache = *launch.stored_cache;
+    tokens = launch.stored_tokens[cache.tokens];
   }
   __syncthreads();
 
-  const auto strides_of = [](const View& view) {
-    return view.strides.outer | view.strides.middle | view.strides.inner;
-  };
-  const int64_t counts =
-      launch.attention.heads.size | strides_of(tokens.old_keys) | strides_of(tokens.old_values);
+  const RowIndex old = tokens.old_strides;
+  const int64_t counts = launch.attention.heads.size | old.outer | old.middle | old.inner;
   const Dtype type = tokens.cache_type;
   if (counts % FourValues::kCount == 0 &&
-      all_fit(Values{cache.keys, type}, Values{cache.values, type}, tokens.old_keys.values,
-              tokens.old_values.values)) {
+      all_fit(Values{cache.keys, type}, Values{cache.values, type}, Values{cache.old_keys, type},
+              Values{cache.old_values, type})) {
     attend<FourValues>(launch.attention, tokens, cache);
   } else {
     attend<OneValue>(launch.attention, tokens, cache);

@@ -16,25 +16,23 @@ DW_INLINE int columns_per_block(const Matmul& job) {
   return job.linear.outputs == 0 ? kWeightRows : kWeightRows / 2;
 }
 
-// All that changes between decode steps. A CUDA graph's kernels read it from the GPU's memory.
-struct Step {
-  Tokens tokens;
-  KvCache caches[kMaxLayers];  // NOLINT(*-avoid-c-arrays)
-};
+// The argument of the store_words kernel: a piece of host memory, and its place on the GPU.
+struct Words {
+  static constexpr int64_t kMost = 508;
 
-// The argument of the store_step kernel.
-struct StepToStore {
-  Step step;
-  Step* destination;
+  uint64_t* destination;
+  int64_t count;
+  uint64_t words[kMost];  // NOLINT(*-avoid-c-arrays)
 };
 
 // The argument of the attend_heads kernel.
 struct AttentionLaunch {
   Attention attention;
-  const Step* stored;  // If not null, it and `layer` replace `tokens` and `cache`.
-  int64_t layer;
   Tokens tokens;
   KvCache cache;
+  // In a CUDA graph these replace the two above, which change from run to run.
+  const Tokens* stored_tokens;
+  const KvCache* stored_cache;
 };
 
 }  // namespace dw::cuda

@@ -70,7 +70,7 @@ DW_INLINE Array<float, Width::kCount> normed_input(const Norm& norm, Values inpu
   const auto shift = norm.shift ? load_floats<Width>(norm.shift, column) : decltype(x){};
   DW_UNROLL
   for (int lane = 0; lane < Width::kCount; ++lane) {
-    x[lane] = (normalized(spread, x[lane]) * gain[lane]) + shift[lane];
+    x[lane] = norm.apply(spread, x[lane], gain[lane], shift[lane]);
   }
   return x;
 }

@@ -10,13 +10,12 @@ DW_KERNEL(matmul_rows, Matmul) { matmul<kBatchRows>(arguments); }
 
 DW_KERNEL(attend_heads, AttentionLaunch) { attend(arguments); }
 
-// Writes a Step to GPU memory, for a CUDA graph to read. It is a kernel because arguments are
-// copied as a launch is queued, where a copy from the host might wait for the GPU.
-DW_KERNEL(store_step, StepToStore) {
-  static_assert(kMaxLayers <= kThreads);
-  const int layer = this_thread();
-  if (layer == 0) arguments.destination->tokens = arguments.step.tokens;
-  if (layer < kMaxLayers) arguments.destination->caches[layer] = arguments.step.caches[layer];
+// Writes what a CUDA graph will read to GPU memory. It is a kernel because arguments are copied as
+// a launch is queued, where a copy from the host might wait for the GPU.
+DW_KERNEL(store_words, Words) {
+  for (int index = this_thread(); index < arguments.count; index += kThreads) {
+    arguments.destination[index] = arguments.words[index];
+  }
 }
 
 }  // namespace dw::cuda

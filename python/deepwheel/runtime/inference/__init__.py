@@ -1,4 +1,4 @@
 """Kernel injection: transformers' own modules get a faster forward, and keep their weights.
 
-Whatever the fast forward cannot reproduce goes to the module's own, so results stay the same.
+Whatever native code cannot reproduce goes to the modules' own code, so results stay the same.
 """

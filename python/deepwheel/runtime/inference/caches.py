@@ -1,86 +1,113 @@
-"""Reads and extends the caches that transformers passes to a layer."""
+"""Reads and extends the KV caches of transformers, whichever release they come from.
+
+A cache's tensors are one flat list: the first layer's keys, its values, the next layer's keys, and
+so on. The list is empty if the cache is.
+"""
 
 from __future__ import annotations
 
 import sys
-from typing import Any, Union
+from itertools import chain
+from operator import attrgetter
+from typing import Any
 
 from torch import Tensor
 
-from ..native.kv_cache import KVCache
+from .reasons import Routine, Unfit
+from .stock import code_of
+
+_PAIR = attrgetter("keys", "values")
 
 
-def _is_stock(instance: object, name: str) -> bool:
-    return type(instance) is getattr(sys.modules.get("transformers.cache_utils"), name, None)
+def _stock(name: str) -> Any:
+    return getattr(sys.modules.get("transformers.cache_utils"), name, None)
 
 
-def _held(keys: Tensor | None, values: Any) -> KVCache | None:
-    return None if keys is None or not keys.numel() else (keys, values)
+def _require_stock(kind: type, *names: str) -> None:
+    if kind not in map(_stock, names):
+        raise Unfit(f"its cache is a {kind.__name__}, which does more than append")
+    if replaced := code_of(kind, "update", is_deep=False).replaced:
+        raise Unfit(f"{replaced} has been replaced")
 
 
-class OwnPair:
-    """No cache, or the layer's own keys and values, which it returns made longer."""
-
-    @staticmethod
-    def read(cache: Any, index: Any) -> KVCache | None:
-        return None if cache is None else _held(*cache)
-
-    @staticmethod
-    def extend(cache: Any, index: Any, pair: KVCache, past: int) -> object:
-        return pair
+def _all_or_none(tensors: list[Any], layers: int) -> list[Tensor]:
+    if not any(isinstance(each, Tensor) and each.numel() for each in tensors):
+        return []
+    if len(tensors) != 2 * layers or {*map(type, tensors)} != {Tensor}:
+        raise Unfit("its cache does not hold two plain tensors for each layer")
+    return tensors
 
 
-class TwoLists:
+class Pairs:
+    """No cache, or a tuple with a pair for each layer. The layers return the longer pairs."""
+
+    def __init__(self, cache: Any, layers: int) -> None:
+        self.cache = cache
+        self.windows = (0,) * layers  # the most positions that each layer keeps, or 0 for all
+        self.tensors = _all_or_none(self._read(layers), layers)
+
+    def _read(self, layers: int) -> list[Any]:
+        return [*chain.from_iterable(each or () for each in self.cache or ())]
+
+    def write(self, tensors: list[Tensor], count: int) -> None:
+        """Stores the tensors, which have `count` more tokens."""
+
+
+class TwoLists(Pairs):
     """A DynamicCache up to transformers 4.53."""
 
-    @staticmethod
-    def read(cache: Any, index: Any) -> KVCache | None:
-        if index >= len(cache.key_cache) or not isinstance(cache.key_cache[index], Tensor):
-            return None
-        return _held(cache.key_cache[index], cache.value_cache[index])
+    def _read(self, layers: int) -> list[Any]:
+        return [*chain.from_iterable(zip(self.cache.key_cache[:layers], self.cache.value_cache))]
 
-    @staticmethod
-    def extend(cache: Any, index: Any, pair: KVCache, past: int) -> object:
-        if not past:
-            cache.update(*pair, index)
-            return cache
-        cache.key_cache[index], cache.value_cache[index] = pair
-        for counter in {"seen_tokens", "_seen_tokens"} & vars(cache).keys() if index == 0 else ():
-            vars(cache)[counter] += pair[0].shape[2] - past
-        return cache
+    def write(self, tensors: list[Tensor], count: int) -> None:
+        cache, layers = self.cache, len(self.windows)
+        cache.key_cache[:layers], cache.value_cache[:layers] = tensors[::2], tensors[1::2]
+        for counter in {"seen_tokens", "_seen_tokens"} & vars(cache).keys():
+            vars(cache)[counter] += count
 
 
-class Layered:
-    """A later DynamicCache."""
+class Layered(Pairs):
+    """A later DynamicCache. A layer of it that has a sliding window keeps only that."""
 
-    @staticmethod
-    def read(cache: Any, index: Any) -> KVCache | None:
-        if index >= len(cache.layers):
-            return None
-        return _held(cache.layers[index].keys, cache.layers[index].values)
+    def _read(self, layers: int) -> list[Any]:
+        held, sliding = self.cache.layers[:layers], _stock("DynamicSlidingWindowLayer")
+        for kind in (kinds := {*map(type, held)}):
+            _require_stock(kind, "DynamicLayer", "DynamicSlidingWindowLayer")
+        if sliding in kinds:
+            windows = [each.sliding_window - 1 if type(each) is sliding else 0 for each in held]
+            self.windows = (*windows, *self.windows[len(held) :])
+            for layer in (each for each in held if type(each) is sliding):
+                if getattr(layer, "record_past", False) or layer.sliding_window < 2:
+                    raise Routine("its cache keeps positions from before its sliding window")
+        return [*chain.from_iterable(map(_PAIR, held))]
 
-    @staticmethod
-    def extend(cache: Any, index: Any, pair: KVCache, past: int) -> object:
-        if past:
-            cache.layers[index].keys, cache.layers[index].values = pair
-        else:
-            cache.update(*pair, index)
-        return cache
+    def write(self, tensors: list[Tensor], count: int) -> None:
+        pairs = [*zip(tensors[::2], tensors[1::2])]
+        if not self.tensors:  # The cache makes and starts its layers as they are first updated.
+            for index, (keys, values) in enumerate(pairs):
+                self.cache.update(keys[:, :, :0], values[:, :, :0], index)
+        for layer, window, pair in zip(self.cache.layers, self.windows, pairs):
+            layer.keys, layer.values = pair
+            if window:
+                layer.cumulative_length += count
 
 
-Kind = type[Union[OwnPair, TwoLists, Layered]]
-
-
-def kind_of(cache: Any, index: int | None) -> Kind | None:
-    """None for a cache that does more than append: a static, quantized or offloaded one."""
-    if cache is None or (type(cache) in (tuple, list) and len(cache) == 2):
-        return OwnPair
-    if index is None or not _is_stock(cache, "DynamicCache"):
-        return None
+def open_cache(cache: Any, layers: int) -> Pairs:
+    """Raises Unfit for a cache that does more than append: a static, quantized or offloaded one."""
+    if cache is None or type(cache) in (tuple, list):
+        return Pairs(cache, layers)
+    _require_stock(type(cache), "DynamicCache")
     state = vars(cache)
-    if "key_cache" in state:
-        return TwoLists
-    if state.get("offloading") or state.get("cache_processor") or "layers" not in state:
-        return None
-    layers = state["layers"]
-    return Layered if index >= len(layers) or _is_stock(layers[index], "DynamicLayer") else None
+    if state.get("offloading") or state.get("cache_processor") or "update" in state:
+        raise Unfit("its cache is offloaded, or does more than append")
+    return TwoLists(cache, layers) if "key_cache" in state else Layered(cache, layers)
+
+
+def open_both(cache: Any, layers: int) -> tuple[Pairs, list[Tensor]]:
+    """Returns a decoder's own cache, and the encoder's keys and values."""
+    is_ready = type(cache) is _stock("EncoderDecoderCache") and all(
+        map(cache.is_updated.get, range(layers))
+    )
+    if not is_ready or not (encoded := open_cache(cache.cross_attention_cache, layers).tensors):
+        raise Routine("the encoder's keys and values are not in its cache yet")
+    return open_cache(cache.self_attention_cache, layers), encoded

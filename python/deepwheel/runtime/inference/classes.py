@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import copyreg
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from ..native import executor
 from ..native.tensors import DTYPE_CODES, is_plain
+from .stock import code_of
 
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
 _ROLE = "An injected layer's input, weight or cache"
@@ -26,9 +28,19 @@ class Injected(nn.Module):
         return f"Injected{type(self).__name__}"
 
     def plain_state(self) -> dict[str, Any]:
-        return {
-            name: each for name, each in vars(self).items() if not name.startswith("_deepwheel")
-        }
+        state = {key: each for key, each in vars(self).items() if not key.startswith("_deepwheel")}
+        if not has_own(self, "forward"):
+            state.pop("forward", None)
+        return state
+
+    def plain_twin(self) -> nn.Module:
+        twin = object.__new__(self.plain_class)
+        vars(twin).update(self.plain_state())
+        return twin
+
+    def runs_stock_code(self) -> bool:
+        """Whether nobody has replaced the plain class's forward, or what that calls."""
+        return not code_of(self.plain_class).replaced
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A saved model is the plain one, so that it opens without us."""
@@ -43,12 +55,12 @@ class Injected(nn.Module):
 
 @functools.cache
 def _subclass(mixin: Any, plain: Any, *marks: type) -> type[Injected]:
-    # transformers and PEFT go by a class's name, and by the signature of its forward.
+    # transformers and PEFT go by a class's name and module, and by the signature of its forward.
     @functools.wraps(plain.forward)
     def forward(self: Injected, *args: Any, **kwargs: Any) -> Any:
         return mixin.forward(self, *args, **kwargs)
 
-    members = {"plain_class": plain, "forward": forward, "__module__": __name__}
+    members = {"plain_class": plain, "forward": forward, "__module__": plain.__module__}
     return type(plain.__name__, (mixin, plain, *marks), members)
 
 
@@ -56,18 +68,28 @@ def plain_class(module: nn.Module) -> type[nn.Module]:
     return module.plain_class if isinstance(module, Injected) else type(module)
 
 
-def has_own_forward(module: nn.Module) -> bool:
-    """Some transformers releases leave the class's own method on the instance, which is none."""
-    forward = vars(module).get("forward")
-    same = getattr(forward, "__func__", None) is type(module).forward
-    return forward is not None and not (same and forward.__self__ is module)
+@functools.cache
+def parameter_names(kind: Any) -> tuple[str, ...]:
+    """Returns the names of the parameters of a class's forward."""
+    return tuple(inspect.signature(kind.forward).parameters)[1:]
 
 
-def become(module: nn.Module, mixin: type[Injected], *marks: type) -> None:
-    if not has_own_forward(module):
+def has_own(module: nn.Module, method: str) -> bool:
+    """Whether the instance overrides a method.
+
+    Some releases of transformers leave the class's own method on the instance, which does not count.
+    """
+    own = vars(module).get(method)
+    same = getattr(own, "__func__", False) is getattr(type(module), method, None)
+    return own is not None and not (same and own.__self__ is module)
+
+
+def become(module: nn.Module, mixin: type[Injected] | None, *marks: type) -> None:
+    """Gives the module a subclass of its plain class, or with no mixin that class again."""
+    if not has_own(module, "forward"):
         vars(module).pop("forward", None)
-    bases: tuple[type, ...] = (mixin, plain_class(module), *marks)
-    module.__class__ = _subclass(*bases)
+    plain = plain_class(module)
+    module.__class__ = _subclass(mixin, plain, *marks) if mixin else plain  # type: ignore[arg-type]
 
 
 def is_traced() -> bool:

@@ -1,77 +1,101 @@
-"""Finds the modules of a model that can be made faster."""
+"""Finds the modules of a model that can be made faster, and injects them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-import torch
 from torch import nn
 
 from ..native.abi import Function
-from . import leaves
-from .classes import become
-from .families import ACTIVATIONS, FAMILIES, stock_name
-from .layers import FusedLayer
+from . import adapters, leaves, saving
+from .arithmetic import ACTIVATIONS, LINEARS, NORMS, stock_name
+from .classes import Injected, become
+from .projection import Projection
+from .registry import families, family_of_stack
+from .stack import Layer, Stack
+
+_HEADS = ("lm_head", "embed_out", "proj_out")
 
 
-def fusable_layers(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if stock_name(module) in FAMILIES]
+def known_layers(model: nn.Module) -> list[nn.Module]:
+    names = {each.layer for each in families()}
+    return [module for module in model.modules() if stock_name(module) in names]
 
 
-def _inject_leaves(root: nn.Module, int8: bool) -> None:
-    for module in root.modules():
+def _own_modules(root: nn.Module) -> Iterator[nn.Module]:
+    """Yields the modules under `root`, less the weights that an adapter has added."""
+    yield root
+    children = [root.get_submodule("base_layer")] if adapters.is_adapter(root) else root.children()
+    for child in children:
+        yield from _own_modules(child)
+
+
+def _inject_leaves(root: nn.Module) -> None:
+    for module in _own_modules(root):
         name = stock_name(module)
-        if name in ("Linear", "Conv1D") and "weight" in module._parameters:
-            become(module, leaves.Projection)
-            assert isinstance(module, leaves.Projection)
-            if int8:
-                module.quantize()
-            module.arrange()
-        elif name == "LlamaRMSNorm":
+        if name in LINEARS and "weight" in module._parameters:
+            become(module, Projection)
+        elif name in NORMS and NORMS[name].function is Function.RMS_NORM:
             become(module, leaves.RmsNorm)
         elif ACTIVATIONS.get(name) is Function.GELU_TANH:
             become(module, leaves.GeluTanh)
 
 
-@contextmanager
-def sparing_half_weights(model: nn.Module) -> Iterator[None]:
-    """Hides GPT-2's 16-bit matrices from a conversion to float32, as integers.
+def inject(model: nn.Module, *marks: type) -> None:
+    """Changes only classes. Each layer also becomes an instance of the marks. Twice is harmless."""
+    if not (layers := known_layers(model)):
+        return
+    saving.save_plainly()
+    for layer in layers:
+        _inject_leaves(layer)
+        become(layer, Layer, *marks)
+    for module in model.modules():
+        for name, child in module.named_children():
+            if name in _HEADS or (family_of_stack(module) and stock_name(child) in NORMS):
+                _inject_leaves(child)
+            elif name == "wpe" and stock_name(child) == "Embedding":
+                become(child, leaves.Positions)
+        if family_of_stack(module):
+            become(module, Stack)
 
-    Speech apps round their model to float16 and then ask for float32. Widening the weights as they
-    are read gives the same results from half the bytes.
-    """
-    parts = (part for layer in fusable_layers(model) for part in layer.modules())
-    matrices: list[Any] = [part for part in parts if stock_name(part) == "Conv1D"]
-    spared = {part: part.weight.dtype for part in matrices if part.weight.dtype in leaves.HALVES}
-    for part in spared:
-        part.weight.requires_grad_(False).data = part.weight.data.view(torch.int16)
+
+def arrange(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, Projection):
+            module.arrange()
+
+
+def quantize(model: nn.Module) -> None:
+    """Rounds the matrices of the injected layers to int8."""
+    adapters.expect_adapters()
+    for layer in known_layers(model):
+        modules = [*_own_modules(layer)]
+        wrappers = [*filter(adapters.is_adapter, modules)]
+        floats = [each.base_layer for each in wrappers if not adapters.allows_int8(each)]
+        for wrapper in wrappers:
+            adapters.teach(type(wrapper))
+        for module in modules:
+            if isinstance(module, Projection) and module not in floats:
+                module.quantize()
+
+
+@contextmanager
+def injected_for_now(model: nn.Module) -> Iterator[None]:
+    """Injects a model that is being trained, and then leaves it just as it was."""
+    plain = [each for each in model.modules() if not isinstance(each, Injected)]
+    inject(model)
+    layers = (each for each in plain if isinstance(each, Projection))
+    weights = [each.weight for each in layers if not isinstance(each, nn.Linear)]
+    originals = {weight: weight.data for weight in weights}  # which may view an optimizer's buffer
     try:
+        for weight, values in originals.items():
+            weight.data = values.t().contiguous().t()
         yield
     finally:
-        for part, dtype in spared.items():
-            part.weight.data = part.weight.data.view(dtype)
-
-
-def inject(model: nn.Module, mark: type, int8: bool = False) -> None:
-    """Each fused layer also becomes an instance of `mark`. Injecting twice is harmless."""
-    model.requires_grad_(False)
-    for layer in fusable_layers(model):
-        _inject_leaves(layer.eval(), int8)
-        become(layer, FusedLayer, mark)
-        assert isinstance(layer, FusedLayer)
-        layer.start(followers=())
-
-    for module in model.modules():
-        children = dict(module.named_children())
-        if isinstance(module, nn.ModuleList):
-            fused = [each for each in children.values() if isinstance(each, FusedLayer)]
-            if fused:
-                fused[0].start(followers=fused[1:])
-        if "lm_head" in children:
-            _inject_leaves(children["lm_head"], int8=False)
-        if stock_name(module) == "LlamaModel":
-            _inject_leaves(children["norm"], int8=False)
-        if "wpe" in children and stock_name(children["wpe"]) == "Embedding":
-            become(children["wpe"], leaves.Positions)
+        for weight, values in originals.items():
+            weight.data = values
+        for module in plain:
+            if isinstance(module, Injected):
+                vars(module).pop("_deepwheel", None)
+                become(module, None)

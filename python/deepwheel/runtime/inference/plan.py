@@ -1,113 +1,128 @@
-"""A layer's weights, packed for native code, and the check that they are still there."""
+"""Turns a stack of layers into a program, or finds out why that cannot be done."""
 
 from __future__ import annotations
 
-import operator
-import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..native import arguments, decoder, executor
+from ..native import arguments, executor
 from ..native.attention import Heads
-from ..native.extents import storage_sizes
-from ..native.tensors import check_if_dense, is_plain
-from .classes import has_own_forward
-from .families import FAMILIES, Unfit, stock_name
-
-# From transformers 5, hooks from this module stay on a model once it has returned hidden states.
-_RECORDER = "transformers.utils.output_capturing"
-
-_FORM = operator.attrgetter("dtype", "shape")
-
-
-def attentions_are_recorded() -> bool:
-    collector = getattr(sys.modules.get(_RECORDER), "_active_collector", None)
-    return collector is not None and "attentions" in (collector.get() or ())
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    """Leaves out the recorder's, if it can be asked whether they are at work."""
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    idle = _RECORDER if hasattr(sys.modules.get(_RECORDER), "_active_collector") else None
-    return any(getattr(hook, "__module__", "") != idle for hook in hooks)
+from ..native.program import Program, Step
+from ..native.tensors import DTYPE_CODES, is_plain
+from .builder import Buffer, Builder, Sight
+from .classes import parameter_names, plain_class
+from .parts import Part
+from .projection import Projection
+from .reasons import Passing, Routine, Unfit
+from .registry import Family
+from .stock import code_of
+from .watch import Watch
 
 
 class Plan(NamedTuple):
-    packed: bytes
-    heads: Heads
+    program: Program
+    family: Family
+    layers: tuple[nn.Module, ...]
+    parameters: tuple[str, ...]  # of a layer's forward
     width: int
     dtype: torch.dtype
     device: torch.device
-    cache_index: int | None
-    is_watched: bool  # by a hook of its own, which must see it run in its turn
+    sights: list[Sight]  # each kind once
+    sight_of_layer: list[int]
+    cache_shapes: tuple[tuple[int, int], ...]  # each layer's key heads and their size
+    cross: Heads | None
 
 
-def _plan(block: nn.Module) -> Plan | None:
-    family = FAMILIES[stock_name(block)]
-    _, *parts = block.modules()
-    if any(_has_hooks(part) or has_own_forward(part) for part in parts):
-        return None
-    for name, weight in block.named_parameters():  # before torch makes views of them
-        check_if_dense(f"{name} of an injected layer", [weight])
+def layer_list(stack: nn.Module) -> tuple[str, nn.ModuleList]:
+    """Returns the name of the stack's list of layers, and that list."""
+    for name, child in stack._modules.items():
+        if isinstance(child, nn.ModuleList):
+            return name, child
+    raise Unfit("it has no list of layers")
+
+
+def describe(stack: nn.Module, family: Family, watch: Watch) -> Builder:
+    """Lists the steps of every layer, and audits each. Raises Unfit with the first obstacle."""
+    name, layers = layer_list(stack)
+    watch.module(layers)
+    builder, x = Builder(), Buffer(0, ())
+    for index, layer in enumerate(layers):
+        part = Part(layer, f"{name}.{index}", watch)
+        if part.kind.__name__ != family.layer or part.kind is not plain_class(layers[0]):
+            raise Unfit(f"{part.path} is a {part.kind.__name__}, not a {family.layer}")
+        x = family.describe(builder, part, x)
+        part.audit(home=part.kind.__module__)
+        builder.steps[-1] = builder.steps[-1]._replace(is_output=True)
+    builder.require(builder.steps, "it has no layers")
+    return builder
+
+
+def arrange(stack: nn.Module) -> None:
+    """Puts the stack's matrices in the layout that the kernels read."""
+    for name, module in stack.named_modules():
+        if isinstance(module, Projection) and module.is_shard:
+            raise Routine("ranks exchange sums within its layers, for tensor parallelism")
+        if isinstance(module, Projection) and not module.arrange():
+            raise Passing(f"a state dict that is still in use holds {name}.weight in another layout")
+
+
+def _check_weights(steps: list[Step], width: int) -> Tensor:
+    """Raises Unfit unless the kernels can read every weight. Returns the first norm's gain."""
+    widths = [width]
+    vectors: list[tuple[Tensor | None, int]] = []
+    matrices = [each for step in steps for each in (*step.matrices, step.linear) if each]
+    for step in steps:
+        heads, inputs = step.heads, widths[step.input]
+        norms = (heads.query_norm, heads.key_norm) if heads else (step.norm,)
+        size = heads.size if heads else inputs
+        vectors += [(each, size) for norm in norms if norm for each in (norm.gain, norm.shift)]
+        outputs = sum(len(each.weight) for each in step.matrices)
+        widths.append(heads.queries * heads.size if heads else outputs or inputs)
+    gains = [(each, size) for each, size in vectors if each is not None]
+    first = gains[0][0]
+    for weight in (*(each for each, _ in gains), *(each for matrix in matrices for each in matrix)):
+        if weight is None:
+            continue
+        if weight.device != first.device:
+            raise Unfit(f"its weights are on {first.device} and on {weight.device}")
+        if not executor.is_supported(weight.device) or weight.dtype not in arguments.CODES:
+            raise Unfit(f"it has {weight.dtype} weights on {weight.device}")
+        if not is_plain(weight, "A weight of an injected layer"):
+            raise Unfit(f"it has a weight that is a {type(weight).__name__}, or has no memory")
+    is_dense = all(each.shape == (size,) and each.is_contiguous() for each, size in gains)
+    if not is_dense or first.dtype not in DTYPE_CODES or not all(each.is_packable() for each in matrices):
+        raise Unfit("it has a weight of an unusual shape or layout")
+    return first
+
+
+def plan_for(stack: nn.Module, family: Family, watch: Watch) -> Plan:
+    """Returns the stack's plan, which holds for as long as the watch sees no change."""
+    watch.code(code := code_of(plain_class(stack), is_deep=False))
+    if code.replaced:
+        raise Unfit(f"{code.replaced} has been replaced")
+    arrange(stack)
+    builder, layers = describe(stack, family, watch), tuple(layer_list(stack)[1])
+    width = builder.steps[0].matrices[0].weight.shape[-1]
+    first = _check_weights(builder.steps, width)
+    crosses = {*builder.crosses}
+    builder.require(len(crosses) < 2, "its layers' cross-attentions differ")
     try:
-        layer = family.read(block)
-    except Unfit:
-        return None
-
-    matrices, gain = layer.matrices(), layer.attention_norm.gain
-    width = len(layer.down.weight)
-    vectors = [each for norm in (layer.attention_norm, layer.mlp_norm) for each in norm[2:]]
-    tensors = [each for group in (vectors, *matrices) for each in group if each is not None]
-    is_fit = (
-        executor.is_supported(gain.device)
-        and all(each.device == gain.device and each.dtype in arguments.CODES for each in tensors)
-        and all(is_plain(each, "a weight of the layer") for each in tensors)
-        and all(
-            each is None or (each.shape == (width,) and each.stride(0) == 1) for each in vectors
-        )
-        and all(matrix.is_packable() for matrix in matrices)
+        program = Program(builder.steps, width, first.device)
+    except ValueError as error:  # such as a head that is too large for the kernels
+        raise Unfit(str(error)) from None
+    numbers = {sight: number for number, sight in enumerate(dict.fromkeys(builder.sights))}
+    return Plan(
+        program=program,
+        family=family,
+        layers=layers,
+        parameters=parameter_names(plain_class(layers[0])),
+        width=width,
+        dtype=first.dtype,
+        device=first.device,
+        sights=[*numbers],
+        sight_of_layer=[numbers[each] for each in builder.sights],
+        cache_shapes=tuple((each.keys, each.size) for each in builder.sights),
+        cross=crosses.pop() if crosses else None,
     )
-    if not is_fit:
-        return None
-    try:
-        decoder.workspace_bytes(layer.packed(), 1)
-    except ValueError:  # such as a head that is too large for us
-        return None
-    index = getattr(getattr(block, family.attention), "layer_idx", None)
-    is_watched = _has_hooks(block) or has_own_forward(block)
-    return Plan(layer.packed(), layer.heads, width, gain.dtype, gain.device, index, is_watched)
-
-
-class Planner:
-    """Keeps a plan for as long as no module, hook or weight of the layer has changed or moved."""
-
-    def __init__(self, block: nn.Module) -> None:
-        modules = list(block.modules())
-        self._root = block._modules
-        self._children = [each._modules for each in modules if each._modules]
-        self._hooks = [
-            d for each in modules for d in (each._forward_pre_hooks, each._forward_hooks)
-        ]
-        self._attributes = [vars(each) for each in modules[1:]]
-        self._parameters = [each._parameters for each in modules if each._parameters]
-        self._state = self._look()
-        self.plan = _plan(block)
-
-    def weights(self) -> list[Tensor]:
-        return [each for owner in self._parameters for each in owner.values() if each is not None]
-
-    def _look(self) -> tuple[Any, ...]:
-        weights = self.weights()
-        return (
-            [[*each.values()] for each in self._children],
-            [[*each] for each in self._hooks if each],
-            [each["forward"] for each in self._attributes if "forward" in each],
-            [*map(Tensor.data_ptr, weights), *map(Tensor.stride, weights), *map(_FORM, weights)],
-            # A storage that was freed can come back smaller, at the same address.
-            [*storage_sizes(weights), *map(Tensor.storage_offset, weights)],
-        )
-
-    def is_current(self, block: nn.Module) -> bool:
-        return block._modules is self._root and self._look() == self._state

@@ -12,10 +12,10 @@ from collections.abc import Iterable
 from operator import itemgetter
 from typing import Any
 
-ABI_VERSION = 7
+ABI_VERSION = 8
 CPU = -1  # in place of a GPU's ordinal
 MAX_HEAD_SIZE = 256
-MAX_LAYERS = 128
+NO_BUFFER = -1
 
 # Flags of an optimizer's options
 BIAS_CORRECTION = 1
@@ -96,6 +96,20 @@ class Role(enum.IntEnum):
     SHIFT_GAIN = 3
 
 
+class Qkv(enum.IntEnum):
+    """The order of the heads in a token's input to attention."""
+
+    QKV_APART = 0
+    QKV_BY_HEAD = 1
+    QUERIES_ONLY = 2
+
+
+class StepKind(enum.IntEnum):
+    MATMUL = 0
+    ATTEND = 1
+    ROWS = 2
+
+
 class TransferState(enum.IntEnum):
     NOT_STARTED = 0
     MOVED = 1
@@ -142,9 +156,11 @@ class Layout:
         return dict(zip(self.codes, self._struct.unpack(data)))
 
 
-# The value of a field that is int64_t[4].
+# The value of a field that is an array of int64_t.
 four_integers = struct.Struct("=4q").pack
 _FOUR_INTEGERS = "32s"
+three_integers = struct.Struct("=3q").pack
+_THREE_INTEGERS = "24s"
 
 EXECUTOR = Layout(
     "dw_executor",
@@ -232,6 +248,7 @@ ROWWISE = Layout(
     shape=_FOUR_INTEGERS,
     function=I64,
     eps=F64,
+    gain_offset=F64,
     output=VIEW,
     input_sum=VIEW,
     terms=POINTER,
@@ -260,7 +277,20 @@ BACKWARD = Layout(
 
 MATRIX = Layout("dw_matrix", weights=VALUES, scales=VALUES, bias=VALUES, outputs=I64, inputs=I64)
 MATMUL_JOB = Layout("dw_matmul_job", matrix=MATRIX, input=VALUES, output=VALUES, rows=I64)
-HEADS = Layout("dw_heads", queries=I64, keys=I64, size=I64, scale=F64)
+NORM = Layout("dw_norm", function=I64, eps=F64, gain_offset=F64, gain=VALUES, shift=VALUES)
+HEADS = Layout(
+    "dw_heads",
+    queries=I64,
+    keys=I64,
+    size=I64,
+    scale=F64,
+    soft_cap=F64,
+    window=I64,
+    layout=I64,
+    rotates_pairs=I64,
+    query_norm=NORM,
+    key_norm=NORM,
+)
 TOKENS = Layout(
     "dw_tokens",
     batch=I64,
@@ -269,39 +299,48 @@ TOKENS = Layout(
     is_causal=I64,
     cache_type=I64,
     mask=VIEW,
+    rotary_size=I64,
     cos=VIEW,
     sin=VIEW,
-    old_keys=VIEW,
-    old_values=VIEW,
+    old_strides=_THREE_INTEGERS,
 )
-KV_CACHE = Layout("dw_kv_cache", keys=POINTER, values=POINTER, capacity=I64)
+KV_CACHE = Layout(
+    "dw_kv_cache",
+    keys=POINTER,
+    values=POINTER,
+    capacity=I64,
+    old_keys=POINTER,
+    old_values=POINTER,
+    tokens=I64,
+)
 ATTENTION = Layout(
     "dw_attention", heads=HEADS, tokens=TOKENS, cache=KV_CACHE, input=VALUES, output=VALUES
 )
-NORM = Layout("dw_norm", function=I64, eps=F64, gain=VALUES, shift=VALUES)
-LAYER = Layout(
-    "dw_layer",
-    attention_norm=NORM,
-    qkv=MATRIX.array(3),
-    heads=HEADS,
-    projection=MATRIX,
-    mlp_norm=NORM,
-    activated=MATRIX,
+PROGRAM_STEP = Layout(
+    "dw_program_step",
+    kind=I64,
+    input=I64,
+    residual=I64,
+    is_output=I64,
+    norm=NORM,
+    matrices=MATRIX.array(3),
     linear=MATRIX,
     activation=I64,
-    down=MATRIX,
+    heads=HEADS,
 )
-DECODING = Layout(
-    "dw_decoding",
-    tokens=TOKENS,
-    layers=POINTER,
+PROGRAM_SOURCE = Layout("dw_program_source", steps=POINTER, step_count=I64, width=I64)
+RUN = Layout(
+    "dw_run",
+    program=POINTER,
+    tokens=POINTER,
+    token_count=I64,
     caches=POINTER,
-    layer_count=I64,
+    cache_count=I64,
     input=VALUES,
     outputs=VALUES,
     workspace=POINTER,
     workspace_bytes=I64,
-    replay=POINTER,
+    may_replay=I64,
 )
 
 # Quantizers

@@ -2,33 +2,46 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import abi, arguments
-from .kv_cache import KVBuffer, KVCache, claim_buffer
+from .abi import Qkv
+from .kv_cache import Shape, claim_room, moved_room, new_room
+from .rowwise import Norm
+
+KVCache = tuple[Tensor, Tensor]
 
 
 class Heads(NamedTuple):
-    """The query and key/value head counts, the head size, and the scale of the attention scores."""
+    """An attention's heads and its options, as in dw_heads."""
 
     queries: int
     keys: int
     size: int
     scale: float
+    soft_cap: float = 0.0
+    window: int = 0
+    layout: Qkv = Qkv.QKV_APART
+    rotates_pairs: bool = False
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
 
     def packed(self) -> bytes:
-        return abi.HEADS.pack(
-            queries=self.queries, keys=self.keys, size=self.size, scale=self.scale
-        )
+        norms = {
+            "query_norm": self.query_norm.packed() if self.query_norm else b"",
+            "key_norm": self.key_norm.packed() if self.key_norm else b"",
+        }
+        return abi.HEADS.pack(**{**self._asdict(), **norms})
 
 
 class Tokens(NamedTuple):
     """The new tokens of a call, with their mask and RoPE tables, as in dw_tokens.
 
-    The caller has checked the tensors, and that their last dimension is contiguous.
+    The caller has checked the tensors, and that the tables' last dimension is contiguous.
     """
 
     batch: int
@@ -36,18 +49,11 @@ class Tokens(NamedTuple):
     past: int
     is_causal: bool
     mask: Tensor | None = None
+    rotary_size: int = 0
     cos: Tensor | None = None
     sin: Tensor | None = None
 
-    @property
-    def total(self) -> int:
-        return self.past + self.length
-
-    def cache_shape(self, heads: Heads) -> tuple[int, ...]:
-        return self.batch, heads.keys, self.total, heads.size
-
-    def packed(self, cache_type: torch.dtype, to_move: KVCache | None) -> bytes:
-        old_keys, old_values = to_move or (None, None)
+    def packed(self, cache_type: torch.dtype, to_move: Sequence[Tensor] = ()) -> bytes:
         return abi.TOKENS.pack(
             batch=self.batch,
             count=self.length,
@@ -55,26 +61,11 @@ class Tokens(NamedTuple):
             is_causal=self.is_causal,
             cache_type=arguments.CODES[cache_type],
             mask=arguments.view(self.mask),
+            rotary_size=self.rotary_size,
             cos=arguments.view(self.cos),
             sin=arguments.view(self.sin),
-            old_keys=arguments.view(old_keys),
-            old_values=arguments.view(old_values),
+            old_strides=abi.three_integers(*to_move[0].stride()[:3]) if to_move else b"",
         )
-
-
-def find_buffer(
-    pair: KVCache | None, tokens: Tokens, heads: Heads, dtype: torch.dtype, device: torch.device
-) -> tuple[KVBuffer, KVCache | None]:
-    """Returns a KV buffer with room for the new tokens, and any old cache to copy into it first.
-
-    `dtype` applies only if there is no cache yet.
-    """
-    if pair is None:
-        return KVBuffer(tokens.cache_shape(heads), dtype, device), None
-    if kv_buffer := claim_buffer(pair, tokens.total):
-        return kv_buffer, None
-    keys, values = map(arguments.dense_rows, pair)
-    return KVBuffer(tokens.cache_shape(heads), keys.dtype, device), (keys, values)
 
 
 def attend(
@@ -86,13 +77,28 @@ def attend(
     """
     qkv = qkv.contiguous()
     out = qkv.new_empty((tokens.batch, tokens.length, heads.queries * heads.size))
-    kv_buffer, to_move = find_buffer(pair, tokens, heads, qkv.dtype, qkv.device)
+    shape = Shape(tokens.batch, heads.keys, tokens.past + tokens.length, heads.size)
+    if pair:
+        room = claim_room(pair, shape) or moved_room(pair, shape)
+    else:
+        room = new_room(2, shape, qkv.dtype, qkv.device, spare=True)
+    keys, values = room.addresses()
+    old_keys, old_values = map(arguments.address, room.to_move or (None, None))
+    cache = abi.KV_CACHE.pack(
+        keys=keys,
+        values=values,
+        capacity=room.kv_buffer.capacity,
+        old_keys=old_keys,
+        old_values=old_values,
+        tokens=0,
+    )
     job = abi.ATTENTION.pack(
         heads=heads.packed(),
-        tokens=tokens.packed(kv_buffer.dtype, to_move),
-        cache=kv_buffer.packed,
+        tokens=tokens.packed(room.kv_buffer.dtype, room.to_move),
+        cache=cache,
         input=arguments.values(qkv),
         output=arguments.values(out),
     )
     arguments.call("dw_attend", job, qkv.device)
-    return out, kv_buffer.pair(tokens.cache_shape(heads))
+    new_keys, new_values = room.views()
+    return out, (new_keys, new_values)

@@ -33,10 +33,6 @@ def on_gpu(gpu: int, stream: int) -> bytes:
     )
 
 
-def is_on_gpu(where: bytes) -> bool:
-    return bool(abi.EXECUTOR.unpack(where)["gpu"] != CPU)
-
-
 def executor(device: torch.device) -> bytes:
     """Packs the dw_executor of a call on that device, which is about to be made."""
     releases.catch_up()

@@ -1,81 +1,147 @@
-"""A KV cache that grows in place, yet behaves as if each step had copied it.
+"""KV caches that grow in place, yet behave as if each step had copied them.
 
-A cache is a pair of ordinary tensors [batch, heads, length, size] that view the front of a longer
-buffer. Only the newest pair made from a buffer may append in place, and only once. Any other pair,
-whether reordered, cropped, copied or used before, is first copied to a new buffer.
+The caches of several layers are a list of ordinary tensors [batch, heads, length, size]: the first
+layer's keys, its values, the next layer's keys, and so on. They view a longer buffer. Only the
+newest views of a buffer may append in place, and only once. Any others, whether reordered, cropped,
+copied or used before, are first copied to a new buffer.
 """
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from itertools import chain, repeat
+from operator import is_
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import abi
 from .attached import Attached
 from .extents import all_fit
 
-KVCache = tuple[Tensor, Tensor]
+# Allocators reuse blocks of this size. A larger one would cost page faults at each step of beams.
+_BLOCK_BYTES = 16 << 20
+
+
+class Shape(NamedTuple):
+    batch: int
+    heads: int
+    length: int
+    size: int
 
 
 class KVBuffer:
-    """A KV cache buffer with spare capacity. Only its newest view may append in place."""
+    """Memory for `count` tensors of one shape, whose length is the capacity."""
 
-    __slots__ = ("_front", "_memory", "_start", "_strides", "capacity", "dtype", "packed")
+    def __init__(self, count: int, shape: Shape, dtype: torch.dtype, device: torch.device) -> None:
+        each = math.prod(shape) * dtype.itemsize
+        most = max(_BLOCK_BYTES // max(each, 1), 1)
+        self.capacity, self.dtype, self.row_bytes = shape.length, dtype, shape.size * dtype.itemsize
+        self._blocks = [
+            torch.empty((min(most, count - first), *shape), dtype=dtype, device=device)
+            for first in range(0, count, most)
+        ]
+        self._starts = [*map(Tensor.data_ptr, self._blocks)]
+        self.addresses = [
+            start + index * each
+            for start, block in zip(self._starts, self._blocks)
+            for index in range(len(block))
+        ]
 
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
-        """Allocates a cache of this shape, plus an eighth or more, so that copies stay rare."""
-        batch, heads, length, size = shape
-        self.capacity, self.dtype = length + max(length // 8, 32), dtype
-        self._memory = torch.empty(
-            (2, batch, heads, self.capacity, size), dtype=dtype, device=device
-        )
-        # torch.save() writes a view's whole buffer, which must not leak what the memory last held.
-        self._memory.narrow(3, length, self.capacity - length).zero_()
-        self._start, *self._strides = self._memory.stride()
-        self._front = self._memory.data_ptr()
-        values = self._front + self._start * self._memory.element_size()
-        self.packed = abi.KV_CACHE.pack(keys=self._front, values=values, capacity=self.capacity)
+    def clear_from(self, position: int) -> None:
+        for block in self._blocks:
+            block.narrow(3, position, self.capacity - position).zero_()
 
     def is_whole(self) -> bool:
         """Whether the spare capacity is still there. Its views' storage may have been resized."""
-        memory = self._memory
-        is_in_place = memory.data_ptr() == self._front
-        return is_in_place and all_fit([memory], [2 * self._start], [self.dtype.itemsize])
+        blocks = self._blocks
+        is_in_place = [*map(Tensor.data_ptr, blocks)] == self._starts
+        return is_in_place and all_fit(blocks, map(Tensor.numel, blocks), repeat(self.dtype.itemsize))
 
-    def pair(self, shape: tuple[int, ...]) -> KVCache:
-        """Returns views of the keys and values, which become the newest pair.
-
-        The buffer must already be filled to this shape.
-        """
-        keys = self._memory.as_strided(shape, self._strides, 0)
-        values = self._memory.as_strided(shape, self._strides, self._start)
-        _latest.put(keys, _Latest(self, values, (shape, shape, self._front, values.data_ptr())))
-        return keys, values
+    def views(self, first: int, length: int) -> list[Tensor]:
+        return [*chain.from_iterable(each.narrow(3, first, length).unbind() for each in self._blocks)]
 
 
-class _Latest(NamedTuple):
+class _Newest(NamedTuple):
+    """What is noted on the first of a buffer's newest views."""
+
     kv_buffer: KVBuffer
-    values: Tensor
-    fingerprint: tuple[object, ...]
+    first: int
+    shape: tuple[int, ...]
+    others: list[Tensor]
+
+    def is_of(self, held: Sequence[Tensor]) -> bool:
+        offset = self.first * self.kv_buffer.row_bytes
+        return (
+            len(held) == len(self.others) + 1
+            and all(map(is_, held[1:], self.others))
+            and [*map(Tensor.data_ptr, held)] == [*map(offset.__add__, self.kv_buffer.addresses)]
+            and [*map(Tensor.size, held)] == [self.shape] * len(held)
+            and self.kv_buffer.is_whole()
+        )
 
 
-_latest: Attached[_Latest] = Attached()
+_newest: Attached[_Newest] = Attached()
 
 
-def claim_buffer(pair: KVCache, length: int) -> KVBuffer | None:
-    """Returns the pair's buffer if the pair may grow in place to `length`, and otherwise None.
+class Room(NamedTuple):
+    """The place in a buffer for some layers' caches, with their new tokens."""
 
-    A pair can be claimed only once.
+    kv_buffer: KVBuffer
+    first: int  # the position in the buffer at which the caches start
+    shape: Shape  # with the new tokens
+    to_move: Sequence[Tensor] = ()  # the old caches, of equal strides, if they lie elsewhere
+
+    def addresses(self) -> list[int]:
+        return [*map((self.first * self.kv_buffer.row_bytes).__add__, self.kv_buffer.addresses)]
+
+    def views(self, most: int | None = None) -> list[Tensor]:
+        """Returns the caches, or their last `most` positions, which become the newest views."""
+        length = min(self.shape.length, most or self.shape.length)
+        first = self.first + self.shape.length - length
+        views = self.kv_buffer.views(first, length)
+        _newest.put(views[0], _Newest(self.kv_buffer, first, views[0].shape, views[1:]))
+        return views
+
+
+def claim_room(held: Sequence[Tensor], shape: Shape) -> Room | None:
+    """Returns room for the caches to grow to this shape if they are the newest views of a buffer.
+
+    Views can be claimed only once.
     """
-    keys, values = pair
-    latest = _latest.take(keys)
-    if latest is None or latest.values is not values or latest.kv_buffer.capacity < length:
+    newest = _newest.take(held[0])
+    if newest is None or not newest.is_of(held):
         return None
-    fingerprint = keys.shape, values.shape, keys.data_ptr(), values.data_ptr()
-    return (
-        latest.kv_buffer
-        if fingerprint == latest.fingerprint and latest.kv_buffer.is_whole()
-        else None
-    )
+    kv_buffer = newest.kv_buffer
+    if newest.first + shape.length <= kv_buffer.capacity:
+        return Room(kv_buffer, newest.first, shape)
+    return new_room(len(held), shape, kv_buffer.dtype, held[0].device, spare=True, to_move=held)
+
+
+def new_room(
+    count: int,
+    shape: Shape,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    spare: bool,
+    to_move: Sequence[Tensor] = (),
+) -> Room:
+    """Allocates room for `count` tensors. Spare capacity is an eighth, so that copies stay rare."""
+    capacity = shape.length + (max(shape.length // 8, 32) if spare else 0)
+    kv_buffer = KVBuffer(count, shape._replace(length=capacity), dtype, device)
+    if spare:  # torch.save() writes a view's whole buffer, which must not leak what it last held.
+        kv_buffer.clear_from(shape.length)
+    strides = {*map(Tensor.stride, to_move)}
+    if len(strides) > 1 or any(each[-1] != 1 for each in strides):
+        to_move = [each.clone(memory_format=torch.contiguous_format) for each in to_move]
+    return Room(kv_buffer, 0, shape, to_move)
+
+
+def moved_room(held: Sequence[Tensor], shape: Shape) -> Room:
+    """Returns new room for caches that are not ours, which the caller has checked.
+
+    It has no spare capacity, since such caches mostly come from beams, and will move again.
+    """
+    return new_room(len(held), shape, held[0].dtype, held[0].device, spare=False, to_move=held)

@@ -38,8 +38,7 @@ def library() -> ctypes.CDLL:
     loaded.dw_last_error.restype = ctypes.c_char_p
     loaded.dw_cuda_images.restype = ctypes.c_char_p
     loaded.dw_optimizer_workspace.restype = ctypes.c_int64
-    loaded.dw_create_replay.restype = ctypes.c_void_p
-    loaded.dw_describe.restype = loaded.dw_destroy_replay.restype = None
+    loaded.dw_describe.restype = loaded.dw_program_destroy.restype = None
     for name in ("dw_destroy_file_engine", "dw_free_pages", "dw_unlock_pages"):
         getattr(loaded, name).restype = None
     return loaded

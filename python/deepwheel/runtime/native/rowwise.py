@@ -21,6 +21,25 @@ class Term(NamedTuple):
     factor: float = 1.0
 
 
+class Norm(NamedTuple):
+    """A layer norm or an RMS norm, as in dw_norm."""
+
+    function: Function
+    eps: float
+    gain: Tensor
+    shift: Tensor | None = None
+    gain_offset: float = 0.0
+
+    def packed(self) -> bytes:
+        return abi.NORM.pack(
+            function=self.function,
+            eps=self.eps,
+            gain_offset=self.gain_offset,
+            gain=arguments.values(self.gain),
+            shift=arguments.values(self.shift),
+        )
+
+
 class Dropout(NamedTuple):
     ratio: float = 0.0
     seed: int = 0
@@ -124,6 +143,7 @@ def map_rows(
         shape=abi.four_integers(*shape),
         function=function,
         eps=eps,
+        gain_offset=0.0,
         output=output,
         input_sum=sum_output,
         terms=library.address_of(packed),
@@ -137,9 +157,9 @@ def map_rows(
 
 
 def map_dense_rows(
-    x: Tensor, function: Function, gain: Tensor | None = None, eps: float = 0.0
+    x: Tensor, function: Function, gain: Tensor | None = None, eps: float = 0.0, offset: float = 0.0
 ) -> Tensor:
-    """Computes function(x) * gain, without checking the tensors. The gain is one contiguous row."""
+    """Computes function(x) * (gain + offset), with no checks. The gain is one contiguous row."""
     x = x.contiguous()
     out, width = torch.empty_like(x), x.shape[-1]
     if size := x.numel():
@@ -150,6 +170,7 @@ def map_dense_rows(
             shape=abi.four_integers(1, 1, size // width, width),
             function=function,
             eps=eps,
+            gain_offset=offset,
             output=_dense_view(out, width),
             input_sum=b"",
             terms=library.address_of(terms),

@@ -101,7 +101,7 @@ FIXES = (
     ),
     Fix(
         name="cpu-fp16",
-        function="inference.allow_cpu_fp16",
+        function="inference.engine.allow_cpu_fp16",
         inside_deepspeed=CPU,
         targets="CPU_Accelerator.is_fp16_supported CPU_Accelerator.supported_dtypes",
         harm=Harm.STOPS,

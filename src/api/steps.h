@@ -1,9 +1,11 @@
-// Argument checks for a decoder layer and its parts. Each turns a C struct or value into its
+// Argument checks for a program's steps and their parts. Each turns a C struct or value into its
 // checked form, or throws.
 #pragma once
 
+#include <vector>
+
 #include "deepwheel.h"
-#include "math/decoder.h"
+#include "math/program.h"
 
 namespace dw {
 
@@ -12,6 +14,6 @@ Matrix required_matrix(const char* name, const dw_matrix& given, int64_t inputs)
 Heads checked_heads(const dw_heads& given);
 Tokens checked_tokens(const dw_tokens& given);
 KvCache checked_kv_cache(const dw_kv_cache& given, const Heads& heads, const Tokens& tokens);
-Layer checked_layer(const dw_layer& given);
+std::vector<Step> checked_steps(const dw_program_source& source);
 
 }  // namespace dw

@@ -1,0 +1,1 @@
+"""Puts our inference engine behind init_inference() and the hybrid engine."""

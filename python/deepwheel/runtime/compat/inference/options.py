@@ -1,0 +1,111 @@
+"""Makes each option of init_inference() work, or refuses it by name."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..patching import Function, wrap
+from .engine import injects_ours, is_split, modules_of
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def _given(section: Any) -> dict[str, Any]:
+    """Returns what the user set in a section of the config, with pydantic 1 or 2."""
+    if isinstance(section, dict):
+        return section
+    names = getattr(section, "model_fields_set", None)
+    return {name: getattr(section, name) for name in (section.__fields_set__ if names is None else names)}
+
+
+def _quant_refusals(quant: dict[str, Any], is_int8: bool) -> Iterator[str]:
+    sections = {name: _given(quant.get(name, {})) for name in ("weight", "activation", "qkv")}
+    weight, is_on = sections["weight"], quant.get("enabled", True)
+    if is_int8:
+        switches = {"quant": quant, "quant.weight": weight, "quant.qkv": sections["qkv"]}
+        for name in (name for name, each in switches.items() if not each.get("enabled", True)):
+            yield f"{name}.enabled is false, but dtype=torch.int8 quantizes every matrix of a layer"
+    if is_on and sections["activation"] and sections["activation"].get("enabled", True):
+        yield "quant.activation is not supported: activations stay floats"
+    if not (is_on and weight.get("enabled", True)):
+        return
+    if weight.get("quantized_initialization"):
+        yield "quant.weight.quantized_initialization is for zero.Init"
+    if is_int8 and weight.get("post_init_quant"):
+        yield "quant.weight.post_init_quant needs dtype=torch.float16, not torch.int8"
+    for name, supported in {"num_bits": 8, "q_type": "symmetric", "q_groups": 1}.items():
+        if name in weight and not is_int8:
+            yield f"quant.weight.{name} works only with dtype=torch.int8"
+        elif (value := weight.get(name, supported)) != supported:
+            yield (
+                f"quant.weight.{name} is {getattr(value, 'value', value)}, but int8 weights have 8 "
+                "bits, are symmetric, and have one scale for each output"
+            )
+
+
+def _refusals(model: nn.Module, config: Any, is_ours: bool) -> Iterator[str]:
+    """Yields a sentence for each option that would be ignored, though it matters."""
+    is_int8, zero = config.dtype == torch.int8, _given(config.zero)
+    if config.dtype not in (None, torch.int8, *_FLOATS):
+        yield f"dtype is {config.dtype}, but must be float32, float16, bfloat16 or int8"
+    if is_int8 and not is_ours:
+        yield "dtype=torch.int8 needs replace_with_kernel_inject=True, and a model with known layers"
+    yield from _quant_refusals(_given(config.quant), is_int8)
+    if any(zero.get(name) for name in ("stage", "offload_param", "offload_optimizer")):
+        yield "zero has no effect here: ZeRO-Inference starts from deepspeed.initialize()"
+    if any(_given(config.checkpoint_config).values()):
+        yield "checkpoint_config has no effect: pass checkpoint, base_dir or save_mp_checkpoint_path"
+    if config.training_mp_size != 1:
+        yield "training_mp_size has no effect: a checkpoint's listing says how it is split"
+    if is_split(config) and not config.tensor_parallel.enabled:
+        yield "tensor_parallel.enabled is false, but tp_size is more than 1"
+    if is_ours and not config.triangular_masking and _has_causal_layers(model):
+        yield "triangular_masking is false, but the model's own masks decide what a token sees"
+    if not (config.checkpoint or config.set_empty_params) and any(each.is_meta for each in model.parameters()):
+        yield "the model's weights are on the meta device, so it needs checkpoint"
+
+
+def _has_causal_layers(model: nn.Module) -> bool:
+    from ...inference.models import known_layers
+
+    return any(type(each).__name__ != "BertLayer" for each in known_layers(model))
+
+
+def _start(initialize: Function, engine: Any, model: Any, given: Any) -> None:
+    from . import quantization, weights
+
+    modules, is_ours = modules_of(model), injects_ours(model, given)
+    if refusals := [*_refusals(modules, given, is_ours)]:
+        raise ValueError(f"init_inference() cannot do as asked: {'; '.join(refusals)}.")
+    config, quant = copy.copy(given), _given(given.quant)
+    with ExitStack() as stack:
+        # DeepSpeed's own tensor parallelism reads and writes files a shard at a time.
+        if is_ours or not (is_split(given) or given.injection_policy):
+            config.checkpoint = config.save_mp_checkpoint_path = None
+            if given.checkpoint:
+                stack.enter_context(weights.loaded(modules, given.checkpoint, given.base_dir))
+            if given.save_mp_checkpoint_path:
+                weights.save(modules, given.save_mp_checkpoint_path)
+        initialize(engine, model, config)
+    weight = _given(quant.get("weight", {}))
+    if quant.get("enabled", True) and weight.get("enabled", True) and weight.get("post_init_quant"):
+        quantization.quantize_in_groups(modules, weight["post_init_quant"])
+
+
+def heed_every_option(module: ModuleType) -> None:
+    @wrap(module.InferenceEngine, "__init__")
+    def _(original: Function, engine: Any, model: Any, config: Any) -> None:
+        _start(original, engine, model, config)
+
+    @wrap(module.InferenceEngine, "_convert_to_dtype")
+    def _(original: Function, engine: Any, config: Any) -> None:
+        from ...inference.precision import convert
+
+        convert(modules_of(engine.module), config.dtype)

@@ -1,0 +1,74 @@
+"""Lets PEFT's adapters work over int8 weights.
+
+PEFT reads and writes a base layer's `weight` as floats when it adds, merges or unmerges an adapter.
+So the weights are floats for the length of those calls.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .projection import Projection
+
+
+def is_adapter(module: nn.Module) -> bool:
+    return "base_layer" in module._modules
+
+
+def allows_int8(adapter: nn.Module) -> bool:
+    """Whether it only calls its base layer, as plain LoRA does. If not, it warns."""
+    variants = (*getattr(adapter, "use_dora", {}).values(), *getattr(adapter, "lora_variant", ()))
+    if type(adapter).__module__ == "peft.tuners.lora.layer" and not any(variants):
+        return True
+    warnings.warn(
+        "Layers whose adapter is not plain LoRA keep float16 weights, although dtype is torch.int8. "
+        "Merge the adapter before init_inference() to quantize them.",
+        stacklevel=1,
+    )
+    return False
+
+
+def _over_floats(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def wrapper(adapter: Any, *args: Any, **kwargs: Any) -> Any:
+        base = adapter.base_layer
+        if not (isinstance(base, Projection) and base.is_int8):
+            return method(adapter, *args, **kwargs)
+        codes, scale = base.weight, base.scale
+        base.dequantize()
+        before = base.weight.detach().clone()
+        try:
+            return method(adapter, *args, **kwargs)
+        finally:
+            if allows_int8(adapter):
+                if torch.equal(base.weight, before):
+                    base.weight, base.scale = codes, scale
+                else:
+                    base.quantize()
+
+    return wrapper
+
+
+@functools.cache
+def teach(kind: type) -> None:
+    """Makes a class of adapter see floats in an int8 base layer."""
+    for name in ("update_layer", "merge", "unmerge"):
+        if hasattr(kind, name):
+            setattr(kind, name, _over_floats(getattr(kind, name)))
+
+
+def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if name == "base_layer" and isinstance(child, Projection) and child.is_int8:
+        teach(type(parent))
+
+
+@functools.cache
+def expect_adapters() -> None:
+    """Teaches each class of adapter as it takes an int8 layer, since PEFT may be imported later."""
+    nn.modules.module.register_module_module_registration_hook(_on_new_child)

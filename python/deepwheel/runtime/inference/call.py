@@ -1,0 +1,173 @@
+"""One call of a stack: its layers note their arguments, and the last runs them all natively.
+
+The stack's own forward still makes the embeddings, masks, positions and result, so that those are
+right on every release of transformers. It only passes on what each layer returns, and so a layer
+can return tensors that are filled later.
+"""
+
+from __future__ import annotations
+
+import sys
+from operator import is_
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..native import abi, matmul
+from ..native.attention import Tokens
+from ..native.kv_cache import Shape
+from . import caches
+from .classes import autocast_dtype, can_read
+from .growth import Growth, check_foreign, check_shape
+from .parts import RECORDER
+from .plan import Plan
+from .reasons import Routine, Unfit
+from .rope import Arguments
+from .tokens import tokens_of
+
+_CACHE_NAMES = ("cache", "past_key_values", "past_key_value", "layer_past")
+
+# Any other argument that is given may change the result.
+_UNDERSTOOD = {
+    *("hidden_states", "attention_mask", "position_ids", "position_embeddings", "use_cache"),
+    *("cache_position", "return_dict", "output_hidden_states", "output_attentions"),
+    *("num_items_in_batch", "logits_to_keep", "last_cache_position", *_CACHE_NAMES),
+}
+_BY_LAYER = ("attention_mask", "position_embeddings")
+
+
+def _attentions_are_recorded() -> bool:
+    collector = getattr(sys.modules.get(RECORDER), "_active_collector", None)
+    return collector is not None and any("attentions" in each for each in collector.get() or ())
+
+
+def _check_input(hidden: Any, plan: Plan) -> None:
+    if not isinstance(hidden, Tensor) or hidden.dim() != 3 or hidden.shape[2] != plan.width:
+        raise ValueError(
+            f"The layers' input has shape {tuple(getattr(hidden, 'shape', ()))}, but must be "
+            f"[batch, tokens, {plan.width}]. Check the width of inputs_embeds."
+        )
+    if torch.is_grad_enabled() and hidden.requires_grad:
+        raise Routine("a gradient is needed")
+    is_cast = hidden.dtype == plan.dtype or autocast_dtype(plan.device)
+    if hidden.device != plan.device or not is_cast or not can_read(hidden):
+        raise Unfit(f"its input is a {type(hidden).__name__} of {hidden.dtype} on {hidden.device}")
+
+
+class Call:
+    """Starts with the first layer's call, and raises Unfit if the layers must run plain."""
+
+    def __init__(self, plan: Plan, pairs: Any, args: tuple[Any, ...], kwargs: Arguments) -> None:
+        """`pairs` is the stack's own argument for the cache, which alone shows a whole tuple."""
+        self._plan, self._names = plan, (*plan.parameters[: len(args)], *kwargs)
+        self._rows: list[tuple[Any, ...]] = []
+        given = self._arguments((*args, *kwargs.values()))
+        if unknown := given.keys() - _UNDERSTOOD - {*plan.family.arguments}:
+            raise Unfit(f"its layers are given {min(unknown)}")
+        if given.get("output_attentions") or _attentions_are_recorded():
+            raise Routine("its attention weights are asked for")
+        self._hidden = hidden = given.get("hidden_states")  # type: ignore[assignment]
+        _check_input(hidden, plan)
+
+        self._cache_name = next((name for name in _CACHE_NAMES if name in given), None)
+        cache = given.get(self._cache_name or "")
+        self._open(pairs if type(cache) in (tuple, list) else cache, given)
+        count, limit = len(plan.layers), matmul.FEW_ROWS[plan.device.type]
+        if not 0 < hidden.shape[0] * hidden.shape[1] <= limit:
+            raise Routine(f"it has over {limit} tokens, which torch multiplies faster")
+
+        # Layers stopped returning tuples when they lost this argument.
+        self._returns_tuple = "output_attentions" in plan.parameters
+        is_kept = cache is not None or (self._returns_tuple and bool(given.get("use_cache")))
+        dtype = autocast_dtype(plan.device) or plan.dtype
+        held, windows = self._cache.tensors, self._cache.windows
+        self._growth = Growth(held, plan.cache_shapes, windows, hidden, dtype, is_kept)
+        self._first_tokens = self._tokens(given, 0)
+        self._views = self._growth.views() if is_kept else []
+
+        shape = (count * hidden.shape[0], *hidden.shape[1:])
+        self._outputs = hidden.new_empty(shape, dtype=torch.promote_types(hidden.dtype, dtype))
+        self._results = self._outputs.unsafe_chunk(count)
+        self._presents: list[Any] = [cache] * count
+        if is_kept and type(self._cache) is caches.Pairs:
+            self._presents = [*zip(self._views[::2], self._views[1::2])]
+        self.is_finished = False
+
+    def _arguments(self, row: tuple[Any, ...]) -> Arguments:
+        return {name: value for name, value in zip(self._names, row) if value is not None}
+
+    def _open(self, cache: Any, given: Arguments) -> None:
+        plan, hidden = self._plan, self._hidden
+        self._encoded: list[Tensor] = []
+        if plan.cross is None:
+            self._cache = caches.open_cache(cache, len(plan.layers))
+        elif "encoder_hidden_states" not in given:
+            raise Unfit("it is given no encoder_hidden_states")
+        else:
+            self._cache, encoded = caches.open_both(cache, len(plan.layers))
+            heads, size = plan.cross.keys, plan.cross.size
+            check_shape(encoded[0], len(hidden), heads, size)
+            check_foreign(encoded, Shape(*encoded[0].shape), plan.device)
+            self._encoded = [*map(Tensor.contiguous, encoded)]
+        held = self._cache.tensors
+        if held:
+            check_shape(held[0], len(hidden), *plan.cache_shapes[0])
+        if torch.is_grad_enabled() and any(each.requires_grad for each in (*held, *self._encoded)):
+            raise Routine("a gradient is needed")
+
+    def _tokens(self, given: Arguments, layer: int) -> Tokens:
+        plan, growth = self._plan, self._growth
+        past = growth.rooms[growth.group_of_layer[layer]].shape.length - self._hidden.shape[1]
+        sight = plan.sights[plan.sight_of_layer[layer]]
+        return tokens_of(given, sight, past, may_be_longer="cache_position" in plan.parameters)
+
+    def take(self, layer: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        """Stands in for a layer's forward. If it raises Unfit, no cache has changed."""
+        rows, layers = self._rows, self._plan.layers
+        index = len(rows)
+        if layer is not layers[index]:
+            raise Unfit("its layers are called out of turn")
+        rows.append((*args, *kwargs.values()))
+        result = self._results[index]
+        if index == len(layers) - 1:
+            self._run()
+            result = result.clone()  # Whoever keeps it should not keep every layer's.
+        return (result, self._presents[index]) if self._returns_tuple else result
+
+    def _by_layer(self) -> list[Any]:
+        """Returns the ids of the arguments that differ by layer. Raises if any other does."""
+        columns = dict(zip(self._names, zip(*self._rows)))
+        is_foreseen = all(map(is_, columns.pop("hidden_states")[1:], self._results))
+        if type(self._cache) is caches.Pairs and self._cache_name:
+            is_foreseen &= all(map(is_, columns.pop(self._cache_name), self._cache.cache))
+        varying = [name for name, column in columns.items() if len({*map(id, column)}) > 1]
+        is_alike = {*map(len, self._rows)} == {len(self._names)}
+        if not (is_foreseen and is_alike and all(name in _BY_LAYER for name in varying)):
+            raise Unfit("it does more than pass each layer's output to the next")
+        return [map(id, columns[name]) for name in varying]
+
+    def _run(self) -> None:
+        plan, growth, count = self._plan, self._growth, len(self._rows)
+        keys = [*zip(plan.sight_of_layer, growth.group_of_layer, *self._by_layer())]
+        numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+        tokens, packed = [], []  # The first keeps the tensors alive.
+        for layer in map(keys.index, numbers):
+            given = self._arguments(self._rows[layer]) if layer else {}
+            tokens.append(self._tokens(given, layer) if layer else self._first_tokens)
+            room = growth.rooms[growth.group_of_layer[layer]]
+            packed.append(tokens[-1].packed(room.kv_buffer.dtype, room.to_move))
+        fields = {**growth.columns(), "tokens": [*map(numbers.__getitem__, keys)]}
+        if encoded := self._encoded:
+            length, places = encoded[0].shape[2], [*map(Tensor.data_ptr, encoded)]
+            cross = {"keys": places[::2], "values": places[1::2], "capacity": [length] * count}
+            cross["tokens"] = [len(packed)] * count
+            packed.append(Tokens(*tokens[0][:2], length, is_causal=False).packed(encoded[0].dtype))
+            fields = {
+                name: [each for pair in zip(own, cross.get(name, [0] * count)) for each in pair]
+                for name, own in fields.items()
+            }
+        arrays = b"".join(packed), abi.KV_CACHE.pack_array(**fields)
+        plan.program.run(self._hidden.contiguous(), self._outputs, *arrays)
+        self._cache.write(self._views, self._hidden.shape[1])
+        self.is_finished = True

@@ -1,0 +1,17 @@
+"""OPT. Its 350M model has the norms after each half of a layer, and the others before."""
+
+from ..builder import Buffer, Builder
+from ..parts import Part
+from ..registry import family
+
+
+@family("OPT", "OPTDecoder", "OPTDecoderLayer")
+def opt(p: Builder, layer: Part, x: Buffer) -> Buffer:
+    attn, is_before = layer.self_attn, layer.do_layer_norm_before
+    first, second = layer.self_attn_layer_norm, layer.final_layer_norm
+    qkv = p.matmul(x, attn.q_proj, attn.k_proj, attn.v_proj, norm=first if is_before else None)
+    x = p.matmul(p.attend(qkv, attn, attn.head_dim, attn.scaling), attn.out_proj, add=x)
+    x = x if is_before else p.norm(x, first)
+    inner = p.matmul(x, layer.fc1, norm=second if is_before else None, act=layer.activation_fn)
+    x = p.matmul(inner, layer.fc2, add=x)
+    return x if is_before else p.norm(x, second)

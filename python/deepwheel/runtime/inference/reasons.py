@@ -1,0 +1,13 @@
+"""The reasons for which a stack of layers runs transformers' own code."""
+
+
+class Unfit(Exception):
+    """Native code cannot stand in for a model or a call. The user is told why, once."""
+
+
+class Routine(Unfit):
+    """A reason that needs no warning, such as a long prompt or training."""
+
+
+class Passing(Unfit):
+    """A reason that may end with no change to the model, so that it is looked for at each call."""

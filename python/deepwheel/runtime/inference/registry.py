@@ -1,0 +1,55 @@
+"""The families of models that native code can run. Each file in families/ adds to them."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import nn
+
+from .builder import Buffer, Builder
+from .classes import plain_class
+from .parts import Part
+from .stock import is_stock_class
+
+Description = Callable[[Builder, Part, Buffer], Buffer]
+
+
+class Family(NamedTuple):
+    name: str
+    stack: str  # the class of transformers whose forward loops over the layers
+    layer: str
+    describe: Description
+    arguments: tuple[str, ...]  # of a layer's call, which it understands beyond the usual ones
+
+
+_families: list[Family] = []
+
+
+def family(
+    name: str, stack: str, layer: str, arguments: tuple[str, ...] = ()
+) -> Callable[[Description], Description]:
+    """Decorates a function that lists the steps of one layer, and returns the layer's output."""
+
+    def register(describe: Description) -> Description:
+        _families.append(Family(name, stack, layer, describe, arguments))
+        return describe
+
+    return register
+
+
+@functools.cache
+def families() -> list[Family]:
+    package = importlib.import_module(f"{__package__}.families")
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
+    return _families
+
+
+def family_of_stack(module: nn.Module) -> Family | None:
+    """Returns the family of a stack, or of a subclass of one."""
+    names = {each.__name__ for each in plain_class(module).__mro__ if is_stock_class(each)}
+    return next((each for each in families() if each.stack in names), None)
