@@ -122,6 +122,10 @@ def assert_close(actual, expected, tolerance=2e-4):
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 
+def relative_error(actual, expected):
+    return ((actual.double() - expected).norm() / expected.norm()).item()
+
+
 @contextmanager
 def native_calls():
     """Yields a list that collects the names of the library functions called in the block."""

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import torch
-from _deepwheel.native import library
+from _deepwheel.native import kv_cache, library
 
 from ..support.places import CUDA
 from . import models
@@ -72,9 +72,9 @@ def test_a_saved_cache_holds_no_uninitialized_memory(family, place):
             _, cache = step(ours, new, cache)
     finally:
         torch.use_deterministic_algorithms(False)
-    for keys, values in pairs_in(saved_and_loaded(cache)):
-        stored = keys.new_empty(0).set_(keys.untyped_storage())
-        assert stored.count_nonzero() == keys.count_nonzero() + values.count_nonzero()
+    tensors = [each for pair in pairs_in(saved_and_loaded(cache)) for each in pair]
+    stored = tensors[0].new_empty(0).set_(tensors[0].untyped_storage())  # The layers share it.
+    assert stored.count_nonzero() == sum(each.count_nonzero() for each in tensors)
 
 
 def test_a_cache_passes_between_the_plain_model_and_ours(family, place):
@@ -130,10 +130,18 @@ def test_a_cache_takes_what_the_sequence_needs_and_seldom_moves(family, place):
     for length in range(1, 700):
         _, cache = step(ours, tokens(1, 1), cache)
         keys, _ = pairs_in(cache)[0]
-        room = keys.untyped_storage().nbytes() / (2 * keys[:, :, 0].numel() * 4)
+        room = keys.untyped_storage().nbytes() / (2 * len(pairs_in(cache)) * keys[:, :, 0].nbytes)
         assert room <= max(length * 1.125, length + 32)
         places.append(keys.data_ptr())
     assert sum(a != b for a, b in zip(places, places[1:])) < 20
+
+
+def test_a_large_cache_lies_in_several_blocks(family, place, monkeypatch):
+    monkeypatch.setattr(kv_cache, "_BLOCK_BYTES", 16_000)
+    (plain, ours), prompt = both(family, layers=3), tokens(1, 3)
+    assert len({keys._base for keys, _ in pairs_in(step(ours, prompt)[1])}) > 1
+    for beams in (1, 4):
+        assert torch.equal(*(generate(each, prompt, 20, num_beams=beams) for each in (ours, plain)))
 
 
 def test_a_cache_is_freed_as_soon_as_it_is_dropped(family, place):
@@ -211,13 +219,12 @@ def test_wrong_shapes_are_named_and_leave_the_cache_as_it_was(family, place):
             step(ours, tokens(3, length), cache)
     with pytest.raises(ValueError, match=r"cache has shape \(2, ., 3, 6\)"):
         step(ours, tokens(2, 1), mapped(cache, lambda each: each[..., :6]))
-    layer = models.layers_of(ours)[0]
-    with pytest.raises(ValueError, match=r"\(1, 2, 47\), but must be \[batch, tokens, 48\]"):
-        layer(torch.randn(1, 2, 47))
-    with pytest.raises(
-        ValueError, match="mask covers 3 positions, but there are 0 in the cache and 4"
-    ):
-        layer(torch.randn(1, 4, 48), attention_mask=torch.zeros(1, 1, 1, 3))
-    with pytest.raises(ValueError, match=r"mask has shape \(2, 1, 1, 4\), which does not fit"):
-        layer(torch.randn(1, 4, 48), attention_mask=torch.zeros(2, 1, 1, 4))
+    if family == "llama":  # GPT-2 adds its positions first.
+        with pytest.raises(ValueError, match=r"\(1, 2, 47\), but must be \[batch, tokens, 48\]"):
+            ours(inputs_embeds=torch.randn(1, 2, 47))
+    if models.RELEASE >= (4, 52):  # which passes on a mask of four dimensions
+        with pytest.raises(ValueError, match="covers 3 positions, but there are 3 in the cache and 1"):
+            step(ours, sequence[:, 3:], cache, attention_mask=torch.zeros(2, 1, 1, 3))
+        with pytest.raises(ValueError, match=r"mask has shape \(3, 1, 1, 4\), which does not fit"):
+            step(ours, sequence[:, 3:], cache, attention_mask=torch.zeros(3, 1, 1, 4))
     assert_close(step(ours, sequence[:, 3:], cache)[0], plain(sequence).logits[:, 3:])

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from _deepwheel.native import library
 from deepspeed.model_implementations import DeepSpeedTransformerInference
 
 from . import models
@@ -142,10 +143,6 @@ def logits_by_steps(model, sequence):
     return torch.cat(pieces, 1)
 
 
-def error(actual, expected):
-    return ((actual.double() - expected).norm() / expected.norm()).item()
-
-
 @pytest.mark.parametrize(
     ("dtype", "bound"), [(torch.float16, 3e-3), (torch.bfloat16, 3e-2), (torch.int8, 5e-2)], ids=str
 )
@@ -156,7 +153,7 @@ def test_narrow_types_against_float32(family, dtype, bound, length, place):
     plain, sequence = plain_model(family, "eager").to(active), tokens(1, length)
     actual = logits_by_steps(inject(plain, dtype).module, sequence)
     assert actual.dtype == plain(sequence).logits.dtype
-    assert error(actual, plain.float()(sequence).logits) < bound
+    assert models.relative_error(actual, plain.float()(sequence).logits) < bound
 
 
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=str)
@@ -167,15 +164,16 @@ def test_under_autocast(weights, length, place):
     with torch.autocast(sequence.device.type, torch.bfloat16), models.native_calls() as calls:
         actual = logits_by_steps(ours, sequence)
     assert (actual.dtype, calls[-2]) == (torch.bfloat16, "dw_program_run")
-    assert error(actual, plain.double()(sequence).logits) < 3e-2
+    assert models.relative_error(actual, plain.double()(sequence).logits) < 3e-2
 
 
-def test_a_step_takes_one_call_for_each_layer_or_fewer(family, place):
+@pytest.mark.parametrize("beams", [1, 3])
+def test_each_token_takes_one_call_for_all_layers(family, beams, place):
     _, ours = both(family, layers=3)
-    cache = None
-    for _ in range(3):
-        with models.native_calls() as calls:
-            _, cache = step(ours, tokens(1, 1), cache)
-    assert calls.count("dw_program_run") in ((1, 3) if isinstance(cache, tuple) else (1,))
-    assert [name for name in calls if name != "dw_program_run"][-1:] == ["dw_matmul"]
-    assert len(calls) - calls.count("dw_program_run") <= 2  # the last norm and the head
+    replays = library.info().graph_replays
+    with models.native_calls() as calls:
+        generate(ours, tokens(1, 2), 6, num_beams=beams, output_hidden_states=True)
+    norm = ["dw_map_rows"] * (family == "llama")
+    assert calls == ["dw_program_run", *norm, "dw_matmul"] * 6  # The last is the output head.
+    # On a GPU a size's first call launches each kernel, and the rest replay a graph.
+    assert library.info().graph_replays - replays == (4 if place == "cuda" else 0)

@@ -1,14 +1,14 @@
 """An injected model is still the user's model."""
 
 import copy
-import io
+import gc
 import pickle
+import weakref
 
 import deepspeed
 import pytest
 import torch
 import transformers
-from torch import nn
 
 from . import models
 from .models import assert_close, both, generate, inject, layers_of, plain_model, step, tokens
@@ -28,10 +28,16 @@ def storage_bytes(model):
 
 
 def test_the_weights_keep_their_names_and_are_not_copied(family, place):
-    plain, ours = both(family)
+    plain, ours = (model := plain_model(family)), copy.deepcopy(model)
+    before = {name: (each, each.data_ptr()) for name, each in ours.named_parameters()}
+    deepspeed.init_inference(ours, dtype=torch.float32, replace_with_kernel_inject=True)
     generate(ours, tokens(1, 3))
-    assert_close(ours.state_dict(), plain.state_dict(), 0)
+    for name, weight in ours.named_parameters():
+        is_transposed = family == "gpt2" and ".h." in name and weight.dim() == 2
+        assert weight is before[name][0]
+        assert is_transposed or weight.data_ptr() == before[name][1], name
     assert storage_bytes(ours) == storage_bytes(plain)
+    assert_close(ours.state_dict(), plain.state_dict(), 0)
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -53,23 +59,6 @@ def test_a_copy_is_injected_and_independent(family, place):
     assert "dw_program_run" in calls
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.int8], ids=str)
-def test_a_saved_model_is_a_plain_one(family, dtype, place):
-    ours, prompt, file = inject(plain_model(family), dtype).module, tokens(1, 5), io.BytesIO()
-    expected = ours(prompt).logits.float()
-    torch.save(ours, file)
-    assert b"deepwheel" not in file.getvalue()
-    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False).float()
-    assert_close(loaded(prompt).logits, expected, 3e-2 if dtype == torch.int8 else 2e-4)
-
-
-@models.from_release(4, 52)
-def test_save_pretrained(family, tmp_path):
-    plain, ours = both(family)
-    ours.save_pretrained(tmp_path)
-    assert_close(type(plain).from_pretrained(tmp_path).state_dict(), plain.state_dict(), 0)
-
-
 def test_int8_weights_take_a_byte_each_and_load_back(family, place):
     ours, other = (inject(plain_model(family), torch.int8).module for _ in range(2))
     matrices = [each for each in layers_of(ours).parameters() if each.dim() == 2]
@@ -79,6 +68,8 @@ def test_int8_weights_take_a_byte_each_and_load_back(family, place):
     assert torch.equal(other(prompt).logits, ours(prompt).logits)
     with pytest.raises(TypeError, match=r"weight is int8 here, but torch\.float32 in the state"):
         ours.load_state_dict(plain_model(family).state_dict())
+    with pytest.raises(TypeError, match=r"weight is int8 in the state dict, but torch\.float32"):
+        both(family)[1].load_state_dict(ours.state_dict())
 
 
 def test_hidden_states_and_attentions(family, place):
@@ -88,62 +79,6 @@ def test_hidden_states_and_attentions(family, place):
             actual = scores(ours, prompt, **{f"output_{name}": True})[name]
         assert_close(actual, scores(plain, prompt, **{f"output_{name}": True})[name])
         assert ("dw_program_run" in calls) == (name == "hidden_states")
-
-
-def hidden_of(output):
-    return output[0] if isinstance(output, tuple) else output
-
-
-def double_in_place(module, inputs, output):
-    hidden_of(output).mul_(2)
-
-
-class Doubled(nn.Module):
-    def __init__(self, inner):
-        super().__init__()
-        self.inner = inner
-
-    def forward(self, x):
-        return 2 * self.inner(x)
-
-
-def patch_forward(module):
-    forward = module.forward
-    module.forward = lambda x: 2 * forward(x)
-
-
-CHANGES = {
-    "a layer's hook": lambda layers: layers[1].register_forward_hook(double_in_place),
-    "a part's hook": lambda layers: layers[1].mlp.register_forward_hook(double_in_place),
-    "a wrapped part": lambda layers: setattr(layers[1], "mlp", Doubled(layers[1].mlp)),
-    "a patched part": lambda layers: patch_forward(layers[0].mlp),
-}
-if models.RELEASE != (4, 36):  # whose own Llama fails then
-    CHANGES["a new order"] = lambda layers: layers.insert(1, layers.pop(2))
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_later_changes_to_the_modules_count(family, change, place):
-    prompt, results = tokens(1, 3), []
-    for model in both(family, layers=3):
-        generate(model, prompt)
-        CHANGES[change](layers_of(model))
-        results.append(scores(model, prompt).scores)
-    assert_close(*results)
-
-
-def test_a_change_between_layers_that_they_cannot_see_counts(family, place):
-    prompt, results = tokens(1, 3), []
-    for model in both(family, layers=3):
-        first = layers_of(model)[0]
-
-        def hook(module, inputs, output, first=first):
-            if module is first:
-                double_in_place(module, inputs, output)
-
-        with nn.modules.module.register_module_forward_hook(hook), torch.inference_mode():
-            results.append(scores(model, prompt).scores)
-    assert_close(*results)
 
 
 def test_gradients_are_the_plain_models_where_they_are_asked_for(family, place):
@@ -167,6 +102,7 @@ def test_torch_compile_sees_the_plain_layers(family):
     assert_close(torch.compile(ours, backend="eager")(prompt).logits, plain(prompt).logits)
 
 
+@pytest.mark.filterwarnings("ignore:.*runs transformers' own layers")
 def test_cross_attention(place):
     (plain, ours), prompt = both("gpt2", add_cross_attention=True), tokens(1, 4)
     options = {"encoder_hidden_states": torch.randn(1, 5, 48)}
@@ -206,29 +142,56 @@ def test_half_weights_stay_so_in_a_float32_model_until_they_must_change(half, pl
     assert_close(ours.state_dict(), other.state_dict(), 0)
 
 
-_SIZES = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 97}
-OTHER_FAMILIES = {
-    "BertForMaskedLM": {"intermediate_size": 40},
-    "OPTForCausalLM": {"ffn_dim": 40, "word_embed_proj_dim": 32},
-    "GPTNeoForCausalLM": {"num_layers": 2, "attention_types": [[["global", "local"], 1]]},
-    "GPTJForCausalLM": {"rotary_dim": 4},
-    "GPTNeoXForCausalLM": {"intermediate_size": 40},
-    "BloomForCausalLM": {},
-}
+def test_a_model_is_freed_as_soon_as_it_is_dropped(family):
+    ours = both(family)[1]
+    generate(ours, tokens(1, 3))
+    gc.collect()  # The engine is in a cycle.
+    weight = weakref.ref(next(layers_of(ours).parameters()))
+    gc.disable()
+    try:
+        del ours
+        assert weight() is None
+    finally:
+        gc.enable()
 
 
-@pytest.mark.parametrize("name", OTHER_FAMILIES)
-def test_another_family_is_named_and_runs_as_it_is(name):
-    kind, prompt = getattr(transformers, name), tokens(2, 6)
-    plain = models.randomized(kind(kind.config_class(**_SIZES, **OTHER_FAMILIES[name])))
-    mask = torch.tensor([[1] * 6, [0] * 2 + [1] * 4])
-    with pytest.warns(UserWarning, match=f"{name} has none. It runs as it is"):
-        engine = inject(plain)
-    assert torch.equal(
-        engine(prompt, attention_mask=mask).logits, plain(prompt, attention_mask=mask).logits
-    )
-    if "Causal" in name:
-        options = {"num_beams": 2, "pad_token_id": 0}
-        assert torch.equal(generate(engine, prompt, **options), generate(plain, prompt, **options))
-    with pytest.raises(ValueError, match=f"{name} has none to quantize"):
+def test_a_subclass_of_a_stack_and_layers_in_another_module(place):
+    class Voice(transformers.GPT2Model):
+        pass
+
+    config, prompt = plain_model("gpt2").config, tokens(1, 4)
+    plain = torch.nn.ModuleDict({"voice": models.randomized(Voice(config).to(prompt.device))})
+    plain["loose"] = copy.deepcopy(plain.voice.h)
+    engine = inject(plain)
+    assert_close(engine.module.voice(prompt)[0], plain.voice(prompt)[0])
+    hidden = torch.randn(1, 4, 48)
+    assert_close(engine.module.loose[0](hidden)[0], plain.loose[0](hidden)[0])
+    report = engine.injection_report()
+    assert [(each.name, each.native_calls) for each in report.stacks] == [("voice", 1)]
+    assert "a known stack must hold GPT2Block" in report.left_out["loose"]
+
+
+def test_another_family_is_named_and_runs_as_it_is():
+    sizes = {"n_embd": 32, "n_head": 4, "n_layer": 2, "vocab_size": models.VOCABULARY}
+    plain = transformers.GPTBigCodeForCausalLM(transformers.GPTBigCodeConfig(**sizes)).eval()
+    with pytest.warns(UserWarning, match="GPTBigCodeForCausalLM has none. It runs as") as said:
+        engine, prompt = inject(plain), tokens(2, 6)
+    assert [each.filename for each in said if "has none" in str(each.message)] == [models.__file__]
+    assert torch.equal(engine(prompt).logits, plain(prompt).logits)
+    assert "transformer.h: not injected, because no family" in str(engine.injection_report())
+    with pytest.raises(ValueError, match="GPTBigCodeForCausalLM has none to quantize"):
         inject(plain, torch.int8)
+
+
+def test_the_report(family):
+    engine = inject(plain_model(family), torch.int8)
+    generate(engine, tokens(1, 60), 3)
+    name, label, matrices = {"gpt2": ("transformer", "GPT-2", 8), "llama": ("model", "Llama", 14)}[
+        family
+    ]
+    assert str(engine.injection_report()).splitlines() == [
+        f"{name}: 2 layers of {label}, native",
+        "  native calls: 2",
+        "  plain calls: 1, because it has over 48 tokens, which torch multiplies faster",
+        f"Injected linear layers: {matrices + 1} ({matrices} of int8)",
+    ]

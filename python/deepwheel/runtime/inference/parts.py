@@ -115,7 +115,7 @@ class Part:
         hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
         if any(getattr(hook, "__module__", "") != RECORDER for hook in hooks):
             raise Unfit(f"{path} has a hook")
-        if module.training:
+        if module.training and "training" in self.code.words:
             raise Routine(f"{path} is in train mode")
 
         weights = {key for key, each in dict.items(module._parameters) if each is not None}

@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import nn
 
-_STOCK = ("torch.", "transformers.", "kernels.")  # transformers wraps functions by the last
+_STOCK = ("torch.", "transformers.", "kernels.")  # The last wraps some of transformers' functions.
 
 
 def is_stock_class(kind: type) -> bool:
@@ -71,6 +71,8 @@ class Code:
         if not is_stock_function(function):
             self.replaced = self.replaced or f"{owner.__name__}.{name}"
         inner = inspect.unwrap(function)
+        if isinstance(inner, nn.Module):  # The package `kernels` makes modules of functions.
+            inner = inspect.getclosurevars(type(inner).forward).nonlocals.get("func")
         is_elsewhere = inspect.ismodule(owner) and _home(inner) != owner.__name__
         if not isinstance(inner, FunctionType) or is_elsewhere:
             return

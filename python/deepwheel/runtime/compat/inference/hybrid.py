@@ -20,10 +20,10 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 @contextmanager
 def _without_zeros_hooks(model: nn.Module) -> Iterator[None]:
-    """Sets aside the hooks with which ZeRO-3 gathers each module's weights, and no others."""
+    """Sets aside DeepSpeed's hooks, with which ZeRO-3 gathers each module's weights."""
 
     def is_zeros(hook: object) -> bool:
-        return getattr(hook, "__module__", "") == "deepspeed.runtime.zero.parameter_offload"
+        return str(getattr(hook, "__module__", "")).startswith("deepspeed.")
 
     with ExitStack() as stack:
         for module in model.modules():
