@@ -88,9 +88,17 @@ def _made(kind, config):
     return randomized(kind(config))
 
 
+def is_native(name):
+    """Whether the model runs native code on this transformers."""
+    scales_twice = name.startswith("opt") and RELEASE == (4, 52)  # a fault of transformers
+    return VARIANTS[name].since <= RELEASE and not scales_twice
+
+
 def attentions_of(name):
     """Returns the attentions that this transformers has for the model: none if it lacks the model."""
     if (kind := getattr(transformers, VARIANTS[name].model, None)) is None:
+        return ()
+    if name in ("gemma2", "gemma3") and RELEASE < (4, 53):  # They work only with a static cache.
         return ()
     has_sdpa = getattr(kind, "_supports_sdpa", False) and (name != "gemma2" or RELEASE < (5, 0))
     return ("eager", "sdpa") if has_sdpa else ("eager",)
@@ -121,7 +129,7 @@ def logits_in_steps(model, sequence, lengths):
     kind = model.config.model_type
     if kind == "bert":
         return model(sequence, attention_mask=mask).logits * mask[..., None]
-    if kind.startswith("gemma") and (4, 42) <= RELEASE < (5, 0):  # Its default is a static cache.
+    if kind.startswith("gemma") and (4, 53) <= RELEASE < (5, 0):  # Its default is a static cache.
         cache = transformers.DynamicCache()
     for new in sequence.split(lengths, 1):
         end += new.shape[1]

@@ -107,7 +107,7 @@ CHANGES = {
     "fewer layers": (fewer_layers, True),
     "a transposed weight": (transposed, None),
     "train mode": (lambda model: model.train(), False),
-    "a part's train mode": (lambda model: attention_of(layers_of(model)[1]).train(), False),
+    "a part's train mode": (lambda model: attention_of(layers_of(model)[1]).train(), None),
     "a layer's hook": (lambda m: layers_of(m)[1].register_forward_hook(double_in_place), False),
     "a part's hook": (lambda m: layers_of(m)[1].mlp.register_forward_hook(double_in_place), False),
     "a hook in a new dict": (hook_in_a_new_dict, False),

@@ -7,8 +7,8 @@ import torch
 from _deepwheel.inference import families as descriptions
 from _deepwheel.inference.registry import families
 
-from .families import VARIANTS, attentions_of, generated, logits_in_steps, model_of
-from .models import RELEASE, assert_close, inject, native_calls, relative_error, tokens
+from .families import VARIANTS, attentions_of, generated, is_native, logits_in_steps, model_of
+from .models import assert_close, inject, native_calls, relative_error, tokens
 
 STEPS = [4, 1, 1, 3, 1, 1]  # They go past every sliding window.
 
@@ -20,7 +20,7 @@ def padded(batch=2):
 
 
 def expected_calls(name):
-    if VARIANTS[name].since > RELEASE:
+    if not is_native(name):
         return 0
     return {"bert": 1, "whisper": len(STEPS) - 1}.get(name, len(STEPS))
 

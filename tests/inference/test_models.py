@@ -173,13 +173,13 @@ def test_a_subclass_of_a_stack_and_layers_in_another_module(place):
 
 def test_another_family_is_named_and_runs_as_it_is():
     sizes = {"n_embd": 32, "n_head": 4, "n_layer": 2, "vocab_size": models.VOCABULARY}
-    plain = transformers.GPTBigCodeForCausalLM(transformers.GPTBigCodeConfig(**sizes)).eval()
-    with pytest.warns(UserWarning, match="GPTBigCodeForCausalLM has none. It runs as") as said:
+    plain = transformers.OpenAIGPTLMHeadModel(transformers.OpenAIGPTConfig(**sizes)).eval()
+    with pytest.warns(UserWarning, match="OpenAIGPTLMHeadModel has none. It runs as") as said:
         engine, prompt = inject(plain), tokens(2, 6)
     assert [each.filename for each in said if "has none" in str(each.message)] == [models.__file__]
     assert torch.equal(engine(prompt).logits, plain(prompt).logits)
     assert "transformer.h: not injected, because no family" in str(engine.injection_report())
-    with pytest.raises(ValueError, match="GPTBigCodeForCausalLM has none to quantize"):
+    with pytest.raises(ValueError, match="OpenAIGPTLMHeadModel has none to quantize"):
         inject(plain, torch.int8)
 
 

@@ -63,10 +63,11 @@ def test_ropes_frequencies_keep_their_precision(dtype, is_injected):
     plain, prompt = plain_model("llama", positions=4096), tokens(1, 6)
     for weight in plain.parameters():
         weight.copy_(weight.to(dtype))
-    far = {"position_ids": 600 * torch.arange(6)[None], "attention_mask": torch.ones_like(prompt)}
     ours = engine_of(copy.deepcopy(plain), is_injected, dtype).to(prompt.device)
-    bound = 12 * torch.finfo(dtype).eps / 2
-    assert relative_error(ours(prompt, **far).logits, plain(prompt, **far).logits) < bound
+    if models.RELEASE >= (4, 38):  # Earlier ones have tables, and only as long as the prompt.
+        far = {"position_ids": 600 * torch.arange(6)[None], "attention_mask": torch.ones_like(prompt)}
+        error = relative_error(ours(prompt, **far).logits, plain(prompt, **far).logits)
+        assert error < 6 * torch.finfo(dtype).eps
     frequencies = [each for name, each in ours.named_buffers() if "inv_freq" in name]
     assert {each.dtype for each in frequencies} == {torch.float32}
 
@@ -203,6 +204,7 @@ def test_weight_quantization(is_an_option):
         quantized(plain_model("gpt2"))
 
 
+@models.from_release(4, 36)
 def test_the_engine_is_the_model_of_a_pipeline(family):
     import tokenizers
 

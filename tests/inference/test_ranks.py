@@ -32,9 +32,7 @@ def layer_weights(model):
 
 @torch.no_grad()
 def split_every_family():
-    for name, variant in families.VARIANTS.items():
-        if variant.since > models.RELEASE:
-            continue
+    for name in filter(families.is_native, families.VARIANTS):
         plain, sequence = families.model_of(name), tokens(2, 9)
         sequence[1, :2] = 0
         engine = inject(plain, **IN_TWO)
@@ -66,9 +64,10 @@ def open_what_deepspeeds_layers_saved(folder):
     parallel = {"tp_size": 2, "tp_group": torch.distributed.group.WORLD}
     for name in ("gpt2", "llama", "opt", "gpt-neo", "gpt-neox", "gpt-j", "bloom"):
         plain = families.model_of(name)
-        if name == "llama":  # DeepSpeed's layers take no biases and no grouped heads.
-            plain.config.update({"attention_bias": False, "num_key_value_heads": 4})
-            plain = models.randomized(type(plain)(plain.config))
+        # DeepSpeed's layers take none of the options.
+        usual = {"attention_bias": False, "num_key_value_heads": 4, "rope_scaling": None}
+        plain.config.update({**usual, "intermediate_size": 128, "ffn_dim": 128})
+        plain = models.randomized(type(plain)(plain.config))
         settings = {"tensor_parallel": parallel, "save_mp_checkpoint_path": str(folder / name)}
         config = DeepSpeedInferenceConfig(dtype=torch.float32, kernel_inject=True, **settings)
         deepspeed.replace_transformer_layer(None, copy.deepcopy(plain), None, config, plain.config)
@@ -104,7 +103,7 @@ def on_a_rank(rank, folder):
     join(rank, 2, folder)
     split_every_family()
     split_with_files(folder)
-    if models.RELEASE <= (4, 36):  # DeepSpeed's layers cannot be made of later ones.
+    if models.RELEASE == (4, 36):  # DeepSpeed's layers fit few releases.
         open_what_deepspeeds_layers_saved(folder)
     train_and_generate("gpt2", zero=2)
     train_and_generate("llama", zero=0)

@@ -6,6 +6,7 @@ of its module. Native code knows only the original arithmetic.
 
 from __future__ import annotations
 
+import dis
 import inspect
 import sys
 from collections.abc import Iterator
@@ -35,6 +36,17 @@ def is_stock_function(function: Any) -> bool:
     return True
 
 
+def _innermost(function: Any) -> Any:
+    """Returns a function without its decorators. Those of `kernels` keep it only in a closure."""
+    inner = inspect.unwrap(function)
+    wrapper = type(inner).forward if isinstance(inner, nn.Module) else inner
+    if not _home(wrapper).startswith(("kernels.", "transformers.integrations.hub_kernels")):
+        return inner
+    kept = inspect.getclosurevars(wrapper).nonlocals
+    names = kept.keys() & {"func", "fallback_forward", "original_forward"}
+    return inspect.unwrap(kept[names.pop()]) if names else inner
+
+
 def _words(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
@@ -59,10 +71,15 @@ class Code:
     def is_current(self) -> bool:
         return all(map(is_, map(getattr, self._owners, self._names), self._seen.values()))
 
+    def count_reads(self, attribute: str) -> int:
+        """Returns how often the method itself reads an attribute of that name."""
+        steps = dis.get_instructions(_innermost(next(iter(self._seen.values()))))
+        return sum(each.opname == "LOAD_ATTR" and each.argval == attribute for each in steps)
+
     def _read_method(self, name: str) -> None:
         self.methods.add(name)
         definer = next(each for each in self._kind.__mro__ if name in vars(each))
-        if _home(inspect.unwrap(getattr(self._kind, name))) != definer.__module__:
+        if _home(_innermost(getattr(self._kind, name))) != definer.__module__:
             self.replaced = self.replaced or f"{self._kind.__name__}.{name}"
         self._read(self._kind, name)
 
@@ -70,9 +87,7 @@ class Code:
         function = self._seen[owner, name] = getattr(owner, name)
         if not is_stock_function(function):
             self.replaced = self.replaced or f"{owner.__name__}.{name}"
-        inner = inspect.unwrap(function)
-        if isinstance(inner, nn.Module):  # The package `kernels` makes modules of functions.
-            inner = inspect.getclosurevars(type(inner).forward).nonlocals.get("func")
+        inner = _innermost(function)
         is_elsewhere = inspect.ismodule(owner) and _home(inner) != owner.__name__
         if not isinstance(inner, FunctionType) or is_elsewhere:
             return

@@ -8,6 +8,8 @@ from ..registry import family
 @family("OPT", "OPTDecoder", "OPTDecoderLayer")
 def opt(p: Builder, layer: Part, x: Buffer) -> Buffer:
     attn, is_before = layer.self_attn, layer.do_layer_norm_before
+    p.require(attn.get("is_decoder", True), f"{attn.path} returns no cache")
+    p.require(attn.code.count_reads("scaling") == 1, "this transformers scales OPT's scores twice")
     first, second = layer.self_attn_layer_norm, layer.final_layer_norm
     qkv = p.matmul(x, attn.q_proj, attn.k_proj, attn.v_proj, norm=first if is_before else None)
     x = p.matmul(p.attend(qkv, attn, attn.head_dim, attn.scaling), attn.out_proj, add=x)
