@@ -394,6 +394,46 @@ typedef struct dw_run {
 /* Runs a program. It checks every argument first: after DW_BAD_ARGUMENT nothing has changed. */
 DW_API dw_status dw_program_run(const dw_run* run, const dw_executor* executor);
 
+/* The two functions below tell whether a model has changed since its program was made. Like
+ * dw_read_parameters(), they need the GIL, and return 0 or 1. */
+
+/* An entry of a Python dict, as it was. With no dict, it is only a container and its size. */
+typedef struct dw_entry {
+  void* dict;
+  void* key;
+  void* value;  /* null if it was absent */
+  int64_t size; /* of the value, or -1 */
+} dw_entry;
+
+typedef struct dw_entries {
+  void* (*get_item)(void* dict, void* key); /* PyDict_GetItem */
+  intptr_t (*get_size)(void* container);    /* PyObject_Size */
+  const dw_entry* entries;
+  int64_t count;
+} dw_entries;
+
+/* Returns 1 if each entry still has the very same value, of the same size. */
+DW_API int32_t dw_entries_hold(const dw_entries* entries);
+
+/* A Python list of tensors, as in dw_tensor_lists. */
+typedef struct dw_tensor_list {
+  void* (*get_item)(void* list, intptr_t index);
+  const void* dlpack_exchange_api;
+  void* tensors;
+  int64_t count;
+} dw_tensor_list;
+
+/* Where a tensor's values lie, in its first two dimensions. */
+typedef struct dw_location {
+  uint64_t address;
+  int64_t type; /* differs with the element type and the number of dimensions */
+  int64_t shape[2];
+  int64_t strides[2];
+} dw_location;
+
+/* Fills in `count` locations. Returns 0, perhaps with a Python exception set, if it cannot. */
+DW_API int32_t dw_locate_tensors(const dw_tensor_list* list, dw_location* locations);
+
 /* Quantizers. A seed that is negative rounds to the nearest, and any other stochastically.
  * A group with an infinity or a NaN comes back as all NaN. No output may overlap an input. */
 

@@ -14,8 +14,10 @@
 namespace dw::cpu {
 namespace {
 
-// Below this many multiplications, waking a thread costs more than it saves.
-constexpr int64_t kSmallWork = 16384;
+// Below this many multiplications, it costs more to wake a thread, or to hand it a step, than the
+// thread saves.
+constexpr int64_t kSmallCall = 1 << 17;
+constexpr int64_t kSmallStep = 1 << 14;
 
 // Copies one head's old keys or values into the KV cache.
 void copy_past(const View& old, Values to, RowIndex head, int64_t past, int64_t size) {
@@ -159,7 +161,8 @@ void backward_rows(const Backward& call, const dw_executor& executor) {
 void matmul(const Matmul& job, const dw_executor& executor) {
   const Kernels kernels = kernels_for(executor);
   Scratch scratch(input_of(job).scratch_floats());
-  platform::as_team(executor, job.inputs * job.outputs() < kSmallWork, [&](platform::Team& team) {
+  const bool is_small = job.inputs * job.outputs() < kSmallCall / job.rows;
+  platform::as_team(executor, is_small, [&](platform::Team& team) {
     BackEnd{.team = team, .kernels = kernels, .scratch = scratch.data()}.matmul(job);
   });
 }
@@ -185,7 +188,7 @@ void run_program(const Program& program, const Run& run, float* scratch,
   const bool is_small = std::ranges::all_of(program.steps(), [&](const Step& step) {
     const bool is_attention = step.kind == StepKind::kAttend;
     const int64_t depth = is_attention ? run.tokens[0].past : step.matmul.inputs;
-    return depth * step.width < kSmallWork / run.rows();
+    return depth * step.width < kSmallStep / run.rows();
   });
   platform::as_team(executor, is_small, [&](platform::Team& team) {
     const BackEnd back_end{.team = team, .kernels = kernels, .scratch = scratch, .run = &run};

@@ -82,12 +82,13 @@ class Layered(Pairs):
         return [*chain.from_iterable(map(_PAIR, held))]
 
     def write(self, tensors: list[Tensor], count: int) -> None:
-        pairs = [*zip(tensors[::2], tensors[1::2])]
         if not self.tensors:  # The cache makes and starts its layers as they are first updated.
-            for index, (keys, values) in enumerate(pairs):
-                self.cache.update(keys[:, :, :0], values[:, :, :0], index)
-        for layer, window, pair in zip(self.cache.layers, self.windows, pairs):
-            layer.keys, layer.values = pair
+            empty = tensors[0][:, :, :0]
+            for index in range(len(self.windows)):
+                self.cache.update(empty, empty, index)
+        each = iter(tensors)
+        for layer, window, keys, values in zip(self.cache.layers, self.windows, each, each):
+            layer.keys, layer.values = keys, values
             if window:
                 layer.cumulative_length += count
 

@@ -8,6 +8,7 @@ can return tensors that are filled later.
 from __future__ import annotations
 
 import sys
+from itertools import repeat
 from operator import is_
 from typing import Any
 
@@ -92,6 +93,8 @@ class Call:
         self._presents: list[Any] = [cache] * count
         if is_kept and type(self._cache) is caches.Pairs:
             self._presents = [*zip(self._views[::2], self._views[1::2])]
+        returned = [*zip(self._results, self._presents)] if self._returns_tuple else self._results
+        self._turns = zip(plan.layers, (*returned[:-1], None))
         self.is_finished = False
 
     def _arguments(self, row: tuple[Any, ...]) -> Arguments:
@@ -124,16 +127,16 @@ class Call:
 
     def take(self, layer: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         """Stands in for a layer's forward. If it raises Unfit, no cache has changed."""
-        rows, layers = self._rows, self._plan.layers
-        index = len(rows)
-        if layer is not layers[index]:
+        self._rows.append((*args, *kwargs.values()))
+        expected, result = next(self._turns)
+        if layer is not expected:
             raise Unfit("its layers are called out of turn")
-        rows.append((*args, *kwargs.values()))
-        result = self._results[index]
-        if index == len(layers) - 1:
-            self._run()
-            result = result.clone()  # Whoever keeps it should not keep every layer's.
-        return (result, self._presents[index]) if self._returns_tuple else result
+        return self._finish() if result is None else result
+
+    def _finish(self) -> Any:
+        self._run()
+        last = self._results[-1].clone()  # Whoever keeps it should not keep every layer's.
+        return (last, self._presents[-1]) if self._returns_tuple else last
 
     def _by_layer(self) -> list[Any]:
         """Returns the ids of the arguments that differ by layer. Raises if any other does."""
@@ -141,7 +144,7 @@ class Call:
         is_foreseen = all(map(is_, columns.pop("hidden_states")[1:], self._results))
         if type(self._cache) is caches.Pairs and self._cache_name:
             is_foreseen &= all(map(is_, columns.pop(self._cache_name), self._cache.cache))
-        varying = [name for name, column in columns.items() if len({*map(id, column)}) > 1]
+        varying = [name for name, column in columns.items() if not all(map(is_, column, repeat(column[0])))]
         is_alike = {*map(len, self._rows)} == {len(self._names)}
         if not (is_foreseen and is_alike and all(name in _BY_LAYER for name in varying)):
             raise Unfit("it does more than pass each layer's output to the next")

@@ -16,6 +16,7 @@ from ..native.tensors import DTYPE_CODES, is_plain
 from .stock import code_of
 
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
+is_dynamo_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", _is_compiling)
 _ROLE = "An injected layer's input, weight or cache"
 
 

@@ -45,7 +45,7 @@ class Positions(Injected):
     def forward(self, input: Tensor) -> Any:
         can_look = not is_traced() and not input.is_meta and input.numel() > 0
         if can_look and not (input.is_cuda and torch.cuda.is_current_stream_capturing()):
-            last, limit = int(input.max()), self.weight.shape[0]
+            last, limit = int(input if input.numel() == 1 else input.max()), self.weight.shape[0]
             if last >= limit:
                 raise PositionError(
                     f"The sequence has reached {last + 1} tokens, but this model has only {limit} "

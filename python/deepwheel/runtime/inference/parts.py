@@ -22,7 +22,7 @@ _HARMLESS = {
     *("hidden_size", "embed_dim", "all_head_size", "split_size", "intermediate_size"),
     *("normalized_shape", "rotary_ndims", "rotary_dim"),
     # What matters only in training
-    *("training", "p", "inplace", "dropout", "dropout_prob", "attention_dropout"),
+    *("p", "inplace", "dropout", "dropout_prob", "attention_dropout"),
     *("hidden_dropout", "activation_dropout", "gradient_checkpointing"),
     # Other ways to the same result
     *("pretraining_tp", "slow_but_exact", "reorder_and_upcast_attn", "require_contiguous_qkv"),
@@ -115,7 +115,7 @@ class Part:
         hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
         if any(getattr(hook, "__module__", "") != RECORDER for hook in hooks):
             raise Unfit(f"{path} has a hook")
-        if module.training and "training" in self.code.words:
+        if self.get("training"):
             raise Routine(f"{path} is in train mode")
 
         weights = {key for key, each in dict.items(module._parameters) if each is not None}

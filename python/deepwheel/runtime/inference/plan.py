@@ -15,7 +15,7 @@ from .builder import Buffer, Builder, Sight
 from .classes import parameter_names, plain_class
 from .parts import Part
 from .projection import Projection
-from .reasons import Passing, Routine, Unfit
+from .reasons import Routine, Unfit
 from .registry import Family
 from .stock import code_of
 from .watch import Watch
@@ -62,10 +62,8 @@ def describe(stack: nn.Module, family: Family, watch: Watch) -> Builder:
 def arrange(stack: nn.Module) -> None:
     """Puts the stack's matrices in the layout that the kernels read."""
     for name, module in stack.named_modules():
-        if isinstance(module, Projection) and module.is_shard:
-            raise Routine("ranks exchange sums within its layers, for tensor parallelism")
         if isinstance(module, Projection) and not module.arrange():
-            raise Passing(f"a state dict that is still in use holds {name}.weight in another layout")
+            raise Unfit(f"a state dict that is still in use holds {name}.weight in another layout")
 
 
 def _check_weights(steps: list[Step], width: int) -> Tensor:
@@ -102,7 +100,8 @@ def plan_for(stack: nn.Module, family: Family, watch: Watch) -> Plan:
     watch.code(code := code_of(plain_class(stack), is_deep=False))
     if code.replaced:
         raise Unfit(f"{code.replaced} has been replaced")
-    arrange(stack)
+    if any(isinstance(each, Projection) and each.is_shard for each in stack.modules()):
+        raise Routine("ranks exchange sums within its layers, for tensor parallelism")
     builder, layers = describe(stack, family, watch), tuple(layer_list(stack)[1])
     width = builder.steps[0].matrices[0].weight.shape[-1]
     first = _check_weights(builder.steps, width)

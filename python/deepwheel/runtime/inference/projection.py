@@ -42,7 +42,9 @@ class Projection(Injected):
         return weight if isinstance(self, nn.Linear) else weight.t()
 
     def matrix(self) -> Matrix:
-        return Matrix(self.by_outputs(self.weight), self.bias, self._parameters.get("scale"))
+        own: Any = self._parameters  # A module's attributes are slow to look up.
+        bias = own["bias"] if "bias" in own else self.bias
+        return Matrix(self.by_outputs(own["weight"]), bias, own.get("scale"))
 
     @property
     def is_int8(self) -> bool:
@@ -51,8 +53,8 @@ class Projection(Injected):
     @property
     def is_narrow(self) -> bool:
         """Whether it is a float32 module whose weights came in 16 bits, and were left so."""
-        bias = self.bias
-        return self.weight.dtype in HALVES and bias is not None and bias.dtype == torch.float32
+        is_half = getattr(self._parameters.get("weight"), "dtype", None) in HALVES
+        return is_half and getattr(self.bias, "dtype", None) == torch.float32
 
     def arrange(self) -> bool:
         """Lays the weights out for the kernels. Returns False if a state dict still shares them.
@@ -138,7 +140,7 @@ class Projection(Injected):
             return self.plain_class.forward(twin, input)
         # A long prompt comes here seven times a layer, so that case is decided early.
         if is_usual and weight.dtype == torch.float32 and input.shape[:-1].numel() > _MOST_ROWS:
-            return nn.functional.linear(input, self.by_outputs(weight), self.bias)
+            return nn.functional.linear(input, *self.matrix()[:2])
         return self._matmul(input)
 
     def _matmul(self, input: Tensor) -> Any:
@@ -146,14 +148,15 @@ class Projection(Injected):
         if is_narrow and self.weight.requires_grad:  # 16 bits would round its updates away.
             self.weight.data = self.weight.data.float()
         weight, _, scales = matrix = self.matrix()
-        if can_read(input) and input.shape[-1:] == weight.shape[1:]:
+        is_native = _is_native(input, matrix)
+        if is_native and input.shape[-1:] == weight.shape[1:]:
             own_dtype = torch.float32 if is_narrow else (weight if scales is None else scales).dtype
             cast = autocast_dtype(input.device)
             dtype, rows = cast or own_dtype, input.shape[:-1].numel()
             is_ours = (cast or input.dtype == own_dtype) and matmul.is_ours(rows, dtype, weight)
-            if is_ours and _is_native(input, matrix):
+            if is_ours:
                 return matmul.linear(input, matrix, dtype)
-        if scales is not None and _is_native(input, matrix):
+        if is_native and scales is not None:
             return nn.functional.linear(input, matrix.dequantized(scales.dtype), self.bias)
         return self._by_torch(input)
 

@@ -7,7 +7,3 @@ class Unfit(Exception):
 
 class Routine(Unfit):
     """A reason that needs no warning, such as a long prompt or training."""
-
-
-class Passing(Unfit):
-    """A reason that may end with no change to the model, so that it is looked for at each call."""

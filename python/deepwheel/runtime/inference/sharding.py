@@ -114,7 +114,7 @@ def shard(model: nn.Module, group: Any) -> None:
     for module in model.modules():
         try:
             if family := family_of_stack(module):
-                changes += _changes(describe(module, family, Watch()), ranks)
+                changes += _changes(describe(module, family, Watch(module)), ranks)
         except Unfit as reason:
             raise ValueError(
                 f"tp_size={ranks.size} cannot split {type(module).__name__}, because {reason}. "

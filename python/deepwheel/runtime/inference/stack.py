@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn.modules import module as torch_modules
 
 from .call import Call
-from .classes import Injected, is_traced, parameter_names
-from .plan import Plan, layer_list, plan_for
-from .reasons import Passing, Routine, Unfit
+from .classes import Injected, is_dynamo_compiling, is_traced, parameter_names
+from .plan import Plan, arrange, layer_list, plan_for
+from .reasons import Routine, Unfit
 from .registry import family_of_stack
 from .watch import Watch
 
@@ -52,6 +52,14 @@ _turn: ContextVar[_Turn | None] = ContextVar("turn", default=None)
 class Layer(Injected):
     """A layer. Within a native call of its stack, it only notes its arguments."""
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Goes straight to a native call under way, unless transformers records the output."""
+        turn = None if is_dynamo_compiling() else _turn.get()
+        call = turn and turn.call
+        if not call or call.is_finished or self._forward_hooks or "forward" in self.__dict__:
+            return super().__call__(*args, **kwargs)
+        return call.take(self, args, kwargs)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         turn = None if is_traced() else _turn.get()
         if turn and turn.call is None and self is turn.plan.layers[0]:
@@ -77,13 +85,12 @@ class Stack(Injected):
         return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _build(self) -> _Built:
-        watch, family = Watch(), family_of_stack(self)
+        arrange(self)  # Its obstacle ends with no change to the model, so it is not remembered.
+        family, layers = family_of_stack(self), layer_list(self)[1]
+        watch = Watch(layers)
         assert family
-        layers = layer_list(self)[1]
         try:
             return _Built(watch, layers, plan_for(self, family, watch))
-        except Passing:
-            raise
         except Unfit as reason:
             return _Built(watch, layers, (type(reason), str(reason)))
 
@@ -122,8 +129,9 @@ class Stack(Injected):
             return plain(self, *args, **kwargs)
         try:
             plan, _held = self.plan()
-            given = {**dict(zip(parameter_names(self.plain_class), args)), **kwargs}
-            token = _turn.set(turn := _Turn(plan, given.get("past_key_values")))
+            given = dict(zip(parameter_names(self.plain_class), args))
+            pairs = kwargs.get("past_key_values", given.get("past_key_values"))
+            token = _turn.set(turn := _Turn(plan, pairs))
             try:
                 result = plain(self, *args, **kwargs)
             finally:

@@ -342,6 +342,12 @@ RUN = Layout(
     workspace_bytes=I64,
     may_replay=I64,
 )
+ENTRY = Layout("dw_entry", dict=POINTER, key=POINTER, value=POINTER, size=I64)
+ENTRIES = Layout("dw_entries", get_item=POINTER, get_size=POINTER, entries=POINTER, count=I64)
+TENSOR_LIST = Layout(
+    "dw_tensor_list", get_item=POINTER, dlpack_exchange_api=POINTER, tensors=POINTER, count=I64
+)
+LOCATION = Layout("dw_location", address=POINTER, type=I64, shape="16s", strides="16s")
 
 # Quantizers
 

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from .attached import Attached
 from .extents import all_fit
+from .objects import locate
 
 # Allocators reuse blocks of this size. A larger one would cost page faults at each step of beams.
 _BLOCK_BYTES = 16 << 20
@@ -68,16 +69,14 @@ class _Newest(NamedTuple):
 
     kv_buffer: KVBuffer
     first: int
-    shape: tuple[int, ...]
     others: list[Tensor]
+    location: object  # of all the views, which a caller can change in place
 
-    def is_of(self, held: Sequence[Tensor]) -> bool:
-        offset = self.first * self.kv_buffer.row_bytes
+    def is_of(self, held: list[Tensor]) -> bool:
         return (
             len(held) == len(self.others) + 1
             and all(map(is_, held[1:], self.others))
-            and [*map(Tensor.data_ptr, held)] == [*map(offset.__add__, self.kv_buffer.addresses)]
-            and [*map(Tensor.size, held)] == [self.shape] * len(held)
+            and locate(held) == self.location
             and self.kv_buffer.is_whole()
         )
 
@@ -94,14 +93,15 @@ class Room(NamedTuple):
     to_move: Sequence[Tensor] = ()  # the old caches, of equal strides, if they lie elsewhere
 
     def addresses(self) -> list[int]:
-        return [*map((self.first * self.kv_buffer.row_bytes).__add__, self.kv_buffer.addresses)]
+        starts, offset = self.kv_buffer.addresses, self.first * self.kv_buffer.row_bytes
+        return [start + offset for start in starts] if offset else starts
 
     def views(self, most: int | None = None) -> list[Tensor]:
         """Returns the caches, or their last `most` positions, which become the newest views."""
         length = min(self.shape.length, most or self.shape.length)
         first = self.first + self.shape.length - length
         views = self.kv_buffer.views(first, length)
-        _newest.put(views[0], _Newest(self.kv_buffer, first, views[0].shape, views[1:]))
+        _newest.put(views[0], _Newest(self.kv_buffer, first, views[1:], locate(views)))
         return views
 
 
@@ -111,7 +111,7 @@ def claim_room(held: Sequence[Tensor], shape: Shape) -> Room | None:
     Views can be claimed only once.
     """
     newest = _newest.take(held[0])
-    if newest is None or not newest.is_of(held):
+    if newest is None or not newest.is_of([*held]):
         return None
     kv_buffer = newest.kv_buffer
     if newest.first + shape.length <= kv_buffer.capacity:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import abi, library
+from .. import abi, objects
 from ..abi import CPU
 from ..executor import gpu_of
 from ..extents import all_fit
@@ -106,7 +106,7 @@ def _read_in_library(api: int, batch: Batch, device: torch.device) -> bytes | No
     steps, groups = array("q", batch.steps), array("q", batch.groups)
     ids = {name: id(tensors) for name, tensors in batch.operands.items()}
     lists = abi.TENSOR_LISTS.pack(
-        get_item=library.address_of_function(ctypes.pythonapi.PyList_GetItem),
+        get_item=objects.GET_FROM_LIST,
         dlpack_exchange_api=api,
         params=ids["param"],
         grads=ids["grad"],
@@ -118,26 +118,14 @@ def _read_in_library(api: int, batch: Batch, device: torch.device) -> bytes | No
         gpu=gpu_of(device),
     )
     rows = bytearray(abi.PARAMETER.size * len(batch) + 1)  # An empty buffer has no address.
-    is_ready = _dw_read_parameters()(lists, ctypes.addressof(ctypes.c_char.from_buffer(rows)))
+    read = objects.holding_the_gil("dw_read_parameters", 2)
+    is_ready = read(lists, ctypes.addressof(ctypes.c_char.from_buffer(rows)))
     return bytes(rows) if is_ready else None
 
 
-@functools.cache
-def _dw_read_parameters() -> Callable[[bytes, int], int]:
-    holding_the_gil = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_void_p)
-    return holding_the_gil(("dw_read_parameters", library.library()))
-
-
-@functools.cache
 def _reader() -> Callable[[Batch, torch.device], bytes | None]:
-    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    open_capsule = signature(("PyCapsule_GetPointer", ctypes.pythonapi))
-    try:
-        api = open_capsule(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
-    except (AttributeError, ValueError):  # an older torch
-        return _read_in_python
-    major_version = ctypes.c_uint32.from_address(api).value
-    return functools.partial(_read_in_library, api) if major_version == 1 else _read_in_python
+    api = objects.dlpack_api()
+    return _read_in_python if api is None else functools.partial(_read_in_library, api)
 
 
 def _all_fit(batch: Batch, packed: bytes) -> bool:
