@@ -20,6 +20,7 @@ from . import (
     config_symptoms,
     disk_symptoms,
     feature_symptoms,
+    inference_symptoms,
     linear_symptoms,
     part_symptoms,
     release_symptoms,
@@ -227,38 +228,6 @@ def cpu_fp16():
         assert torch.float16 in CPU_Accelerator().supported_dtypes()
 
 
-def injection():
-    from ..inference.models import generate, inject, plain_model, tokens
-
-    plain, prompt = plain_model("gpt2"), tokens(1, 4)
-    try:
-        result = generate(inject(plain), prompt, num_beams=3)
-    except Exception as error:
-        raise AssertionError(error) from error
-    assert torch.equal(result, generate(plain, prompt, num_beams=3))
-
-
-@torch.no_grad()
-def layer_cache():
-    from deepspeed.model_implementations import DeepSpeedTransformerInference
-    from deepspeed.ops.transformer.inference.config import DeepSpeedInferenceConfig
-
-    config = DeepSpeedInferenceConfig(16, 64, heads=2, dtype=torch.float32, return_tuple=False)
-    layer = DeepSpeedTransformerInference(config)
-    for weight in layer.parameters():
-        weight.normal_(std=0.3)
-
-    def step(new, cache):
-        mask = torch.zeros(2, 1, 1, new.shape[1] + (cache[0].shape[2] if cache else 0))
-        return layer(new, input_mask=mask, layer_past=cache, use_cache=True)
-
-    sequence = torch.randn(2, 4, 16)
-    expected, _ = step(sequence.flip(0), None)
-    _, cache = step(sequence[:, :3], None)
-    actual, _ = step(sequence[:, 3:].flip(0), tuple(each.flip(0) for each in cache))
-    torch.testing.assert_close(actual, expected[:, 3:])
-
-
 def training_layer():
     from ..layers.bert import make_layer
 
@@ -273,7 +242,7 @@ CHECKS = {
         for check in (
             *(builders, cpu_builders, op_list, installed_ops, report),
             *(no_cpuinfo, no_df, quiet_cpu, fused_adam_counts, fp32_state, safe_del, jit_script),
-            *(pascal_fp16, cpu_fp16, injection, layer_cache, training_layer),
+            *(pascal_fp16, cpu_fp16, training_layer),
         )
     },
     **{
@@ -290,6 +259,7 @@ CHECKS = {
             *config_symptoms.CHECKS,
             *disk_symptoms.CHECKS,
             *feature_symptoms.CHECKS,
+            *inference_symptoms.CHECKS,
             *interrupted_runs.CHECKS,
             *part_symptoms.CHECKS,
             *release_symptoms.CHECKS,

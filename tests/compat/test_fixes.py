@@ -14,7 +14,7 @@ from deepwheel.runtime.compat.startup.probes import has_nvidia_driver
 from ..support import installs
 from ..support.processes import in_fresh_process
 from ..training.grid.faults import FAULTS
-from . import symptoms
+from . import inference_symptoms, symptoms
 
 
 def releases_to_try(fix):
@@ -42,7 +42,7 @@ CASES = [
 
 
 def run_check(name):
-    if name != "injection":
+    if name not in inference_symptoms.NEED_TRANSFORMERS:
         sys.modules["transformers"] = None  # Older releases would spend seconds importing it.
     symptoms.CHECKS[name]()
 

@@ -76,6 +76,7 @@ struct Driver {
   std::vector<Launch> graph;
   std::int64_t live_graphs = 0;
   std::int64_t launches = 0;
+  bool skips_kernels = false;
   std::map<const Kernel*, std::int64_t> runs;
   void* last_stream = nullptr;
   int last_gpu = -1;
@@ -120,6 +121,7 @@ Result check_image(const char* image, int gpu) {
 
 int run(const Launch& launch) {
   ++driver().runs[launch.kernel];
+  if (driver().skips_kernels) return kSuccess;
   return emulator::run_grid(*launch.kernel, launch.arguments.data(), launch.blocks, launch.threads,
                             driver().backwards);
 }
@@ -417,6 +419,7 @@ int emulator_is_capturing(const void* stream) { return is_captured(stream) ? 1 :
 void emulator_set_version(int version) { driver().version = version; }
 void emulator_run_warps_backwards(int backwards) { driver().backwards = backwards != 0; }
 std::int64_t emulator_live_graphs() { return driver().live_graphs; }
+void emulator_skip_kernels() { driver().skips_kernels = true; }
 std::int64_t emulator_launches() { return driver().launches; }
 std::int64_t emulator_launches_of(const char* kernel) {
   return driver().runs[Kernel::find(kernel)];

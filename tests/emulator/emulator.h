@@ -21,6 +21,9 @@ EMULATOR_API void emulator_set_version(int version);
 // A missing barrier may show in only one of the two orders.
 EMULATOR_API void emulator_run_warps_backwards(int backwards);
 
+// Kernels are then counted and not run, so that the host's share of a call can be timed.
+EMULATOR_API void emulator_skip_kernels();
+
 // Launches on a capturing stream are kept, and run by each replay.
 EMULATOR_API void emulator_begin_capture(void* stream);
 EMULATOR_API int emulator_end_capture();  // Returns an error if a call has broken the capture.

@@ -67,7 +67,7 @@ def test_an_injected_layers_weights_and_cache(family):
 
     for layer in (0, 1):
         cache = models.step(ours, prompt)[1]
-        shrunk(models.pairs_in(cache)[layer][1], missing=0)  # Only its spare capacity goes.
+        shrunk(models.pairs_in(cache)[-1][1], missing=0)  # Only the buffer's spare capacity goes.
         models.assert_close(models.step(ours, new, cache)[0], expected)
         come_back_smaller(models.pairs_in(cache)[layer][1])
         was_refused = is_refused(lambda: models.step(ours, new, cache))  # noqa: B023

@@ -64,16 +64,21 @@ def packages(name, *requirements):
     ready, overrides = folder / "requirements.txt", folder / "overrides.txt"
     if not ready.exists() or ready.read_text() != "\n".join(requirements):
         install = ("pip", "install", "--python", sys.executable, "--target", _empty_folder(name))
-        overrides.write_text("torch; sys_platform == 'never'\ntorchaudio==2.11.1")
+        overrides.write_text("torch; sys_platform == 'never'")
         run(sys.executable, "-m", "uv", *install, "--overrides", overrides, *requirements)
         ready.write_text("\n".join(requirements))
     return folder
 
 
-def transformers(version, *more):
+def alone(*requirements):
+    """Installs packages with nothing that they need, to use the environment's own."""
+    return packages(requirements[0].replace("==", "-"), "--no-deps", *requirements)
+
+
+def transformers(version):
     # Release 4 imports `kernels` if it is there, and today's does not fit it.
-    wanted = [f"transformers=={version}", *more, *["kernels==0.4.4"] * version.startswith("4.")]
-    return packages("-".join(["transformers", version, *more[:1]]).replace("==", "-"), *wanted)
+    wanted = [f"transformers=={version}", *["kernels==0.4.4"] * version.startswith("4.")]
+    return packages(f"transformers-{version}", *wanted)
 
 
 @once

@@ -2,29 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .projection import HALVES, Projection
 
+Place = tuple[nn.Module, str]  # a tensor's module and name
 
-def _kept_in_float32(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[nn.Module, str]]:
-    """Yields each tensor, by its module and name, that from_pretrained() leaves in float32."""
-    is_16_bit = any(each.dtype in HALVES for each in model.parameters())
+
+def _others_in_float32(model: nn.Module, dtype: torch.dtype) -> Iterator[Place]:
+    """Yields what from_pretrained() has left in float32 in a 16-bit model, besides frequencies."""
+    if not any(each.dtype in HALVES for each in model.parameters()):
+        return
     for module in model.modules():
-        for name in module._buffers:
-            # At position 3,000, a RoPE frequency of 16 bits is off by whole turns.
-            if "inv_freq" in name or (is_16_bit and name in module._non_persistent_buffers_set):
-                yield module, name
+        yield from ((module, name) for name in module._non_persistent_buffers_set)
         words = {*(getattr(module, "_keep_in_fp32_modules_strict", None) or ())}
         if dtype == torch.float16:
             words.update(getattr(module, "_keep_in_fp32_modules", None) or ())
-        for path, part in module.named_modules() if words and is_16_bit else ():
+        for path, part in module.named_modules() if words else ():
             if words & {*path.split(".")}:
                 yield from ((part, name) for name in part._parameters)
+
+
+@contextmanager
+def keeping_precision(model: nn.Module, others: Iterable[Place] = ()) -> Iterator[None]:
+    """Undoes a conversion from float32 of RoPE's frequencies, and of those other tensors.
+
+    At position 3,000, a frequency of 16 bits is off by whole turns.
+    """
+    buffers = ((module, name) for module in model.modules() for name in module._buffers)
+    places = (*(place for place in buffers if "inv_freq" in place[1]), *others)
+    tensors = {place: getattr(*place, None) for place in places}
+    kept = {place: each.data for place, each in tensors.items() if getattr(each, "dtype", None) == torch.float32}  # type: ignore[union-attr]
+    yield
+    for place, values in kept.items():
+        tensor = getattr(*place)
+        tensor.data = values.to(tensor.device)
 
 
 @contextmanager
@@ -52,10 +68,5 @@ def convert(model: nn.Module, dtype: torch.dtype) -> None:
         with _sparing_half_weights(model):
             model.float()
         return
-    kept: list[tuple[nn.Module, str, Tensor]] = []
-    for module, name in _kept_in_float32(model, dtype):
-        if (tensor := getattr(module, name)) is not None and tensor.dtype == torch.float32:
-            kept.append((module, name, tensor.data))
-    (model.half if dtype == torch.float16 else model.bfloat16)()
-    for module, name, values in kept:
-        getattr(module, name).data = values
+    with keeping_precision(model, _others_in_float32(model, dtype)):
+        (model.half if dtype == torch.float16 else model.bfloat16)()

@@ -1,6 +1,6 @@
 """The fixes to injection and to the training layer."""
 
-from .fix import Fix, Harm
+from .fix import ENGINE, Fix, Harm
 
 FIXES = (
     Fix(
@@ -24,6 +24,16 @@ FIXES = (
         symptom="`init_inference()` rounds RoPE's frequencies to 16 bits, which spoils long "
         "prompts. It ignores `checkpoint` without injection, and several other options always. "
         "Each now [works or is refused](inference-options.md).",
+    ),
+    Fix(
+        name="rope-frequencies",
+        function="parts.frequencies.keep_in_float32",
+        inside_deepspeed=ENGINE,
+        targets="DeepSpeedEngine._configure_distributed_model",
+        harm=Harm.WRONG,
+        symptom="Training in fp16 or bf16 rounds RoPE's frequencies to 16 bits. The model then "
+        "learns on other positions than it has once it is loaded again.",
+        releases="<0.19.2",
     ),
     Fix(
         name="engine-as-model",
