@@ -13,12 +13,13 @@ def main() -> int:
     os.environ.update(CUDA_VISIBLE_DEVICES="-1", DS_ACCELERATOR="cpu")
     import torch
 
-    from . import checkpoints, checksums, files, inference, layers, optimizers, quantizers
+    from . import checkpoints, checksums, files, host, inference, layers, optimizers, prompts, quantizers, whisper
 
     benchmarks = {**optimizers.BENCHMARKS, **inference.BENCHMARKS, **quantizers.BENCHMARKS}
+    benchmarks.update(**prompts.BENCHMARKS, **whisper.BENCHMARKS)
     benchmarks.update(**layers.BENCHMARKS, **checksums.BENCHMARKS)
     if sys.platform == "linux":
-        benchmarks.update(**files.BENCHMARKS, **checkpoints.BENCHMARKS)
+        benchmarks.update(**files.BENCHMARKS, **checkpoints.BENCHMARKS, **host.BENCHMARKS)
     parser = argparse.ArgumentParser(prog="dev.py bench", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(benchmarks))
     names = parser.parse_args().names

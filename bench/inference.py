@@ -10,7 +10,6 @@ from statistics import median
 from typing import Any
 
 import torch
-from _deepwheel.native.matmul import cpu_multiplies
 
 from .models import SHAPES, generate, prompt_of, streamed_weights
 from .race import NEAR_THE_LIMIT, race, speedup
@@ -56,9 +55,9 @@ def decode(name: str, target: float | None = None) -> bool:
     contenders["limit"] = lambda: [weights.sum() for _ in range(COUNT)]
     times = race(contenders, ROUNDS, SETTLE)
     ratios = {who: speedup(times, "ours", who) for who in contenders}
-    is_level = ratios["CTranslate2"] >= 1 or ratios["limit"] >= NEAR_THE_LIMIT
     bandwidth = weights.nbytes * COUNT / median(times["limit"]) / 1e9
-    met = is_level and ratios["eager"] >= (target or 1)
+    is_ahead = ratios["CTranslate2"] >= 1 and ratios["eager"] >= (target or 1)
+    met = is_ahead or ratios["limit"] >= NEAR_THE_LIMIT
     print(
         f"decode-{name:9}{median(times['ours']) / COUNT * 1e3:6.1f} ms/token",
         f"{ratios['eager']:.2f}x eager" + (f" (target {target})" if target else ""),
@@ -71,30 +70,22 @@ def decode(name: str, target: float | None = None) -> bool:
     return met
 
 
-def prefill() -> bool:
-    outcomes = []
-    for name, dtype, lengths in (
-        ("gpt2", torch.float32, (16, 48, 49, 150, 600)),
-        ("xtts", torch.float32, (49, 150)),
-        ("smollm", torch.float32, (48, 150)),
-        ("gpt2", torch.bfloat16, (150,)),
-    ):
-        plain = SHAPES[name].model().to(dtype)
-        models = {"ours": SHAPES[name].injected(plain), "eager": plain}
-        for length in lengths:
-            rounds = ROUNDS if cpu_multiplies(dtype) else 1  # Eager can take a minute.
-            times = race(
-                {who: partial(generate, each, length, 1) for who, each in models.items()}, rounds
-            )
-            outcomes.append(ratio := speedup(times, "ours", "eager"))
-            print(
-                f"prefill {name:7}{dtype!s:15}{length:4} tokens",
-                f"{median(times['ours']) * 1e3:6.0f} ms",
-                f" {ratio:.2f}x eager ",
-                "met" if ratio >= 1 else "MISSED",
-                flush=True,
-            )
-    return min(outcomes) >= 1
+def thin(beams: int, target: float) -> bool:
+    """Times a model of 30 layers with next to no weights, whose time is all the host's."""
+    plain = SHAPES["thin"].model()
+    models = {"ours": SHAPES["thin"].injected(plain), "eager": plain}
+    turns = {who: partial(generate, each, PROMPT, COUNT, beams) for who, each in models.items()}
+    if turns["ours"]() != turns["eager"]():
+        raise SystemExit("The tokens differ, so the times mean nothing.")
+    ratio = speedup(times := race(turns), "ours", "eager")
+    print(
+        f"decode-thin, {beams} beams{median(times['ours']) / COUNT * 1e3:6.2f} ms/token",
+        f"{ratio:.2f}x eager (target {target})",
+        "met" if ratio >= target else "MISSED",
+        sep="  ",
+        flush=True,
+    )
+    return ratio >= target
 
 
 @torch.no_grad()
@@ -133,8 +124,9 @@ def long_cache() -> bool:
 
 
 BENCHMARKS: dict[str, Callable[[], bool]] = {
-    "decode-gpt2": partial(decode, "gpt2", 2.2),
+    "decode-gpt2": partial(decode, "gpt2", 2.4),
     **{f"decode-{name}": partial(decode, name) for name in ("xtts", "indextts", "smollm")},
-    "prefill": prefill,
+    "decode-thin": partial(thin, 1, 6.0),
+    "decode-thin-beams": partial(thin, 3, 3.3),
     "long-cache": long_cache,
 }

@@ -53,6 +53,7 @@ SHAPES = {
     "xtts": Shape(30, 1024, 16, 1026, is_rounded=True),
     "indextts": Shape(24, 1280, 20, 8194, beams=3),
     "smollm": Shape(30, 576, 9, 49152, is_llama=True),
+    "thin": Shape(30, 32, 2, 1026),  # so little arithmetic that the host takes the time
     "tiny": Shape(2, 64, 4, 300),  # for rehearsals
 }
 

@@ -56,12 +56,14 @@ class Injected(nn.Module):
 
 @functools.cache
 def _subclass(mixin: Any, plain: Any, *marks: type) -> type[Injected]:
-    # transformers and PEFT go by a class's name and module, and by the signature of its forward.
     @functools.wraps(plain.forward)
     def forward(self: Injected, *args: Any, **kwargs: Any) -> Any:
         return mixin.forward(self, *args, **kwargs)
 
-    members = {"plain_class": plain, "forward": forward, "__module__": plain.__module__}
+    # transformers and PEFT go by a class's name and module, and by the signature of its forward.
+    members = {"plain_class": plain, "__module__": plain.__module__}
+    if parameter_names(mixin) != parameter_names(plain):
+        members["forward"] = forward
     return type(plain.__name__, (mixin, plain, *marks), members)
 
 

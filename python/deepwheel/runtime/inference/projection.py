@@ -129,19 +129,17 @@ class Projection(Injected):
         return state
 
     def forward(self, input: Tensor) -> Any:
-        weight = self._parameters.get("weight")
-        if weight is None:  # A hook computes it, as for pruning.
+        weight = self._parameters.get("weight")  # If there is none, a hook computes it.
+        # A long prompt comes here seven times a layer, so that case is decided first.
+        is_usual = weight is None or input.dtype is weight.dtype
+        is_long = input.dtype is torch.float32 and input.shape[:-1].numel() > _MOST_ROWS
+        if is_usual and ((is_long and isinstance(self, nn.Linear)) or weight is None or is_traced()):
             return self.plain_class.forward(self, input)
-        is_usual = input.dtype == weight.dtype
         if is_traced():
-            return self.plain_class.forward(self, input) if is_usual else self._by_torch(input)
+            return self._by_torch(input)
         if not self.runs_stock_code():
-            twin = self if is_usual else self.plain_twin()
-            return self.plain_class.forward(twin, input)
-        # A long prompt comes here seven times a layer, so that case is decided early.
-        if is_usual and weight.dtype == torch.float32 and input.shape[:-1].numel() > _MOST_ROWS:
-            return nn.functional.linear(input, *self.matrix()[:2])
-        return self._matmul(input)
+            return self.plain_class.forward(self if is_usual else self.plain_twin(), input)
+        return self._by_torch(input) if is_usual and is_long else self._matmul(input)
 
     def _matmul(self, input: Tensor) -> Any:
         is_narrow = self.is_narrow

@@ -19,7 +19,7 @@ FIXES = (
         function="inference.options.heed_every_option",
         inside_deepspeed="inference.engine",
         targets="InferenceEngine.__init__ InferenceEngine._convert_to_dtype "
-        "save_mp_checkpoint_path ~training_mp_size ~checkpoint_config ~set_empty_params",
+        "~save_mp_checkpoint_path ~training_mp_size ~checkpoint_config ~set_empty_params",
         harm=Harm.WRONG,
         symptom="`init_inference()` rounds RoPE's frequencies to 16 bits, which spoils long "
         "prompts. It ignores `checkpoint` without injection, and several other options always. "
@@ -48,7 +48,7 @@ FIXES = (
         name="weight-quantization",
         function="inference.quantization.reach_every_match",
         inside_deepspeed="inference.quantization.quantization",
-        targets="_init_group_wise_weight_quantization post_init_quant",
+        targets="_init_group_wise_weight_quantization",
         harm=Harm.WRONG,
         symptom="`weight_quantization` passes over injected layers, and GPT-2's, and says nothing.",
     ),
