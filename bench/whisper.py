@@ -20,7 +20,7 @@ COUNT = 64
 START = ("<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>")
 
 
-def _in_ctranslate2(name: str, features: torch.Tensor, start: list[int], end: int) -> Callable[[], list[int]]:
+def _in_ctranslate2(name: str, features: torch.Tensor, start: list[int], suppressed: list[int]) -> Callable[[], list[int]]:
     import ctranslate2
 
     with tempfile.TemporaryDirectory() as folder:
@@ -28,7 +28,7 @@ def _in_ctranslate2(name: str, features: torch.Tensor, start: list[int], end: in
         model = ctranslate2.models.Whisper(folder, intra_threads=torch.get_num_threads())
     encoded = model.encode(ctranslate2.StorageView.from_array(features.numpy()))
     # It takes half of max_length for the new tokens.
-    options = {"max_length": 2 * COUNT, "suppress_blank": False, "suppress_tokens": [end]}
+    options = {"max_length": 2 * COUNT, "suppress_blank": False, "suppress_tokens": suppressed}
     return lambda: model.generate(encoded, [start], beam_size=1, **options)[0].sequences_ids[0]
 
 
@@ -41,7 +41,8 @@ def decode(size: str) -> bool:
     features = torch.randn(1, 80, 3000, generator=torch.Generator().manual_seed(0))
     encoded, end = plain.get_encoder()(features), plain.config.eos_token_id
     ours = deepspeed.init_inference(copy.deepcopy(plain), dtype=torch.float32, kernel_inject=True)
-    config = transformers.GenerationConfig(max_new_tokens=COUNT, suppress_tokens=[end])
+    suppressed = [*plain.generation_config.suppress_tokens, end]
+    config = transformers.GenerationConfig(max_new_tokens=COUNT, suppress_tokens=suppressed)
 
     def transcribe(model: Any) -> list[int]:
         model.generation_config = transformers.GenerationConfig(decoder_start_token_id=start[0])
@@ -52,7 +53,7 @@ def decode(size: str) -> bool:
     contenders = {
         "ours": partial(transcribe, ours.module),
         "eager": partial(transcribe, plain),
-        "CTranslate2": _in_ctranslate2(name, features, start, end),
+        "CTranslate2": _in_ctranslate2(name, features, start, suppressed),
     }
     own, eager, peer = (each() for each in contenders.values())
     if not own == eager == peer:

@@ -62,7 +62,7 @@ def _subclass(mixin: Any, plain: Any, *marks: type) -> type[Injected]:
 
     # transformers and PEFT go by a class's name and module, and by the signature of its forward.
     members = {"plain_class": plain, "__module__": plain.__module__}
-    if parameter_names(mixin) != parameter_names(plain):
+    if "forward" in vars(mixin) and parameter_names(mixin) != parameter_names(plain):
         members["forward"] = forward
     return type(plain.__name__, (mixin, plain, *marks), members)
 

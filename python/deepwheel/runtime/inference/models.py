@@ -14,6 +14,7 @@ from .classes import Injected, become
 from .projection import Projection
 from .registry import families, family_of_stack
 from .stack import Layer, Stack
+from .suppression import Suppressing
 
 _HEADS = ("lm_head", "embed_out", "proj_out")
 
@@ -58,6 +59,8 @@ def inject(model: nn.Module, *marks: type) -> None:
                 become(child, leaves.Positions)
         if family_of_stack(module):
             become(module, Stack)
+        elif stock_name(module) == "WhisperForConditionalGeneration":
+            become(module, Suppressing)
 
 
 def arrange(model: nn.Module) -> None:
