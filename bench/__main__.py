@@ -13,7 +13,18 @@ def main() -> int:
     os.environ.update(CUDA_VISIBLE_DEVICES="-1", DS_ACCELERATOR="cpu")
     import torch
 
-    from . import checkpoints, checksums, files, host, inference, layers, optimizers, prompts, quantizers, whisper
+    from . import (
+        checkpoints,
+        checksums,
+        files,
+        host,
+        inference,
+        layers,
+        optimizers,
+        prompts,
+        quantizers,
+        whisper,
+    )
 
     benchmarks = {**optimizers.BENCHMARKS, **inference.BENCHMARKS, **quantizers.BENCHMARKS}
     benchmarks.update(**prompts.BENCHMARKS, **whisper.BENCHMARKS)

@@ -54,8 +54,12 @@ def prefill(dtype: torch.dtype) -> bool:
     for kind, settings in SETTINGS.items():
         tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0)
         config = transformers.AutoConfig.for_model(kind, vocab_size=512, **tokens, **settings)
-        plain = transformers.AutoModel.from_config(config, attn_implementation="eager").eval().to(dtype)
-        ours = deepspeed.init_inference(copy.deepcopy(plain), dtype=dtype, kernel_inject=True).module
+        plain = (
+            transformers.AutoModel.from_config(config, attn_implementation="eager").eval().to(dtype)
+        )
+        ours = deepspeed.init_inference(
+            copy.deepcopy(plain), dtype=dtype, kernel_inject=True
+        ).module
         ratios = []
         for length in LENGTHS:
             times = race({"ours": _prompt(ours, length), "eager": _prompt(plain, length)}, ROUNDS)

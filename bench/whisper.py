@@ -20,11 +20,15 @@ COUNT = 64
 START = ("<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>")
 
 
-def _in_ctranslate2(name: str, features: torch.Tensor, start: list[int], suppressed: list[int]) -> Callable[[], list[int]]:
+def _in_ctranslate2(
+    name: str, features: torch.Tensor, start: list[int], suppressed: list[int]
+) -> Callable[[], list[int]]:
     import ctranslate2
 
     with tempfile.TemporaryDirectory() as folder:
-        ctranslate2.converters.TransformersConverter(name).convert(folder, quantization="float32", force=True)
+        ctranslate2.converters.TransformersConverter(name).convert(
+            folder, quantization="float32", force=True
+        )
         model = ctranslate2.models.Whisper(folder, intra_threads=torch.get_num_threads())
     encoded = model.encode(ctranslate2.StorageView.from_array(features.numpy()))
     # It takes half of max_length for the new tokens.
@@ -50,7 +54,7 @@ def decode(size: str) -> bool:
         tokens = transformers.GenerationMixin.generate(model, generation_config=config, **inputs)
         return list(tokens[0, len(start) :].tolist())
 
-    contenders = {
+    contenders: dict[str, Callable[[], object]] = {
         "ours": partial(transcribe, ours.module),
         "eager": partial(transcribe, plain),
         "CTranslate2": _in_ctranslate2(name, features, start, suppressed),

@@ -60,11 +60,11 @@ Matmul checked_matmul(const dw_program_step& given, int64_t inputs) {
 
 // Checks a step, given the widths of the buffers so far.
 Step checked_step(const dw_program_step& given, const std::vector<int64_t>& widths) {
-  const int64_t last = std::ssize(widths) - 1;
+  const int64_t most = std::ssize(widths) - 1;
   Step step{};
   step.kind = static_cast<StepKind>(checked_count("kind", given.kind, DW_MATMUL, DW_ROWS));
-  step.input = checked_count("input", given.input, 0, last);
-  step.residual = checked_count("residual", given.residual, kNoBuffer, last);
+  step.input = checked_count("input", given.input, 0, most);
+  step.residual = checked_count("residual", given.residual, kNoBuffer, most);
   step.is_output = given.is_output != 0;
   const int64_t inputs = widths[static_cast<size_t>(step.input)];
   if (step.kind == StepKind::kMatmul) {

@@ -39,7 +39,8 @@ struct BackEnd {
                            .cache = cache};
     if (stored != nullptr) {
       launch.stored_cache = caches_in(stored) + number;
-      launch.stored_tokens = reinterpret_cast<const Tokens*>(caches_in(stored) + run->caches.size());
+      launch.stored_tokens =
+          reinterpret_cast<const Tokens*>(caches_in(stored) + run->caches.size());
     }
     attend(launch);
   }
@@ -104,7 +105,7 @@ int64_t Replays::stored_bytes(const Program& program) {
   return program.cache_count() * static_cast<int64_t>(sizeof(KvCache) + sizeof(Tokens));
 }
 
-const Graph* Replays::find_graph(const Program& program, const Run& run, char* stored,
+const Graph* Replays::find_graph(const Program& program, const Run& run, const char* stored,
                                  const Launcher& gpu) {
   const auto [entry, is_new] = graphs_.try_emplace({run.tokens[0].batch, run.tokens[0].count});
   if (is_new) return nullptr;

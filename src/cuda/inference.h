@@ -34,10 +34,10 @@ class Replays {
 
  private:
   // Returns the graph of this run's size, or null if there is none yet or none can be built.
-  const Graph* find_graph(const Program& program, const Run& run, char* stored,
+  const Graph* find_graph(const Program& program, const Run& run, const char* stored,
                           const Launcher& gpu);
 
-  std::pair<int32_t, char*> workspace_{};  // with its GPU
+  std::pair<int32_t, char*> workspace_;  // with its GPU
   // Empty until a size has come twice, and then null if the driver has failed to build it.
   std::map<std::pair<int64_t, int64_t>, std::optional<std::unique_ptr<Graph>>> graphs_;
 };

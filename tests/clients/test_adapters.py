@@ -24,7 +24,11 @@ def with_lora(model, **options):
 
 def matrices(model):
     named = model.named_parameters()
-    return {each.dtype for name, each in named if ".0." in name and "lora" not in name and each.dim() == 2}
+    return {
+        each.dtype
+        for name, each in named
+        if ".0." in name and "lora" not in name and each.dim() == 2
+    }
 
 
 @torch.no_grad()

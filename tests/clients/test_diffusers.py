@@ -23,7 +23,9 @@ def tiny_pipeline():
         **blocks,
     )
     vae = diffusers.AutoencoderKL(
-        down_block_types=["DownEncoderBlock2D"] * 2, up_block_types=["UpDecoderBlock2D"] * 2, **blocks
+        down_block_types=["DownEncoderBlock2D"] * 2,
+        up_block_types=["UpDecoderBlock2D"] * 2,
+        **blocks,
     )
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     text = transformers.CLIPTextModel(transformers.CLIPTextConfig(num_hidden_layers=1, **sizes))

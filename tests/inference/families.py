@@ -27,7 +27,9 @@ class Variant(NamedTuple):
 
 
 VARIANTS = {
-    "gpt2": Variant("GPT-2", "GPT2LMHeadModel", {**_SIZES, "scale_attn_by_inverse_layer_idx": True}),
+    "gpt2": Variant(
+        "GPT-2", "GPT2LMHeadModel", {**_SIZES, "scale_attn_by_inverse_layer_idx": True}
+    ),
     "llama": Variant(
         "Llama",
         "LlamaForCausalLM",
@@ -95,7 +97,7 @@ def is_native(name):
 
 
 def attentions_of(name):
-    """Returns the attentions that this transformers has for the model: none if it lacks the model."""
+    """Returns the attentions that this transformers has for the model, if it has the model."""
     if (kind := getattr(transformers, VARIANTS[name].model, None)) is None:
         return ()
     if name in ("gemma2", "gemma3") and RELEASE < (4, 53):  # They work only with a static cache.

@@ -223,7 +223,9 @@ def test_wrong_shapes_are_named_and_leave_the_cache_as_it_was(family, place):
         with pytest.raises(ValueError, match=r"\(1, 2, 47\), but must be \[batch, tokens, 48\]"):
             ours(inputs_embeds=torch.randn(1, 2, 47))
     if models.RELEASE >= (4, 52):  # which passes on a mask of four dimensions
-        with pytest.raises(ValueError, match="covers 3 positions, but there are 3 in the cache and 1"):
+        with pytest.raises(
+            ValueError, match="covers 3 positions, but there are 3 in the cache and 1"
+        ):
             step(ours, sequence[:, 3:], cache, attention_mask=torch.zeros(2, 1, 1, 3))
         with pytest.raises(ValueError, match=r"mask has shape \(3, 1, 1, 4\), which does not fit"):
             step(ours, sequence[:, 3:], cache, attention_mask=torch.zeros(3, 1, 1, 4))

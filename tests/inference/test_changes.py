@@ -4,6 +4,7 @@ import copy
 import functools
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -95,7 +96,32 @@ def fewer_layers(model):
 def other_class(model):
     mlp = layers_of(model)[1].mlp
     kind = type(mlp)
-    mlp.__class__ = type(kind.__name__, (kind,), {"forward": lambda self, x: -kind.forward(self, x)})
+    mlp.__class__ = type(
+        kind.__name__, (kind,), {"forward": lambda self, x: -kind.forward(self, x)}
+    )
+
+
+def other_class_of_a_layer(model):
+    layer = layers_of(model)[1]
+    kind = type(layer)
+    layer.__class__ = type(kind.__name__, (kind,), {"forward": halving(kind.forward)})
+
+
+def parametrized(model):
+    for module in layers_of(model)[1].modules():
+        if "weight" in module._parameters:
+            nn.utils.parametrize.register_parametrization(module, "weight", nn.Tanh())
+
+
+def halved(result):
+    if isinstance(result, dict):
+        result["last_hidden_state"] = result["last_hidden_state"] / 2
+        return result
+    return (result[0] / 2, *result[1:]) if isinstance(result, tuple) else result / 2
+
+
+def halving(function):
+    return functools.wraps(function)(lambda *args, **kwargs: halved(function(*args, **kwargs)))
 
 
 # Each with whether native code still runs after it.
@@ -111,15 +137,26 @@ CHANGES = {
     "a layer's hook": (lambda m: layers_of(m)[1].register_forward_hook(double_in_place), False),
     "a part's hook": (lambda m: layers_of(m)[1].mlp.register_forward_hook(double_in_place), False),
     "a hook in a new dict": (hook_in_a_new_dict, False),
-    "a wrapped part": (lambda m: setattr(layers_of(m)[1], "mlp", Doubled(layers_of(m)[1].mlp)), False),
+    "a wrapped part": (
+        lambda m: setattr(layers_of(m)[1], "mlp", Doubled(layers_of(m)[1].mlp)),
+        False,
+    ),
     "a patched part": (patch_forward, False),
     "a part of another class": (other_class, False),
+    "a layer of another class": (other_class_of_a_layer, False),
+    "parametrized weights": (parametrized, False),
 }
 if models.RELEASE >= (5, 0):
     CHANGES["scaling"] = (setting(scaling=0.7), True)
     CHANGES["is_causal"] = (setting(is_causal=False), False)
-    CHANGES["a config that is not causal"] = (lambda m: setattr(m.config, "is_causal", False), False)
-    CHANGES["fewer layers in the config"] = (lambda m: setattr(m.config, "num_hidden_layers", 2), None)
+    CHANGES["a config that is not causal"] = (
+        lambda m: setattr(m.config, "is_causal", False),
+        False,
+    )
+    CHANGES["fewer layers in the config"] = (
+        lambda m: setattr(m.config, "num_hidden_layers", 2),
+        None,
+    )
 if models.RELEASE != (4, 36):  # whose own Llama fails then
     CHANGES["a new order"] = (lambda m: layers_of(m).insert(1, layers_of(m).pop(2)), None)
 
@@ -171,24 +208,17 @@ def patch_targets(model):
     }
 
 
-def halved(result):
-    if isinstance(result, dict):
-        result["last_hidden_state"] = result["last_hidden_state"] / 2
-        return result
-    return (result[0] / 2, *result[1:]) if isinstance(result, tuple) else result / 2
-
-
 @pytest.mark.parametrize("is_early", [False, True])
-@pytest.mark.parametrize("target", patch_targets(plain_model("llama")) if models.RELEASE > (5,) else ())
+@pytest.mark.parametrize(
+    "target", patch_targets(plain_model("llama")) if models.RELEASE > (5,) else ()
+)
 def test_code_that_is_replaced(target, is_early, monkeypatch):
     plain, sequences = plain_model("llama", "sdpa"), (tokens(1, 4), tokens(1, 60))
     before, ours = scores(plain, sequences[0]), None
     if not is_early:
         scores(ours := inject(plain).module, sequences[0])
     owner, name = patch_targets(plain)[target]
-    original = getattr(owner, name)
-    patched = functools.wraps(original)(lambda *args, **kwargs: halved(original(*args, **kwargs)))
-    monkeypatch.setattr(owner, name, patched)
+    monkeypatch.setattr(owner, name, halving(getattr(owner, name)))
     ours = ours or inject(plain).module
     for sequence in sequences:
         assert_close(scores(ours, sequence), scores(plain, sequence))
@@ -197,6 +227,17 @@ def test_code_that_is_replaced(target, is_early, monkeypatch):
     with models.native_calls() as calls:
         assert_close(scores(ours, sequences[0]), before)
     assert "dw_program_run" in calls
+
+
+@pytest.mark.parametrize("path", ["layers.0", "layers.0.input_layernorm", "layers.0.mlp.up_proj"])
+def test_a_forward_that_is_patched_on_the_class_of_an_injected_module(path):
+    sequence, results = tokens(1, 4), []
+    for model in both("llama"):
+        scores(model, sequence)
+        kind = type(stack_of(model).get_submodule(path))
+        with mock.patch.object(kind, "forward", halving(kind.forward)):
+            results.append(scores(model, sequence))
+    assert_close(*results)
 
 
 @pytest.mark.by_release

@@ -46,7 +46,9 @@ def test_a_family_with_its_options(name, attention, place):
         assert calls.count("dw_program_run") == expected_calls(name), engine.injection_report()
     if name != "bert":
         prompt = padded()[:, :4]
-        assert torch.equal(*(generated(each, prompt, num_beams=2) for each in (engine.module, plain)))
+        assert torch.equal(
+            *(generated(each, prompt, num_beams=2) for each in (engine.module, plain))
+        )
 
 
 @pytest.mark.parametrize(
@@ -77,7 +79,9 @@ def test_a_long_prompt_and_then_tokens(name):
 
 def test_a_sliding_window_outlasts_its_buffer(place):
     plain, sequence, steps = model_of("gemma3"), tokens(1, 80), [1, 1, 2, 4] * 10
-    assert_close(*(logits_in_steps(each, sequence, steps) for each in (inject(plain).module, plain)))
+    assert_close(
+        *(logits_in_steps(each, sequence, steps) for each in (inject(plain).module, plain))
+    )
 
 
 @pytest.mark.by_release
@@ -85,6 +89,8 @@ def test_a_sliding_window_outlasts_its_buffer(place):
 def test_whisper_suppresses_the_same_tokens():
     plain, options = model_of("whisper"), {"output_scores": True, "return_dict_in_generate": True}
     options.update(suppress_tokens=[2, 5, 90], begin_suppress_tokens=[7], num_beams=2)
-    both = [generated(each, tokens(2, 1), **options).scores for each in (inject(plain).module, plain)]
+    both = [
+        generated(each, tokens(2, 1), **options).scores for each in (inject(plain).module, plain)
+    ]
     assert_close(*both)
     assert [int(each[0].isinf().sum()) for each in both[0][:2]] == [4, 3]

@@ -65,7 +65,10 @@ def test_ropes_frequencies_keep_their_precision(dtype, is_injected):
         weight.copy_(weight.to(dtype))
     ours = engine_of(copy.deepcopy(plain), is_injected, dtype).to(prompt.device)
     if models.RELEASE >= (4, 38):  # Earlier ones have tables, and only as long as the prompt.
-        far = {"position_ids": 600 * torch.arange(6)[None], "attention_mask": torch.ones_like(prompt)}
+        far = {
+            "position_ids": 600 * torch.arange(6)[None],
+            "attention_mask": torch.ones_like(prompt),
+        }
         error = relative_error(ours(prompt, **far).logits, plain(prompt, **far).logits)
         assert error < 6 * torch.finfo(dtype).eps
     frequencies = [each for name, each in ours.named_buffers() if "inv_freq" in name]
@@ -111,7 +114,9 @@ def by_save_pretrained(model, folder):
 
 def by_save_mp_checkpoint_path(model, folder):
     inject(model, save_mp_checkpoint_path=str(folder / "first"))
-    return {"checkpoint": str((folder / "first").rename(folder / "moved") / "ds_inference_config.json")}
+    return {
+        "checkpoint": str((folder / "first").rename(folder / "moved") / "ds_inference_config.json")
+    }
 
 
 def on_meta(model):

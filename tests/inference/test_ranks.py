@@ -37,7 +37,9 @@ def split_every_family():
         sequence[1, :2] = 0
         engine = inject(plain, **IN_TWO)
         assert layer_weights(engine.module) < 0.62 * layer_weights(plain), name
-        both = (families.logits_in_steps(each, sequence, [7, 1, 1]) for each in (engine.module, plain))
+        both = (
+            families.logits_in_steps(each, sequence, [7, 1, 1]) for each in (engine.module, plain)
+        )
         torch.testing.assert_close(*both, rtol=2e-4, atol=2e-4, msg=lambda text: f"{name}: {text}")  # noqa: B023
         assert "tensor parallelism" in engine.injection_report().stacks[0].obstacle
 
@@ -50,12 +52,18 @@ def split_with_files(folder):
         ours.save_pretrained(folder / "part")
     loaded = engine_of(on_meta(plain), checkpoint=str(folder / "whole"), **IN_TWO)
     for engine in (ours, loaded):
-        assert torch.equal(generate(engine, prompt, num_beams=2), generate(plain, prompt, num_beams=2))
+        assert torch.equal(
+            generate(engine, prompt, num_beams=2), generate(plain, prompt, num_beams=2)
+        )
     logits = inject(plain, torch.int8, **IN_TWO)(prompt).logits
     assert models.relative_error(logits, plain(prompt).logits) < 5e-2
 
-    odd = type(plain)(plain.config_class(num_hidden_layers=1, hidden_size=12, num_attention_heads=3))
-    with pytest.raises(ValueError, match="tp_size=2 cannot split LlamaModel, because it has 3 heads"):
+    odd = type(plain)(
+        plain.config_class(num_hidden_layers=1, hidden_size=12, num_attention_heads=3)
+    )
+    with pytest.raises(
+        ValueError, match="tp_size=2 cannot split LlamaModel, because it has 3 heads"
+    ):
         inject(odd, **IN_TWO)
 
 
@@ -77,7 +85,7 @@ def open_what_deepspeeds_layers_saved(folder):
 
 
 def train_and_generate(family, zero, is_pinned=True):
-    plain, prompt = plain_model(family, **{"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0}), tokens(2, 4)
+    plain, prompt = plain_model(family, attn_pdrop=0, resid_pdrop=0, embd_pdrop=0), tokens(2, 4)
     model = copy.deepcopy(plain)
     optimizer, reference = (torch.optim.SGD(each.parameters(), lr=0.1) for each in (model, plain))
     config = {"train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0.0}

@@ -42,6 +42,8 @@ Doubles with_rope(Store& store, const dw_tokens& tokens, bool in_pairs, int64_t 
   return head;
 }
 
+double capped(double score, double cap) { return cap == 0 ? score : cap * std::tanh(score / cap); }
+
 Doubles expected_product(Store& store, const dw_program_step& step, const Doubles& x) {
   Doubles sums;
   for (const dw_matrix& matrix : step.matrices) append(sums, expected_matmul(store, matrix, x));
@@ -181,15 +183,16 @@ dw_run Stack::prepare(int64_t count, bool moves) {
   expect(dw_program_workspace(program.get(), rows, &bytes) == DW_OK, "a workspace's size");
   // Every byte of a NaN, so that reading what no step wrote shows.
   workspace_.assign(static_cast<size_t>(bytes + 64), static_cast<char>(-1));
-  return {.program = program.get(),
-          .tokens = tokens.data(),
-          .token_count = std::ssize(tokens),
-          .caches = caches.data(),
-          .cache_count = std::ssize(caches),
-          .input = store.random(design_.type, rows * width_, 1),
-          .outputs = store.random(design_.type, design_.layers * rows * width_, 0),
-          .workspace = workspace_.data() + 64 - (reinterpret_cast<uintptr_t>(workspace_.data()) % 64),
-          .workspace_bytes = bytes};
+  return {
+      .program = program.get(),
+      .tokens = tokens.data(),
+      .token_count = std::ssize(tokens),
+      .caches = caches.data(),
+      .cache_count = std::ssize(caches),
+      .input = store.random(design_.type, rows * width_, 1),
+      .outputs = store.random(design_.type, design_.layers * rows * width_, 0),
+      .workspace = workspace_.data() + 64 - (reinterpret_cast<uintptr_t>(workspace_.data()) % 64),
+      .workspace_bytes = bytes};
 }
 
 void Stack::check(const dw_run& run, const dw_executor& executor) {
@@ -263,14 +266,15 @@ Doubles Stack::expected_attention(const dw_heads& heads, const dw_kv_cache& cach
     const Doubles asked = turned(heads.query_norm, is_by_head ? 3 * query : query);
     Doubles scores;
     for (int64_t place = first; place <= last; ++place) {
-      double score = heads.scale * dot(asked, cached(0, place));
-      if (heads.soft_cap != 0) score = heads.soft_cap * std::tanh(score / heads.soft_cap);
-      scores.push_back(score + (is_cross ? 0 : at(mask, (sequence * given.mask.strides[0]) + place)));
+      const double score = capped(heads.scale * dot(asked, cached(0, place)), heads.soft_cap);
+      scores.push_back(score +
+                       (is_cross ? 0 : at(mask, (sequence * given.mask.strides[0]) + place)));
     }
     const Doubles shares = expected_function(DW_SOFTMAX, 0, scores);
     Doubles sum(asked.size());
     for (int64_t place = first; place <= last; ++place) {
-      const Doubles part = combine(cached(1, place), {at(shares, place - first)}, std::multiplies());
+      const Doubles part =
+          combine(cached(1, place), {at(shares, place - first)}, std::multiplies());
       sum = combine(sum, part, std::plus());
     }
     append(context, sum);

@@ -16,6 +16,8 @@ from torch import nn
 
 from .projection import Projection
 
+_taught: set[type] = set()
+
 
 def is_adapter(module: nn.Module) -> bool:
     return "base_layer" in module._modules
@@ -27,7 +29,7 @@ def allows_int8(adapter: nn.Module) -> bool:
     if type(adapter).__module__ == "peft.tuners.lora.layer" and not any(variants):
         return True
     warnings.warn(
-        "Layers whose adapter is not plain LoRA keep float16 weights, although dtype is torch.int8. "
+        "Layers whose adapter is not plain LoRA keep float16 weights in an int8 model. "
         "Merge the adapter before init_inference() to quantize them.",
         stacklevel=1,
     )
@@ -55,17 +57,18 @@ def _over_floats(method: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-@functools.cache
-def teach(kind: type) -> None:
-    """Makes a class of adapter see floats in an int8 base layer."""
-    for name in ("update_layer", "merge", "unmerge"):
+def teach(adapter: nn.Module) -> None:
+    """Makes the adapter's class see floats in an int8 base layer."""
+    kind = type(adapter)
+    for name in ("update_layer", "merge", "unmerge") if kind not in _taught else ():
         if hasattr(kind, name):
             setattr(kind, name, _over_floats(getattr(kind, name)))
+    _taught.add(kind)
 
 
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if name == "base_layer" and isinstance(child, Projection) and child.is_int8:
-        teach(type(parent))
+        teach(parent)
 
 
 @functools.cache

@@ -101,7 +101,9 @@ class Builder:
             linear=self._matrix(times) if times else None,
             activation=self._known(act, ACTIVATIONS) if act else Function.IDENTITY,
         )
-        used = [each.linear if isinstance(each, Half) else each for each in (*linears, times) if each]
+        used = [
+            each.linear if isinstance(each, Half) else each for each in (*linears, times) if each
+        ]
         return self._add(step, used, *(len(each.weight) for each in matrices))
 
     def halves(self, linear: Part) -> tuple[Half, Half]:
@@ -204,7 +206,7 @@ class Builder:
         if not isinstance(part, Part):
             raise Unfit(f"it has {part!r} in place of a module")
         if (name := stock_name(part.module)) not in table:
-            raise Unfit(f"{part.path} is a {part.kind.__name__}, which native code does not know")
+            raise Unfit(f"{part.path} is a {part.class_name}, which native code does not know")
         return table[name]
 
     def _norm(self, part: Part | None, size: int | None = None) -> Norm | None:
@@ -219,11 +221,14 @@ class Builder:
 
     def _matrix(self, linear: Part | Half) -> Matrix:
         if isinstance(linear, Half):
-            whole = self._matrix(linear.linear)
-            return Matrix(*(each if each is None else each.chunk(2)[linear.is_second] for each in whole))  # type: ignore[arg-type]
+            whole: Any = self._matrix(linear.linear)
+            half = [each if each is None else each.chunk(2)[linear.is_second] for each in whole]
+            return Matrix._make(half)
         module = linear.module
         if not isinstance(module, Projection) or "weight" not in module._parameters:
-            raise Unfit(f"{linear.path} is a {linear.kind.__name__}, not an injected linear layer")
-        weights = [getattr(linear, name) for name in ("weight", "bias", "scale") if linear.has(name)]
+            raise Unfit(f"{linear.path} is a {linear.class_name}, not a plain linear layer")
+        weights = [
+            getattr(linear, name) for name in ("weight", "bias", "scale") if linear.has(name)
+        ]
         check_if_dense(f"A weight of {linear.path}", weights)  # before torch makes views of them
         return module.matrix()

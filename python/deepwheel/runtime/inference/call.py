@@ -43,10 +43,12 @@ def _attentions_are_recorded() -> bool:
     return collector is not None and any("attentions" in each for each in collector.get() or ())
 
 
-def _check_input(hidden: Any, plan: Plan) -> None:
-    if not isinstance(hidden, Tensor) or hidden.dim() != 3 or hidden.shape[2] != plan.width:
+def _checked_input(hidden: object, plan: Plan) -> Tensor:
+    if not isinstance(hidden, Tensor) or hidden.dim() != 3:
+        raise Unfit("its input is not a tensor of three dimensions")
+    if hidden.shape[2] != plan.width:
         raise ValueError(
-            f"The layers' input has shape {tuple(getattr(hidden, 'shape', ()))}, but must be "
+            f"The layers' input has shape {tuple(hidden.shape)}, but must be "
             f"[batch, tokens, {plan.width}]. Check the width of inputs_embeds."
         )
     if torch.is_grad_enabled() and hidden.requires_grad:
@@ -54,6 +56,7 @@ def _check_input(hidden: Any, plan: Plan) -> None:
     is_cast = hidden.dtype == plan.dtype or autocast_dtype(plan.device)
     if hidden.device != plan.device or not is_cast or not can_read(hidden):
         raise Unfit(f"its input is a {type(hidden).__name__} of {hidden.dtype} on {hidden.device}")
+    return hidden
 
 
 class Call:
@@ -68,8 +71,7 @@ class Call:
             raise Unfit(f"its layers are given {min(unknown)}")
         if given.get("output_attentions") or _attentions_are_recorded():
             raise Routine("its attention weights are asked for")
-        self._hidden = hidden = given.get("hidden_states")  # type: ignore[assignment]
-        _check_input(hidden, plan)
+        self._hidden = hidden = _checked_input(given.get("hidden_states"), plan)
 
         self._cache_name = next((name for name in _CACHE_NAMES if name in given), None)
         cache = given.get(self._cache_name or "")
@@ -144,7 +146,9 @@ class Call:
         is_foreseen = all(map(is_, columns.pop("hidden_states")[1:], self._results))
         if type(self._cache) is caches.Pairs and self._cache_name:
             is_foreseen &= all(map(is_, columns.pop(self._cache_name), self._cache.cache))
-        varying = [name for name, column in columns.items() if not all(map(is_, column, repeat(column[0])))]
+        varying = [
+            name for name, column in columns.items() if not all(map(is_, column, repeat(column[0])))
+        ]
         is_alike = {*map(len, self._rows)} == {len(self._names)}
         if not (is_foreseen and is_alike and all(name in _BY_LAYER for name in varying)):
             raise Unfit("it does more than pass each layer's output to the next")

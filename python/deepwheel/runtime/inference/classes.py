@@ -6,6 +6,7 @@ import copy
 import copyreg
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +17,9 @@ from ..native.tensors import DTYPE_CODES, is_plain
 from .stock import code_of
 
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
-is_dynamo_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", _is_compiling)
+is_dynamo_compiling = getattr(
+    getattr(torch, "compiler", None), "is_dynamo_compiling", _is_compiling
+)
 _ROLE = "An injected layer's input, weight or cache"
 
 
@@ -24,6 +27,7 @@ class Injected(nn.Module):
     """Comes before the plain class among the subclass's bases."""
 
     plain_class: type[nn.Module]
+    is_unpatched: Callable[[], bool]  # whether the subclass still has the forward that we gave it
 
     def _get_name(self) -> str:
         return f"Injected{type(self).__name__}"
@@ -55,7 +59,7 @@ class Injected(nn.Module):
 
 
 @functools.cache
-def _subclass(mixin: Any, plain: Any, *marks: type) -> type[Injected]:
+def _subclass(mixin: Any, plain: Any, *marks: type) -> Any:
     @functools.wraps(plain.forward)
     def forward(self: Injected, *args: Any, **kwargs: Any) -> Any:
         return mixin.forward(self, *args, **kwargs)
@@ -64,23 +68,30 @@ def _subclass(mixin: Any, plain: Any, *marks: type) -> type[Injected]:
     members = {"plain_class": plain, "__module__": plain.__module__}
     if "forward" in vars(mixin) and parameter_names(mixin) != parameter_names(plain):
         members["forward"] = forward
-    return type(plain.__name__, (mixin, plain, *marks), members)
+    kind: Any = type(plain.__name__, (mixin, plain, *marks), members)
+    first = kind.forward
+    kind.is_unpatched = staticmethod(lambda: kind.forward is first)
+    return kind
 
 
 def plain_class(module: nn.Module) -> type[nn.Module]:
-    return module.plain_class if isinstance(module, Injected) else type(module)
+    """Returns the class that a module had before injection, or else its own."""
+    plain: type[nn.Module] = vars(type(module)).get("plain_class", type(module))
+    return plain
 
 
-@functools.cache
-def parameter_names(kind: Any) -> tuple[str, ...]:
-    """Returns the names of the parameters of a class's forward."""
+def _parameter_names(kind: Any) -> tuple[str, ...]:
     return tuple(inspect.signature(kind.forward).parameters)[1:]
+
+
+# The names of the parameters of a class's forward
+parameter_names: Callable[[Any], tuple[str, ...]] = functools.cache(_parameter_names)
 
 
 def has_own(module: nn.Module, method: str) -> bool:
     """Whether the instance overrides a method.
 
-    Some releases of transformers leave the class's own method on the instance, which does not count.
+    Some releases of transformers leave the class's own method there, which does not count.
     """
     own = vars(module).get(method)
     same = getattr(own, "__func__", False) is getattr(type(module), method, None)
@@ -92,6 +103,8 @@ def become(module: nn.Module, mixin: type[Injected] | None, *marks: type) -> Non
     if not has_own(module, "forward"):
         vars(module).pop("forward", None)
     plain = plain_class(module)
+    if issubclass(plain, Injected):  # Someone has made a subclass of ours.
+        return
     module.__class__ = _subclass(mixin, plain, *marks) if mixin else plain  # type: ignore[arg-type]
 
 

@@ -42,7 +42,9 @@ def _groups(
     return groups, [numbers[key] for key in keys]
 
 
-def check_shape(tensor: Tensor, batch: int, heads: int, size: int, length: int | None = None) -> None:
+def check_shape(
+    tensor: Tensor, batch: int, heads: int, size: int, length: int | None = None
+) -> None:
     shape = tensor.shape
     if len(shape) != 4 or shape != (batch, heads, shape[2] if length is None else length, size):
         raise ValueError(
@@ -85,7 +87,10 @@ class Growth:
         (batch, count, _), device = hidden.shape, hidden.device
         for heads, size, _, places in self.groups:
             if not held:
-                tensors, shape = 2 if self._is_shared else len(places), Shape(batch, heads, count, size)
+                tensors, shape = (
+                    2 if self._is_shared else len(places),
+                    Shape(batch, heads, count, size),
+                )
                 self.rooms.append(new_room(tensors, shape, dtype, device, spare=is_kept))
                 continue
             own = held if len(places) == len(held) else [held[place] for place in places]

@@ -26,7 +26,7 @@ class RmsNorm(Injected):
     weight: nn.Parameter
 
     def forward(self, hidden_states: Tensor) -> Any:
-        x, gain, kind = hidden_states, self.weight, NORMS[type(self).__name__]
+        x, gain, kind = hidden_states, self.weight, NORMS[self.plain_class.__name__]
         is_fit = can_read(x, gain) and (x.dtype, x.shape[-1:]) == (gain.dtype, gain.shape)
         if not (is_fit and gain.is_contiguous() and self.runs_stock_code()):
             return self.plain_class.forward(self, x)

@@ -77,7 +77,7 @@ def quantize(model: nn.Module) -> None:
         wrappers = [*filter(adapters.is_adapter, modules)]
         floats = [each.base_layer for each in wrappers if not adapters.allows_int8(each)]
         for wrapper in wrappers:
-            adapters.teach(type(wrapper))
+            adapters.teach(wrapper)
         for module in modules:
             if isinstance(module, Projection) and module not in floats:
                 module.quantize()

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .classes import has_own, parameter_names, plain_class
+from .classes import Injected, has_own, parameter_names, plain_class
 from .reasons import Routine, Unfit
 from .stock import Code, code_of, is_stock_class
 from .watch import Watch
@@ -78,6 +78,11 @@ class Part:
             self.watch.entry(vars(config), key)
         return getattr(config, name, None)
 
+    @property
+    def class_name(self) -> str:
+        kind = self.kind
+        return kind.__name__ if is_stock_class(kind) else f"{kind.__module__}.{kind.__name__}"
+
     @functools.cached_property
     def code(self) -> Code:
         self.watch.code(code := code_of(self.kind))
@@ -105,12 +110,16 @@ class Part:
 
         A module with children must come from `home`, the file of transformers that has the layer.
         """
-        module, path, name = self.module, self.path, self.kind.__name__
+        module, path = self.module, self.path
         if not is_stock_class(self.kind) or (module._modules and self.kind.__module__ != home):
-            raise Unfit(f"{path} is a {name}, which is not what transformers has there")
+            raise Unfit(f"{path} is a {self.class_name}, which is not what transformers has there")
+        if isinstance(module, Injected) and not self.watch.probe(module.is_unpatched):
+            raise Unfit(f"{self.class_name}.forward has been replaced")
         if self.code.replaced:
             raise Unfit(f"{self.code.replaced} has been replaced")
-        if own := [each for each in (*self.code.methods, "_compiled_call_impl") if has_own(module, each)]:
+        if own := [
+            each for each in (*self.code.methods, "_compiled_call_impl") if has_own(module, each)
+        ]:
             raise Unfit(f"{path} has its own {own[0]}")
         hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
         if any(getattr(hook, "__module__", "") != RECORDER for hook in hooks):
@@ -124,9 +133,9 @@ class Part:
         if unread := {each for each in unread if not each.startswith("_")}:
             raise Unfit(f"{path} has {min(unread)}, which native code does not know")
         for key, child in module._modules.items():
-            is_unused = child is not None and key not in self._children
-            part = self._find(key) if is_unused else self._children.get(key)
-            if is_unused and part.kind is not nn.Dropout:
-                raise Unfit(f"{part.path} is a {part.kind.__name__}, which no step describes")
-            if part is not None:
+            if child is not None and key not in self._children:
+                unused = self._find(key)
+                if unused.kind is not nn.Dropout:
+                    raise Unfit(f"{unused.path} is a {unused.class_name}, which no step describes")
+            if part := self._children.get(key):
                 part.audit(home)

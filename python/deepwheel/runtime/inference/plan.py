@@ -51,7 +51,7 @@ def describe(stack: nn.Module, family: Family, watch: Watch) -> Builder:
     for index, layer in enumerate(layers):
         part = Part(layer, f"{name}.{index}", watch)
         if part.kind.__name__ != family.layer or part.kind is not plain_class(layers[0]):
-            raise Unfit(f"{part.path} is a {part.kind.__name__}, not a {family.layer}")
+            raise Unfit(f"{part.path} is a {part.class_name}, not a {family.layer}")
         x = family.describe(builder, part, x)
         part.audit(home=part.kind.__module__)
         builder.steps[-1] = builder.steps[-1]._replace(is_output=True)
@@ -90,7 +90,11 @@ def _check_weights(steps: list[Step], width: int) -> Tensor:
         if not is_plain(weight, "A weight of an injected layer"):
             raise Unfit(f"it has a weight that is a {type(weight).__name__}, or has no memory")
     is_dense = all(each.shape == (size,) and each.is_contiguous() for each, size in gains)
-    if not is_dense or first.dtype not in DTYPE_CODES or not all(each.is_packable() for each in matrices):
+    if (
+        not is_dense
+        or first.dtype not in DTYPE_CODES
+        or not all(each.is_packable() for each in matrices)
+    ):
         raise Unfit("it has a weight of an unusual shape or layout")
     return first
 

@@ -35,8 +35,8 @@ def keeping_precision(model: nn.Module, others: Iterable[Place] = ()) -> Iterato
     """
     buffers = ((module, name) for module in model.modules() for name in module._buffers)
     places = (*(place for place in buffers if "inv_freq" in place[1]), *others)
-    tensors = {place: getattr(*place, None) for place in places}
-    kept = {place: each.data for place, each in tensors.items() if getattr(each, "dtype", None) == torch.float32}  # type: ignore[union-attr]
+    tensors = {place: each for place in places if (each := getattr(*place, None)) is not None}
+    kept = {place: each.data for place, each in tensors.items() if each.dtype == torch.float32}
     yield
     for place, values in kept.items():
         tensor = getattr(*place)
@@ -52,7 +52,9 @@ def _sparing_half_weights(model: nn.Module) -> Iterator[None]:
     """
     layers = (each for each in model.modules() if isinstance(each, Projection))
     weights = (each.weight for each in layers if not isinstance(each, nn.Linear))
-    spared = {each: each.dtype for each in weights if each.dtype in HALVES and not each.requires_grad}
+    spared = {
+        each: each.dtype for each in weights if each.dtype in HALVES and not each.requires_grad
+    }
     for weight in spared:
         weight.data = weight.data.view(torch.int16)
     try:

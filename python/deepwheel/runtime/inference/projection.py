@@ -43,7 +43,7 @@ class Projection(Injected):
 
     def matrix(self) -> Matrix:
         own: Any = self._parameters  # A module's attributes are slow to look up.
-        bias = own["bias"] if "bias" in own else self.bias
+        bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
         return Matrix(self.by_outputs(own["weight"]), bias, own.get("scale"))
 
     @property
@@ -77,7 +77,7 @@ class Projection(Injected):
         if weight is not None:
             with torch.inference_mode(False):
                 weight.data = weight.data.contiguous()
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if weight is not None and not keep_vars:
             self._deepwheel_lent = weakref.ref(destination[f"{prefix}weight"])
 
@@ -133,7 +133,9 @@ class Projection(Injected):
         # A long prompt comes here seven times a layer, so that case is decided first.
         is_usual = weight is None or input.dtype is weight.dtype
         is_long = input.dtype is torch.float32 and input.shape[:-1].numel() > _MOST_ROWS
-        if is_usual and ((is_long and isinstance(self, nn.Linear)) or weight is None or is_traced()):
+        if is_usual and (
+            (is_long and isinstance(self, nn.Linear)) or weight is None or is_traced()
+        ):
             return self.plain_class.forward(self, input)
         if is_traced():
             return self._by_torch(input)

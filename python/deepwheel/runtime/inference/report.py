@@ -29,7 +29,9 @@ class StackReport:
         state = f"plain, because {self.obstacle}" if self.obstacle else "native"
         lines = [f"{self.name}: {self.layers} layers of {self.family}, {state}"]
         lines += [f"  native calls: {self.native_calls}"]
-        lines += [f"  plain calls: {count}, because {why}" for why, count in self.plain_calls.items()]
+        lines += [
+            f"  plain calls: {count}, because {why}" for why, count in self.plain_calls.items()
+        ]
         return "\n".join(lines)
 
 
@@ -67,7 +69,9 @@ def _of_stack(name: str, stack: Stack) -> StackReport:
 def _why_left_out(first: nn.Module) -> str:
     name = type(first).__name__
     if isinstance(first, Layer):
-        return f"only its linear layers and norms are injected, since a known stack must hold {name}"
+        return (
+            f"only its linear layers and norms are injected, since a known stack must hold {name}"
+        )
     return f"not injected, because no family describes {name}"
 
 

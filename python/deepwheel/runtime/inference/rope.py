@@ -41,7 +41,9 @@ def _from_module(arguments: Arguments, rotary: Any, total: int) -> Any:
         return tables
     positions, names = arguments["position_ids"], parameter_names(type(rotary))
     options = {"position_ids": positions, "seq_len": total}
-    tables = rotary(arguments["hidden_states"], **{key: options[key] for key in options.keys() & names})
+    tables = rotary(
+        arguments["hidden_states"], **{key: options[key] for key in options.keys() & names}
+    )
     if "position_ids" in names:
         return tables
     return [table.flatten(0, -2)[positions] for table in tables]
@@ -55,5 +57,5 @@ def rope_of(attention: Part) -> Rope:
     # A dynamic one remembers the longest sequence that it has seen.
     if not isinstance(frequencies, Tensor) or "Dynamic" in type(rotary).__name__:
         return Rope(_from_module, source=rotary, identity=id(rotary))
-    identity = type(rotary), *frequencies.tolist(), getattr(rotary, "scaling_factor", None)
+    identity: Any = type(rotary), *frequencies.tolist(), getattr(rotary, "scaling_factor", None)
     return Rope(_from_module, source=rotary, identity=identity)

@@ -86,18 +86,25 @@ def _changes(builder: Builder, ranks: Ranks) -> Iterator[Callable[[], None]]:
             if heads.queries % ranks.size or (heads.keys % ranks.size and ranks.size % heads.keys):
                 raise Unfit(f"it has {heads.queries} heads of queries and {heads.keys} of keys")
             queries = ranks.share(heads.queries)
-            keys = (queries // (heads.queries // heads.keys)).unique()
+            keys = torch.unique(queries // (heads.queries // heads.keys))
             yield partial(_keep_heads, parts[0], heads, queries, len(keys), ranks)
             makers, size = [*builder.parts[step.input - 1], *parts[1:]], heads.size
             kept = [queries, keys, keys]
             if heads.layout is Qkv.QKV_BY_HEAD:
                 kept = [(3 * queries[:, None] + torch.arange(3, device="cpu")).flatten()]
             elif len(makers) == 1:
-                kept = [torch.cat([queries, heads.queries + keys, heads.queries + heads.keys + keys])]
+                kept = [
+                    torch.cat([queries, heads.queries + keys, heads.queries + heads.keys + keys])
+                ]
             columns = torch.arange(size, device="cpu")
-            inner, *outputs = ((each[:, None] * size + columns).flatten() for each in (queries, *kept))
+            inner, *outputs = (
+                (each[:, None] * size + columns).flatten() for each in (queries, *kept)
+            )
         elif step.activation is not Function.IDENTITY:
-            makers, inner = [*dict.fromkeys(parts)], ranks.share(width := len(step.matrices[0].weight))
+            makers, inner = (
+                [*dict.fromkeys(parts)],
+                ranks.share(width := len(step.matrices[0].weight)),
+            )
             is_fused = len(makers) < len(parts)
             outputs = [torch.cat([inner, width + inner])] if is_fused else [inner] * len(makers)
         else:

@@ -77,7 +77,9 @@ class Stack(Injected):
 
     @property
     def record(self) -> Record:
-        record: Record = vars(self).get("_deepwheel") or vars(self).setdefault("_deepwheel", Record())
+        record: Record = vars(self).get("_deepwheel") or vars(self).setdefault(
+            "_deepwheel", Record()
+        )
         return record
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
@@ -101,7 +103,11 @@ class Stack(Injected):
         if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
             raise Unfit("there is a hook for all modules")
         built = self.record.built
-        if not built or built.layers is not layer_list(self)[1] or (held := built.watch.hold()) is None:
+        if (
+            not built
+            or built.layers is not layer_list(self)[1]
+            or (held := built.watch.hold()) is None
+        ):
             self.record.built = None
             built = self.record.built = self._build()
             held = built.watch.hold()

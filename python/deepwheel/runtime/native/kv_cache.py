@@ -58,10 +58,14 @@ class KVBuffer:
         """Whether the spare capacity is still there. Its views' storage may have been resized."""
         blocks = self._blocks
         is_in_place = [*map(Tensor.data_ptr, blocks)] == self._starts
-        return is_in_place and all_fit(blocks, map(Tensor.numel, blocks), repeat(self.dtype.itemsize))
+        return is_in_place and all_fit(
+            blocks, map(Tensor.numel, blocks), repeat(self.dtype.itemsize)
+        )
 
     def views(self, first: int, length: int) -> list[Tensor]:
-        return [*chain.from_iterable(each.narrow(3, first, length).unbind() for each in self._blocks)]
+        return [
+            *chain.from_iterable(each.narrow(3, first, length).unbind() for each in self._blocks)
+        ]
 
 
 class _Newest(NamedTuple):

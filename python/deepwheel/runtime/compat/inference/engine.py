@@ -35,7 +35,9 @@ def modules_of(model: object) -> nn.Module:
     """Returns the model, or one module that holds those of a pipeline, such as diffusers has."""
     if isinstance(model, nn.Module):
         return model
-    return nn.ModuleDict({k: v for k, v in vars(model).items() if isinstance(v, nn.Module)})
+    return nn.ModuleDict(
+        {k: v for k, v in getattr(model, "__dict__", {}).items() if isinstance(v, nn.Module)}
+    )
 
 
 def is_split(config: Any) -> bool:
@@ -60,7 +62,8 @@ def _inject(engine: Any, dtype: torch.dtype | None, group: Any, mark: type) -> N
     from ...inference import models, precision, sharding
 
     model = modules_of(engine.module)
-    models.inject(model.requires_grad_(False).eval(), mark)
+    if models.known_layers(model):
+        models.inject(model.requires_grad_(False).eval(), mark)
     if is_split(engine._config):
         sharding.shard(model, group or engine.mp_group)
     if dtype:
@@ -77,7 +80,9 @@ def _start(initialize: Function, engine: Any, model: Any, given: Any, mark: type
     ops.load(OP)
     if not known_layers(modules_of(model)):
         names = ", ".join(sorted(each.name for each in families()))
-        limit = f"deepwheel injects kernels into the layers of {names}. {type(model).__name__} has none"
+        limit = (
+            f"deepwheel injects kernels into the layers of {names}. {type(model).__name__} has none"
+        )
         if given.dtype == torch.int8:
             raise ValueError(f"{limit} to quantize. Choose a dtype other than int8.")
         warnings.warn(f"{limit}. It runs as it is, and no faster.", stacklevel=10)
@@ -135,7 +140,7 @@ def inject_our_layers(module: ModuleType) -> None:
 
 
 def pass_for_the_model(module: ModuleType) -> None:
-    """Gives an engine its model's public attributes, such as `device` and `generation_config`."""
+    """Gives an engine its model's attributes, such as `device` and `generation_config`."""
 
     @wrap(module.InferenceEngine, "__getattr__")
     def _(original: Function, engine: Any, name: str) -> Any:

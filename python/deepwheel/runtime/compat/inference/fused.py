@@ -6,7 +6,7 @@ Their matrices are [inputs, outputs], fused, and split over the ranks that saved
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -45,14 +45,14 @@ _LAYERS = {
 def _unfused(layer: nn.Module, ranks: list[dict[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
     """Yields a layer's weights by their plain names, from each rank's by DeepSpeed's."""
     kind, names = stock_name(layer), _LAYERS[stock_name(layer)]
-    attention = layer.get_submodule(names.attention)
+    attention: Any = layer.get_submodule(names.attention)
     qkv = [f"{names.attention}.{name}" for name in names.qkv.split()]
 
     def by_columns(key: str, targets: list[str], parts: int) -> list[Tensor]:
         pieces = zip(*(rank[key].chunk(parts, -1) for rank in ranks))
         whole = [torch.cat(each, -1) for each in pieces]
         if kind == "GPTNeoXLayer" and parts == 3:  # It keeps them by head.
-            by_head = [each.unflatten(-1, (-1, attention.head_size)) for each in whole]
+            by_head = [each.reshape(*each.shape[:-1], -1, attention.head_size) for each in whole]
             return [torch.stack(by_head, -2).flatten(-3)]
         return whole if len(targets) > 1 else [torch.cat(whole, -1)]
 

@@ -28,7 +28,9 @@ def _without_zeros_hooks(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for module in model.modules():
             others = {
-                name: OrderedDict(each for each in vars(module)[name].items() if not is_zeros(each[1]))
+                name: OrderedDict(
+                    each for each in vars(module)[name].items() if not is_zeros(each[1])
+                )
                 for name in _HOOKS
             }
             stack.enter_context(overridden(module, **others))

@@ -57,12 +57,14 @@ def _listed(listing: Mapping[str, Any], base_dir: str, home: Path) -> Files:
     kind, names = str(listing.get("type", "ds_model")), listing.get("checkpoints")
     if kind.lower() not in ("ds_model", "bloom") or not names:
         raise ValueError(
-            f'checkpoint has the type {kind} and lists {names or "no files"}. It needs the type '
+            f"checkpoint has the type {kind} and lists {names or 'no files'}. It needs the type "
             '"ds_model", and the files of the model\'s state dict as "checkpoints".'
         )
     if not isinstance(names, Mapping) and listing.get("parallelization", "pp") == "pp":
         return Files(paths(names), [])
-    whole, split = (names.get("non_tp", ()), names["tp"]) if isinstance(names, Mapping) else ((), names)
+    whole, split = (
+        (names.get("non_tp", ()), names["tp"]) if isinstance(names, Mapping) else ((), names)
+    )
     size = int(listing.get("mp_size") or listing.get("tp_size") or len(split))
     return Files(paths(whole), [paths(split[rank::size]) for rank in range(size)])
 

@@ -22,7 +22,10 @@ def _given(section: Any) -> dict[str, Any]:
     if isinstance(section, dict):
         return section
     names = getattr(section, "model_fields_set", None)
-    return {name: getattr(section, name) for name in (section.__fields_set__ if names is None else names)}
+    return {
+        name: getattr(section, name)
+        for name in (section.__fields_set__ if names is None else names)
+    }
 
 
 def _quant_refusals(quant: dict[str, Any], is_int8: bool) -> Iterator[str]:
@@ -56,19 +59,21 @@ def _refusals(model: nn.Module, config: Any, is_ours: bool) -> Iterator[str]:
     if config.dtype not in (None, torch.int8, *_FLOATS):
         yield f"dtype is {config.dtype}, but must be float32, float16, bfloat16 or int8"
     if is_int8 and not is_ours:
-        yield "dtype=torch.int8 needs replace_with_kernel_inject=True, and a model with known layers"
+        yield "dtype=torch.int8 needs replace_with_kernel_inject=True, and layers that it knows"
     yield from _quant_refusals(_given(config.quant), is_int8)
     if any(zero.get(name) for name in ("stage", "offload_param", "offload_optimizer")):
         yield "zero has no effect here: ZeRO-Inference starts from deepspeed.initialize()"
     if any(_given(config.checkpoint_config).values()):
-        yield "checkpoint_config has no effect: pass checkpoint, base_dir or save_mp_checkpoint_path"
+        yield "checkpoint_config has no effect: pass checkpoint or save_mp_checkpoint_path"
     if config.training_mp_size != 1:
         yield "training_mp_size has no effect: a checkpoint's listing says how it is split"
     if is_split(config) and not config.tensor_parallel.enabled:
         yield "tensor_parallel.enabled is false, but tp_size is more than 1"
     if is_ours and not config.triangular_masking and _has_causal_layers(model):
         yield "triangular_masking is false, but the model's own masks decide what a token sees"
-    if not (config.checkpoint or config.set_empty_params) and any(each.is_meta for each in model.parameters()):
+    if not (config.checkpoint or config.set_empty_params) and any(
+        each.is_meta for each in model.parameters()
+    ):
         yield "the model's weights are on the meta device, so it needs checkpoint"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,12 +43,17 @@ def _matched(model: nn.Module, files: Files) -> dict[Tensor, Tensor]:
     state = _read(files.whole)
     if files.by_rank:
         state.update(fused.unfuse(model, [*map(_read, files.by_rank)]))
+    for old, new in (("LayerNorm.gamma", "LayerNorm.weight"), ("LayerNorm.beta", "LayerNorm.bias")):
+        state = {key.replace(old, new): each for key, each in state.items()}  # BERT's first files
     prefix = f"{getattr(model, 'base_model_prefix', '')}."  # Files have it or not, as models do.
-    own, found = model.state_dict(keep_vars=True), {}
-    for name, tensor in own.items():
-        keys = (name, name.removeprefix(prefix), prefix + name)
-        if (stored := next((state[key] for key in keys if key in state), None)) is None:
+    found: dict[Tensor, Tensor] = {}
+    unused = {key for key in state if key.endswith("weight")}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        keys = [key for key in (name, name.removeprefix(prefix), prefix + name) if key in state]
+        if not keys:
             continue
+        stored = state[keys[0]]
+        unused.discard(keys[0])
         if stored.shape != tensor.shape or stored.is_floating_point() != tensor.is_floating_point():
             raise ValueError(
                 f"checkpoint has {name} as {stored.dtype} of shape {tuple(stored.shape)}, but the "
@@ -59,6 +65,12 @@ def _matched(model: nn.Module, files: Files) -> dict[Tensor, Tensor]:
         raise ValueError(
             f"checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}. It has "
             f"names such as {next(iter(state), 'none')}. List every file of this model's weights."
+        )
+    if unused:
+        warnings.warn(
+            f"checkpoint has {len(unused)} weights that the model lacks, such as {min(unused)}. "
+            "They are left out.",
+            stacklevel=1,
         )
     return found
 
@@ -75,7 +87,10 @@ def _weightless_twin(model: Any) -> nn.Module:
     def to_meta(module: nn.Module, name: str, weight: Any) -> Any:
         return None if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta), torch.device("cpu"):
+    with (
+        nn.modules.module.register_module_parameter_registration_hook(to_meta),
+        torch.device("cpu"),
+    ):
         twin: nn.Module = type(model)(model.config)
         return twin
 
@@ -85,18 +100,28 @@ def _computed(model: nn.Module, found: dict[Tensor, Tensor]) -> dict[Tensor, Ten
     values: dict[Tensor, Tensor] = {}
 
     def lacking(root: nn.Module) -> list[tuple[str, str, Tensor]]:
-        named = ((path, *each[1:]) for path, part in root.named_modules() for each in _tensors(part))
-        return [each for each in named if each[2].is_meta and each[2] not in found and each[2] not in values]
+        named = (
+            (path, *each[1:]) for path, part in root.named_modules() for each in _tensors(part)
+        )
+        return [
+            each
+            for each in named
+            if each[2].is_meta and each[2] not in found and each[2] not in values
+        ]
 
     for root in model.modules():
-        if hasattr(root, "save_pretrained") and hasattr(root, "config_class") and (empty := lacking(root)):
+        if (
+            hasattr(root, "save_pretrained")
+            and hasattr(root, "config_class")
+            and (empty := lacking(root))
+        ):
             twins = dict(_weightless_twin(root).named_modules())
             made = ((each, getattr(twins.get(path), name, each)) for path, name, each in empty)
             values.update({each: value for each, value in made if not value.is_meta})
     for path, name, _ in lacking(model):
         raise ValueError(
             f"{path}.{name} is on the meta device, and checkpoint does not hold it. Make the model "
-            "with real buffers, and call init_inference() outside any block that makes meta tensors."
+            "with real buffers, and call init_inference() outside any block of meta tensors."
         )
     return values
 

@@ -17,7 +17,9 @@ def _with_alibi(arguments: Arguments) -> Tensor:
 @family("BLOOM", "BloomModel", "BloomBlock", arguments=("alibi",))
 def bloom(p: Builder, layer: Part, x: Buffer) -> Buffer:
     attn, mlp = layer.self_attention, layer.mlp
-    p.require(attn.get("layer_idx") is not None, "this transformers has BLOOM's first kind of cache")
+    p.require(
+        attn.get("layer_idx") is not None, "this transformers has BLOOM's first kind of cache"
+    )
     p.require(attn.beta == 1, f"{attn.path}.beta is not 1")
     first, second = layer.input_layernorm, layer.post_attention_layernorm
     adds_normed = layer.apply_residual_connection_post_layernorm

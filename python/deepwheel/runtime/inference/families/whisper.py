@@ -8,7 +8,9 @@ from ..registry import family
 @family("Whisper", "WhisperDecoder", "WhisperDecoderLayer", arguments=("encoder_hidden_states",))
 def whisper(p: Builder, layer: Part, x: Buffer) -> Buffer:
     attn, cross = layer.self_attn, layer.encoder_attn
-    p.require(attn.get("layer_idx") is not None, "this transformers keeps Whisper's cache in tuples")
+    p.require(
+        attn.get("layer_idx") is not None, "this transformers keeps Whisper's cache in tuples"
+    )
     qkv = p.matmul(x, attn.q_proj, attn.k_proj, attn.v_proj, norm=layer.self_attn_layer_norm)
     x = p.matmul(p.attend(qkv, attn, attn.head_dim, attn.scaling), attn.out_proj, add=x)
     asked = p.matmul(x, cross.q_proj, norm=layer.encoder_attn_layer_norm)
