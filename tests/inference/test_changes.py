@@ -251,6 +251,33 @@ def test_a_change_to_gpt2s_own_mask():
     assert_close(*results)
 
 
+class HubNorm(nn.Module):
+    def forward(self, hidden_states):
+        return nn.functional.rms_norm(hidden_states, (48,), self.weight, self.variance_epsilon)
+
+
+@from_release(5, 27)
+def test_a_kernel_from_the_hub_counts_as_its_class():
+    import kernels
+
+    class Repository:
+        layer_name = "HubNorm"
+
+        def load(self):
+            return HubNorm
+
+    plain, sequence = plain_model("llama"), tokens(1, 4)
+    with kernels.use_kernel_mapping({"RMSNorm": {"cpu": Repository()}}, inherit_mapping=False):
+        kernels.kernelize(plain, mode=kernels.Mode.INFERENCE, device="cpu")
+    engine = inject(plain)
+    norm = layers_of(engine.module)[0].input_layernorm
+    assert norm.forward.__func__ is HubNorm.forward
+    assert_close(scores(engine, sequence), scores(plain, sequence))
+    assert engine.injection_report().stacks[0].native_calls == 2
+    norm.forward = lambda x: x
+    assert "has its own forward" in engine.injection_report().stacks[0].obstacle
+
+
 def test_a_state_dict_that_is_held_goes_on_sharing_the_weights(place):
     (plain, ours), sequence = both("gpt2"), tokens(1, 4)
     states = plain.state_dict(), ours.state_dict()

@@ -10,7 +10,7 @@ from _deepwheel.inference.registry import families
 from .families import VARIANTS, attentions_of, generated, is_native, logits_in_steps, model_of
 from .models import assert_close, inject, native_calls, relative_error, tokens
 
-STEPS = [4, 1, 1, 3, 1, 1]  # They go past every sliding window.
+STEPS = [3, 1, 1, 2, 1]  # They go past every sliding window, and two such fit a GPU's call.
 
 
 def padded(batch=2):

@@ -45,7 +45,8 @@ def test_a_pickle_names_nothing_of_ours_or_deepspeeds(family, dtype, place):
 def test_save_pretrained(family, dtype, gives_state, tmp_path, place):
     ours, prompt, expected = used(family, dtype)
     ours.save_pretrained(tmp_path, **({"state_dict": ours.state_dict()} if gives_state else {}))
-    loaded, notes = type(ours).from_pretrained(tmp_path, output_loading_info=True)
+    with torch.device("cpu"):  # On a GPU, transformers would fetch kernels from the Hub.
+        loaded, notes = type(ours).from_pretrained(tmp_path, output_loading_info=True)
     assert not any(notes.values())
     assert_close(loaded.to(prompt.device).float()(prompt).logits, expected, tolerance(dtype))
     assert_close(ours(prompt).logits.float(), expected, 0)

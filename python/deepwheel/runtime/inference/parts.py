@@ -36,6 +36,15 @@ def _state(tensor: Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
 
 
+def _has_hub_kernel(module: nn.Module) -> bool:
+    """Whether its forward is a kernel from the Hub, which must compute what the class does.
+
+    On a GPU, from_pretrained() of transformers 5 gives norms and activations those by default.
+    """
+    layer = getattr(vars(module).get("_kernel_repo"), "layer_name", None)
+    return getattr(module.forward, "__qualname__", None) == f"{layer}.forward"
+
+
 class Part:
     """A module of a layer. An attribute gives a child as a Part, or else a setting or a weight.
 
@@ -117,10 +126,9 @@ class Part:
             raise Unfit(f"{self.class_name}.forward has been replaced")
         if self.code.replaced:
             raise Unfit(f"{self.code.replaced} has been replaced")
-        if own := [
-            each for each in (*self.code.methods, "_compiled_call_impl") if has_own(module, each)
-        ]:
-            raise Unfit(f"{path} has its own {own[0]}")
+        for method in (*self.code.methods, "_compiled_call_impl"):
+            if has_own(module, method) and not (method == "forward" and _has_hub_kernel(module)):
+                raise Unfit(f"{path} has its own {method}")
         hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
         if any(getattr(hook, "__module__", "") != RECORDER for hook in hooks):
             raise Unfit(f"{path} has a hook")
