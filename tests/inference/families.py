@@ -14,7 +14,7 @@ _MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attent
 _GEMMA = {**_GATED, **_MIXED, "head_dim": 12, "query_pre_attn_scalar": 20, "attention_bias": True}
 _OPT = {**_SIZES, "ffn_dim": 44}
 _NEOX = {**_SIZES, "intermediate_size": 44, "rotary_pct": 0.5}
-_WHISPER = {"d_model": 32, "encoder_layers": 1, "decoder_layers": LAYERS, "num_mel_bins": 4}
+_WHISPER = {"d_model": 32, "encoder_layers": LAYERS, "decoder_layers": LAYERS, "num_mel_bins": 4}
 _WHISPER.update(encoder_attention_heads=4, decoder_attention_heads=4, max_source_positions=6)
 _WHISPER.update(encoder_ffn_dim=8, decoder_ffn_dim=44, decoder_start_token_id=1, init_std=0.2)
 
@@ -68,9 +68,9 @@ VARIANTS = {
         {"hidden_size": 32, "num_heads": 4, "num_layers": LAYERS, "window_size": 4}
         | {"attention_types": [[["global", "local"], 1]]},
     ),
-    "gpt-neox": Variant("GPT-NeoX", "GPTNeoXForCausalLM", _NEOX, (4, 48)),
+    "gpt-neox": Variant("GPT-NeoX", "GPTNeoXForCausalLM", _NEOX, (4, 49)),
     "gpt-neox-serial": Variant(
-        "GPT-NeoX", "GPTNeoXForCausalLM", {**_NEOX, "use_parallel_residual": False}, (4, 48)
+        "GPT-NeoX", "GPTNeoXForCausalLM", {**_NEOX, "use_parallel_residual": False}, (4, 49)
     ),
     "gpt-j": Variant("GPT-J", "GPTJForCausalLM", {**_SIZES, "rotary_dim": 4}),
     "bloom": Variant("BLOOM", "BloomForCausalLM", _SIZES, (4, 44)),
@@ -92,7 +92,7 @@ def _made(kind, config):
 
 def is_native(name):
     """Whether the model runs native code on this transformers."""
-    scales_twice = name.startswith("opt") and RELEASE == (4, 52)  # a fault of transformers
+    scales_twice = name.startswith("opt") and transformers.__version__ == "4.52.1"
     return VARIANTS[name].since <= RELEASE and not scales_twice
 
 

@@ -29,8 +29,9 @@ def _mask_of(given: Arguments, sight: Sight, past: int, may_be_longer: bool) -> 
     if mask.dtype not in DTYPE_CODES and (mask.dtype, sight.backend) != (torch.bool, "sdpa"):
         raise Unfit(f"its attention mask is {mask.dtype}")
     covered, total = mask.shape[3], past + length
-    if covered == 1 < total or (covered > total and not may_be_longer):
-        raise Unfit("its attention mask is not as long as its cache")
+    is_too_long = (covered > total and not may_be_longer) or mask.shape[2] > length
+    if covered == 1 < total or is_too_long:
+        raise Unfit("its attention mask has another size than its tokens and cache")
     if covered < total:
         raise ValueError(
             f"The attention mask covers {covered} positions, but there are {past} in the cache and "
