@@ -16,7 +16,7 @@ from _deepwheel.native.matmul import cpu_multiplies
 from .models import prompt_of
 from .race import race, speedup
 
-LENGTHS, ROUNDS = (16, 48, 49, 150, 440), 15
+LENGTHS, ROUNDS = (16, 96, 97, 440), 11
 NOISE = 0.02  # Where both sides run the very same kernels, the ratio strays this far from 1.
 
 _SIZES = {"hidden_size": 768, "num_attention_heads": 12, "num_hidden_layers": 4}
@@ -31,7 +31,12 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "gpt_neox": {**_SIZES, "intermediate_size": 3072},
     "gptj": _SIZES,
     "bloom": _SIZES,
-    "whisper": {**_WHISPER, "decoder_ffn_dim": 3072, "encoder_layers": 0},
+    "whisper": {
+        **_WHISPER,
+        "decoder_ffn_dim": 3072,
+        "encoder_layers": 0,
+        "decoder_start_token_id": 0,
+    },
     "bert": _SIZES,
 }
 

@@ -4,6 +4,8 @@ import copy
 import gc
 import io
 import random
+import time
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -122,6 +124,20 @@ def test_two_models_and_four_threads_are_independent(place):
             return list(pool.map(lambda n: generate(pairs[n % 2][side], prompts[n], 40), range(4)))
 
     assert_close(run(1), run(0))
+
+
+@pytest.mark.by_system
+def test_a_state_dict_may_be_taken_while_other_threads_generate():
+    plain, ours = both("gpt2", width=256)
+    prompts = [tokens(1, 3), tokens(1, 100)]
+    with ThreadPoolExecutor(2) as pool, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        results = [pool.submit(generate, ours, prompt, 20) for prompt in prompts]
+        while not all(each.done() for each in results):
+            ours.state_dict()
+            time.sleep(0.002)
+    for prompt, result in zip(prompts, results):
+        assert torch.equal(result.result(), generate(plain, prompt, 20))
 
 
 @TOO_LONG

@@ -69,7 +69,7 @@ def test_a_family_in_a_narrow_type(name, dtype, bound, place):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_long_prompt_and_then_tokens(name):
-    plain, sequence, steps = model_of(name), tokens(1, 55), [52, 1, 1, 1]
+    plain, sequence, steps = model_of(name), tokens(1, 103), [100, 1, 1, 1]
     ours = inject(plain).module
     with native_calls() as calls:
         actual = logits_in_steps(ours, sequence, steps)

@@ -130,7 +130,7 @@ def test_half_weights_stay_so_in_a_float32_model_until_they_must_change(half, pl
     rounded, other = plain_model("gpt2").to(half), plain_model("gpt2")
     ours, plain = inject(rounded).module, copy.deepcopy(rounded).float()
     assert storage_bytes(ours) < 0.7 * storage_bytes(plain)
-    for prompt in (tokens(2, 3), tokens(1, 70)):
+    for prompt in (tokens(2, 3), tokens(1, 100)):
         assert_close(scores(ours, prompt).scores, scores(plain, prompt).scores)
     assert_close(pickle.loads(pickle.dumps(ours)).state_dict(), plain.state_dict(), 0)
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import deepspeed
 import pytest
 import torch
+import transformers
 from deepspeed.inference.config import DeepSpeedInferenceConfig
 
 from ..support.processes import in_fresh_process
@@ -27,7 +28,10 @@ def join(rank, size, folder):
 
 
 def layer_weights(model):
-    return sum(each.numel() for name, each in model.named_parameters() if ".1." in name)
+    named = model.named_parameters()
+    return sum(
+        each.numel() for name, each in named if ".1." in name and "encoder.layers" not in name
+    )
 
 
 @torch.no_grad()
@@ -65,6 +69,20 @@ def split_with_files(folder):
         ValueError, match="tp_size=2 cannot split LlamaModel, because it has 3 heads"
     ):
         inject(odd, **IN_TWO)
+
+
+@torch.no_grad()
+def split_another_family():
+    sizes = {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 256}
+    plain = models.randomized(
+        transformers.OlmoForCausalLM(
+            transformers.OlmoConfig(num_hidden_layers=2, vocab_size=128, eos_token_id=1, **sizes)
+        )
+    )
+    with pytest.warns(UserWarning, match="automatic tensor parallelism splits it"):
+        engine, prompt = inject(plain, **IN_TWO), tokens(1, 4)
+    assert layer_weights(engine.module) == layer_weights(plain) / 2
+    assert_close(engine(prompt).logits, plain(prompt).logits)
 
 
 @torch.no_grad()
@@ -111,6 +129,8 @@ def on_a_rank(rank, folder):
     join(rank, 2, folder)
     split_every_family()
     split_with_files(folder)
+    if models.RELEASE >= (5, 0):
+        split_another_family()
     if models.RELEASE == (4, 36):  # DeepSpeed's layers fit few releases.
         open_what_deepspeeds_layers_saved(folder)
     train_and_generate("gpt2", zero=2)

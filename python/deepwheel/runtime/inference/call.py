@@ -15,9 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..native import abi, matmul
+from ..native import abi
 from ..native.attention import Tokens
 from ..native.kv_cache import Shape
+from ..native.program import most_rows
 from . import caches
 from .classes import autocast_dtype, can_read
 from .growth import Growth, check_foreign, check_shape
@@ -76,14 +77,14 @@ class Call:
         self._cache_name = next((name for name in _CACHE_NAMES if name in given), None)
         cache = given.get(self._cache_name or "")
         self._open(pairs if type(cache) in (tuple, list) else cache, given)
-        count, limit = len(plan.layers), matmul.FEW_ROWS[plan.device.type]
+        dtype = autocast_dtype(plan.device) or plan.dtype
+        count, limit = len(plan.layers), most_rows(plan.device, dtype)
         if not 0 < hidden.shape[0] * hidden.shape[1] <= limit:
             raise Routine(f"it has over {limit} tokens, which torch multiplies faster")
 
         # Layers stopped returning tuples when they lost this argument.
         self._returns_tuple = "output_attentions" in plan.parameters
         is_kept = cache is not None or (self._returns_tuple and bool(given.get("use_cache")))
-        dtype = autocast_dtype(plan.device) or plan.dtype
         held, windows = self._cache.tensors, self._cache.windows
         self._growth = Growth(held, plan.cache_shapes, windows, hidden, dtype, is_kept)
         self._first_tokens = self._tokens(given, 0)

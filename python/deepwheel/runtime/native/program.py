@@ -48,6 +48,14 @@ class Step(NamedTuple):
         )
 
 
+def most_rows(device: torch.device, dtype: torch.dtype) -> int:
+    """Returns the most new tokens for which a program is faster than torch's layers.
+
+    In float32 on a CPU, the small ops that it saves outweigh torch's faster matmul for longer.
+    """
+    return FEW_ROWS[device.type] * (2 if (device.type, dtype) == ("cpu", torch.float32) else 1)
+
+
 def _destroy(handle: int, process: int) -> None:
     if os.getpid() == process:  # A forked child cannot use CUDA.
         releases.release(lambda: library.library().dw_program_destroy(ctypes.c_void_p(handle)))
