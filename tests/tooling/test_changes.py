@@ -65,7 +65,7 @@ def test_with_an_unknown_commit_everything_runs(git):
     ("file", "groups"),
     [
         ("docs/gpus.md", ""),
-        ("python/deepwheel/runtime/inference/layers.py", ""),
+        ("python/deepwheel/runtime/inference/stack.py", ""),
         ("python/deepwheel/runtime/compat/fixes/disk.py", "compat"),
         ("python/deepwheel/release/page.html", "packaging"),
         ("src/cuda/kernels/matmul.h", "kernels"),
