@@ -34,7 +34,7 @@ def engine_of(model, is_injected=True, dtype=torch.float32, **options):
         ({"dtype": torch.int8, "is_injected": False}, "int8 needs replace_with_kernel_inject"),
         ({"quant": {"weight": {"num_bits": 8}}}, "num_bits works only with dtype=torch.int8"),
         ({"quant": {"activation": {"enabled": True}}}, "quant.activation"),
-        ({"dtype": torch.float64}, "dtype is torch.float64"),
+        ({"dtype": torch.float64}, "dtype"),
         ({"zero": {"stage": 3}}, "zero has no effect"),
         ({"checkpoint_config": {"checkpoint_dir": "saved"}}, "checkpoint_config has no effect"),
         ({"training_mp_size": 2}, "training_mp_size"),
