@@ -1,4 +1,4 @@
-"""Symptom checks of the fixes to init_inference() and the hybrid engine."""
+"""Symptom checks of the fixes to init_inference(), the hybrid engine and DeepSpeed's layers."""
 
 import torch
 from torch import nn
@@ -61,8 +61,29 @@ def weight_quantization(folder):
     assert type(ours.model.layers[0].mlp.up_proj).__name__ == "QuantizedLinear"
 
 
+@torch.no_grad()
+def layer_cache(folder):
+    from deepspeed.model_implementations import DeepSpeedTransformerInference
+    from deepspeed.ops.transformer.inference.config import DeepSpeedInferenceConfig
+
+    config = DeepSpeedInferenceConfig(16, 64, heads=2, dtype=torch.float32, return_tuple=False)
+    layer = DeepSpeedTransformerInference(config)
+    for weight in layer.parameters():
+        weight.normal_(std=0.3)
+
+    def step(new, cache):
+        mask = torch.zeros(2, 1, 1, new.shape[1] + (cache[0].shape[2] if cache else 0))
+        return layer(new, input_mask=mask, layer_past=cache, use_cache=True)
+
+    sequence = torch.randn(2, 4, 16)
+    expected, _ = step(sequence.flip(0), None)
+    _, cache = step(sequence[:, :3], None)
+    actual, _ = step(sequence[:, 3:].flip(0), tuple(each.flip(0) for each in cache))
+    torch.testing.assert_close(actual, expected[:, 3:])
+
+
 NEED_TRANSFORMERS = ("injection", "hybrid-engine", "weight-quantization")
 CHECKS = (
     *(injection, hybrid_engine, inference_options, rope_frequencies),
-    *(engine_as_model, weight_quantization),
+    *(engine_as_model, weight_quantization, layer_cache),
 )

@@ -19,7 +19,7 @@ FIXES = (
         function="inference.options.heed_every_option",
         inside_deepspeed="inference.engine",
         targets="InferenceEngine.__init__ InferenceEngine._convert_to_dtype "
-        "~save_mp_checkpoint_path ~training_mp_size ~checkpoint_config ~set_empty_params",
+        "~save_mp_checkpoint_path ~training_mp_size ~checkpoint_config",
         harm=Harm.WRONG,
         symptom="`init_inference()` rounds RoPE's frequencies to 16 bits, which spoils long "
         "prompts. It ignores `checkpoint` without injection, and several other options always. "
@@ -62,6 +62,16 @@ FIXES = (
         harm=Harm.STOPS,
         symptom="The hybrid engine generates with DeepSpeed's own inference layers, which break "
         "on transformers 5. It now uses [ours](inference-options.md#the-hybrid-engine).",
+    ),
+    Fix(
+        name="layer-cache",
+        function="inference.own_layers.follow_the_cache",
+        inside_deepspeed="model_implementations.transformers.ds_transformer",
+        targets="DeepSpeedTransformerInference.forward DeepSpeedSelfAttention layer_past "
+        "~compute_attention",
+        harm=Harm.WRONG,
+        symptom="DeepSpeed's own inference layers use the KV cache from their last call, "
+        "whichever cache the caller passes.",
     ),
     Fix(
         name="training-layer",

@@ -28,23 +28,30 @@ from .rope import apply_rope
 
 
 class _Caches(threading.local):
-    """This thread's last KV cache of each layer."""
+    """This thread's KV caches by layer: each one's last, and any that follow() gave it."""
 
     def __init__(self) -> None:
         self.last: dict[int, KVCache] = {}
+        self.given: dict[int, KVCache | None] = {}
 
 
 _caches = _Caches()
 
 
+def follow(layer: int, past: Sequence[Tensor] | None) -> None:
+    """Makes this layer's next call continue from the KV cache `past`, not from its last one."""
+    _caches.given[layer] = (past[0], past[1]) if past else None
+
+
 def forget() -> None:
-    """Drops this thread's KV caches."""
+    """Drops all of this thread's KV caches."""
     _caches.last.clear()
+    _caches.given.clear()
 
 
 def allocate_workspace(*sizes: object) -> None:
-    """Starts afresh. It reserves nothing, since caches grow as needed."""
-    forget()
+    """Drops each layer's last KV cache. It reserves nothing, since caches grow as needed."""
+    _caches.last.clear()
 
 
 def retake_workspace() -> bool:
@@ -138,12 +145,15 @@ def softmax(
 def _past(layer: int, length: int, mask: Tensor) -> KVCache | None:
     """Returns the KV cache that this call continues, or None for a new prompt.
 
-    A mask that covers only the new tokens means a new prompt. With no mask, so does more than one
-    token.
+    A cache given to follow() comes before the layer's last one. A mask that covers only the new
+    tokens means a new prompt. With no mask and no given cache, so does more than one token.
     """
     covered = None if is_absent(mask) else mask.shape[-1]
-    is_new = covered == length if covered else length > 1
-    return None if is_new else _caches.last.get(layer)
+    if layer in _caches.given:
+        pair = _caches.given.pop(layer)
+    else:
+        pair = _caches.last.get(layer) if covered or length == 1 else None
+    return None if covered == length else pair
 
 
 def _attend_in_torch(
