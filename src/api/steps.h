@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "deepwheel.h"
+#include "deepwheel_inference.h"
 #include "math/program.h"
 
 namespace dw {

@@ -3,7 +3,7 @@
 #include <span>
 
 #include "api/dlpack.h"
-#include "deepwheel.h"
+#include "deepwheel_inference.h"
 
 int32_t dw_entries_hold(const dw_entries* entries) {
   if (entries == nullptr) return 0;

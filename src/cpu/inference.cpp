@@ -9,6 +9,7 @@
 #include "cpu/kernels/matmul.h"
 #include "cpu/kernels/rowwise.h"
 #include "cpu/matmul_input.h"
+#include "platform/memory.h"
 #include "platform/threads.h"
 
 namespace dw::cpu {
@@ -52,18 +53,24 @@ struct Kernels {
   void (*map_rows)(const Rowwise&, int64_t, int64_t);
   void (*matmul)(const Matmul&, const InputRows&, int64_t, int64_t);
   void (*attend)(const Attention&, const Tokens&, const KvCache&, RowIndex);
+  void (*attend_block)(const Attention&, const Tokens&, const KvCache&, RowIndex);
 };
 
 Kernels kernels_for(const dw_executor& executor) {
   return with_isa(executor, [](auto isa) {
     return Kernels{.map_rows = &map_row_range<isa.value>,
                    .matmul = &matmul_columns<isa.value>,
-                   .attend = &attend_query<isa.value>};
+                   .attend = &attend_query<isa.value>,
+                   .attend_block = &attend_block<isa.value>};
   });
 }
 
 MatmulInput input_of(const Matmul& job) {
-  return {.values = job.input, .rows = job.rows, .width = job.inputs, .norm = job.norm};
+  return {.values = job.input,
+          .rows = job.rows,
+          .width = job.inputs,
+          .norm = job.norm,
+          .is_for_panels = has_many_rows(job.rows)};
 }
 
 // One thread's back end for Program::run_steps().
@@ -80,7 +87,8 @@ struct BackEnd {
 
   void matmul(const Matmul& job) const {
     const MatmulInput input = input_of(job);
-    const int64_t grain = divide_up(grain_for(job.inputs), 4) * 4;
+    const int64_t grain =
+        input.is_for_panels ? kPanelGrain : divide_up(grain_for(job.inputs), 4) * 4;
     input.for_each_pass(scratch, [&](InputRows rows, const Rowwise& conversion) {
       if (input.is_ready()) {
         rows.data = reinterpret_cast<float*>(job.input.data) + (rows.first * rows.stride);
@@ -98,7 +106,8 @@ struct BackEnd {
   }
 
   // A task is one key head with all its queries, which then find that head's KV cache in the
-  // processor's cache. Where that would leave threads idle, each query is a task of its own.
+  // processor's cache. Where that would leave threads idle, each query is a task of its own, and so
+  // is each block of a prompt's queries.
   void attend(const Attention& attention, const Tokens& tokens, const KvCache& cache) const {
     const Heads& heads = attention.heads;
     const int64_t key_heads = tokens.batch * heads.keys;
@@ -111,7 +120,15 @@ struct BackEnd {
       kernels.attend(attention, tokens, cache,
                      {head / heads.queries, head % heads.queries, index % tokens.count});
     };
-    if (per_key == 1 || key_heads >= 4 * team.size()) {
+    if (per_key >= kManyQueries) {
+      const int64_t blocks = divide_up(per_key, kBlockQueries);
+      each(key_heads, fill);
+      each(key_heads * blocks, [&](int64_t index) {
+        const int64_t key = index / blocks;
+        kernels.attend_block(attention, tokens, cache,
+                             {key / heads.keys, key % heads.keys, index % blocks * kBlockQueries});
+      });
+    } else if (per_key == 1 || key_heads >= 4 * team.size()) {
       each(key_heads, [&](int64_t index) {
         fill(index);
         for (int64_t query = 0; query < per_key; ++query) ask((index * per_key) + query);
@@ -187,9 +204,11 @@ void run_program(const Program& program, const Run& run, float* scratch,
   const Kernels kernels = kernels_for(executor);
   const bool is_small = std::ranges::all_of(program.steps(), [&](const Step& step) {
     const bool is_attention = step.kind == StepKind::kAttend;
-    const int64_t depth = is_attention ? run.tokens[0].past : step.matmul.inputs;
+    const int64_t depth =
+        is_attention ? run.tokens[0].past + run.tokens[0].count : step.matmul.inputs;
     return depth * step.width < kSmallStep / run.rows();
   });
+  platform::prefer_huge_pages(run.buffers.data, program.floats_per_row() * run.rows() * 4);
   platform::as_team(executor, is_small, [&](platform::Team& team) {
     const BackEnd back_end{.team = team, .kernels = kernels, .scratch = scratch, .run = &run};
     back_end.map_rows(program.copy_in(run));

@@ -23,10 +23,13 @@ float* Scratch::data() { return memory_.data() + (kLineFloats - past_a_line(memo
 
 int64_t MatmulInput::stride() const { return divide_up(width, kLineFloats) * kLineFloats; }
 
-// Passes are of equal size, in whole tiles of three rows.
+// Passes are of equal size, in whole register tiles. Dot products read whole rows again and again,
+// so those must fit in a core's L2 cache.
 int64_t MatmulInput::rows_per_pass() const {
-  const int64_t most = std::clamp<int64_t>((1 << 16) / stride(), 18, kMatmulRows);
-  return rows <= most ? rows : divide_up(rows, 3 * divide_up(rows, most)) * 3;
+  const int64_t tile = is_for_panels ? 12 : 3;
+  const int64_t most =
+      is_for_panels ? kPanelRows : std::clamp<int64_t>((1 << 16) / stride(), 18, kDotRows);
+  return rows <= most ? rows : divide_up(rows, tile * divide_up(rows, most)) * tile;
 }
 
 bool MatmulInput::is_ready() const {

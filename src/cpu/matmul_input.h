@@ -28,6 +28,7 @@ struct MatmulInput {
   int64_t rows;
   int64_t width;
   Norm norm;
+  bool is_for_panels;
 
   [[nodiscard]] int64_t stride() const;
   [[nodiscard]] int64_t rows_per_pass() const;
@@ -36,8 +37,8 @@ struct MatmulInput {
   // Whether the kernels can read the values where they are.
   [[nodiscard]] bool is_ready() const;
 
-  // Calls use(rows, conversion) for as many rows at a time as a core's L2 cache holds. The rows lie
-  // in `scratch`, and the conversion is the job that fills them, all but their padding.
+  // Calls use(rows, conversion) for each pass. The rows lie in `scratch`, and the conversion is the
+  // job that fills them, all but their padding.
   template <class Use>
   void for_each_pass(float* scratch, const Use& use) const {
     const int64_t most = rows_per_pass();

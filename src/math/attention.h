@@ -1,4 +1,4 @@
-// Attention of a few new tokens to a KV cache: indexing, masks, RoPE and appending to the cache.
+// Attention of new tokens to a KV cache: indexing, masks, RoPE and appending to the cache.
 #pragma once
 
 #include "math/activation.h"
@@ -44,9 +44,10 @@ struct Heads {
   }
 
   // Applies the soft cap to a score. tanh(x) is 1 - 2 / (exp(2x) + 1).
-  [[nodiscard]] DW_INLINE float capped(float score) const {
+  template <class F>
+  [[nodiscard]] DW_INLINE F capped(F score) const {
     if (soft_cap == 0) return score;
-    return soft_cap * (1 - (2 / (exp(2 * score / soft_cap) + 1)));
+    return F(soft_cap) * (F(1.0F) - (F(2.0F) / (exp(F(2.0F) * score / F(soft_cap)) + F(1.0F))));
   }
 };
 
@@ -71,12 +72,15 @@ struct Tokens {
     return {.values = {data, cache_type}, .strides = old_strides, .column_stride = 1};
   }
 
-  // Applies the attention mask, which is additive or boolean, to one score.
-  [[nodiscard]] DW_INLINE float masked(float score, RowIndex query, int64_t position) const {
-    if (!mask) return score;
-    const float value = mask.row(query).at(position * mask.column_stride);
+  // Applies a value of the attention mask, which is additive or boolean, to its score.
+  template <class F>
+  [[nodiscard]] DW_INLINE F masked_by(F value, F score) const {
     if (mask.values.type != Dtype::kBool) return score + value;
-    return value == 0 ? minus_infinity() : score;
+    return select(value == F(0.0F), F(minus_infinity()), score);
+  }
+
+  [[nodiscard]] DW_INLINE float masked(float score, RowIndex query, int64_t position) const {
+    return mask ? masked_by(mask.row(query).at(position * mask.column_stride), score) : score;
   }
 };
 

@@ -231,7 +231,7 @@ def _attend(f, d):
         return f(d.x(9 * d.width), mask, *settings, alibi, 1e4, None, None, positions)
 
     _, *cache = run(0)
-    context._caches.last[0] = tuple(d.prepare(each.clone()) for each in cache)
+    context.follow(0, [d.prepare(each.clone()) for each in cache])
     return run(d.rows)
 
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "arrays.h"
-#include "deepwheel.h"
+#include "deepwheel_inference.h"
 #include "harness.h"
 
 namespace test {

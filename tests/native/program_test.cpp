@@ -36,6 +36,21 @@ const Case kStyles("programs of each style, a few tokens at a time", [](const au
   }
 });
 
+const Case kPrompts("prompts of many tokens", Where::kCpu, [](const auto& executor) {
+  for (Design design : {
+           Design{.style = Style::kGpt2, .head_size = 37, .layers = 1},
+           Design{.style = Style::kLlama, .type = DW_FLOAT16, .weight_type = DW_INT8, .past = 250},
+           Design{.style = Style::kGemma, .batch = 2, .head_size = 6, .past = 30, .layers = 1},
+           Design{.style = Style::kGptJ, .type = DW_BFLOAT16, .weight_type = DW_BFLOAT16},
+           Design{.style = Style::kWhisper, .layers = 1},
+       }) {
+    design.room = 70;
+    Stack stack(design);
+    stack.check(stack.prepare(53), executor);
+    stack.check(stack.prepare(17, /*moves=*/true), executor);
+  }
+});
+
 void expect_refusal(dw_status status, const char* message) {
   expect(status == DW_BAD_ARGUMENT, message);
   expect(std::string(dw_last_error()).find(message) != std::string::npos, dw_last_error());

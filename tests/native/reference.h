@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "arrays.h"
-#include "deepwheel.h"
+#include "deepwheel_inference.h"
 
 namespace test {
 

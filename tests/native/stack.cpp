@@ -12,7 +12,6 @@ namespace {
 
 constexpr int64_t kQueries = 4;
 constexpr int64_t kInner = 37;
-constexpr int64_t kMostNew = 12;
 constexpr int64_t kEncoded = 9;
 
 double at(const Doubles& values, int64_t index) { return values.at(static_cast<size_t>(index)); }
@@ -102,7 +101,7 @@ int64_t Stack::add_attention(const dw_heads& heads, int64_t x) {
   for (int i = 1; i < 3 && is_gated_; ++i) {
     qkv.matrices[i] = matrix(heads.keys * heads.size, width_);
   }
-  const int64_t capacity = is_cross ? kEncoded : design_.past + kMostNew;
+  const int64_t capacity = is_cross ? kEncoded : design_.past + design_.room;
   caches.push_back({.keys = cache_memory(capacity),
                     .values = cache_memory(capacity),
                     .capacity = capacity,

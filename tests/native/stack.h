@@ -26,6 +26,7 @@ struct Design {
   int64_t head_size = 4;
   int64_t past = 0;  // positions of random keys and values that the KV cache starts with
   int64_t layers = 2;
+  int64_t room = 16;  // for new tokens in the KV cache
 };
 
 // A stack of random layers with their KV caches.

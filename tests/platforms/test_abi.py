@@ -53,7 +53,9 @@ def claims(layouts, constants):
 def compiler_errors(target, folder, layouts, constants):
     source = folder / "abi.cpp"
     lines = (f"static_assert({claim});\n" for claim in claims(layouts, constants))
-    source.write_text('#include "deepwheel_io.h"\n' + "".join(lines))
+    source.write_text(
+        '#include "deepwheel_inference.h"\n#include "deepwheel_io.h"\n' + "".join(lines)
+    )
     command = [*native.zig(target, BUILD).command, "-std=c++20", f"-I{ROOT / 'include'}"]
     result = subprocess.run([*command, "-c", source], cwd=folder, capture_output=True, text=True)
     return result.stderr if result.returncode else ""

@@ -1,4 +1,4 @@
-// The interface of the CPU attention kernel.
+// The interface of the CPU attention kernels.
 #pragma once
 
 #include "cpu/isa.h"
@@ -31,5 +31,15 @@ struct OneThread {
 template <Isa kIsa>
 void attend_query(const Attention& attention, const Tokens& tokens, const KvCache& cache,
                   RowIndex at);
+
+// A key head with at least kManyQueries queries, over its new tokens, takes them in blocks.
+constexpr int64_t kManyQueries = 16;
+constexpr int64_t kBlockQueries = 48;
+
+// Computes attention for one block of a key head's queries, which are numbered token by token.
+// `first` is the sequence, the key head and the number of the block's first query.
+template <Isa kIsa>
+void attend_block(const Attention& attention, const Tokens& tokens, const KvCache& cache,
+                  RowIndex first);
 
 }  // namespace dw::cpu

@@ -1,18 +1,21 @@
-// The CPU matmul kernel for few rows, with its fused bias, activation, gate and residual.
+// The CPU matmul kernel, with its fused bias, activation, gate and residual.
 #include "cpu/kernels/matmul.h"
 
 #include "cpu/kernels/dots.h"
+#include "cpu/kernels/panels.h"
 #include "cpu/kernels/wide.h"
 
 namespace dw::cpu {
 namespace {
 
-constexpr int64_t kSums = kMatmulRows * 64;
+constexpr int64_t kSums = kPanelRows * 64;
 
 using Sums = std::array<float, kSums>;
 
 // Returns the outputs in one piece: as many as Sums has room for, since long streams are fast.
-DW_INLINE int64_t columns_for(const InputRows& rows) { return kSums / rows.count / 16 * 16; }
+DW_INLINE int64_t columns_for(const InputRows& rows) {
+  return kSums / rows.count / kPanelGrain * kPanelGrain;
+}
 
 // A range of one matrix's outputs.
 struct Piece {
@@ -20,15 +23,67 @@ struct Piece {
   int64_t count;
 };
 
+// Fetches a patch of weights a few cache lines at a time, while the one before it is multiplied.
+class Prefetcher {
+ public:
+  DW_INLINE Prefetcher(const Patch& patch, int64_t calls)
+      : patch_(patch), rows_per_call_(divide_up(patch.height, calls)) {}
+
+  DW_INLINE void operator()() const {
+    const int64_t bytes = patch_.width * bytes_of(patch_.values.type);
+    for (const int64_t end = lesser(row_ + rows_per_call_, patch_.height); row_ < end; ++row_) {
+      const char* const start = patch_.values.from(row_ * patch_.stride).data;
+      for (int64_t offset = 0; offset < bytes; offset += 64) prefetch<kIntoL2>(start, offset);
+    }
+  }
+
+ private:
+  Patch patch_;
+  int64_t rows_per_call_;
+  mutable int64_t row_ = 0;
+};
+
+// Multiplies the input rows by [count, inputs] weights, a panel at a time.
+DW_FLATTEN void multiply_by_panels(const Patch& weights, const InputRows& rows, FloatRows sums) {
+  const int64_t across = divide_up(weights.height, kPanelWidth);
+  const int64_t panels = across * divide_up(weights.width, kPanelDepth);
+  const auto corner = [&](int64_t index) {
+    return std::pair{index % across * kPanelWidth, index / across * kPanelDepth};
+  };
+  const auto patch = [&](int64_t index) {
+    if (index == panels) return Patch{};
+    const auto [output, input] = corner(index);
+    return Patch{.values = weights.values.from((output * weights.stride) + input),
+                 .height = lesser(kPanelWidth, weights.height - output),
+                 .width = lesser(kPanelDepth, weights.width - input),
+                 .stride = weights.stride};
+  };
+  Panel panel;
+  for (int64_t index = 0; index < panels; ++index) {
+    const auto [output, input] = corner(index);
+    panel.fill_transposed(patch(index));
+    const Prefetcher next(patch(index + 1), greater<int64_t>(rows.count / int64_t{kTileHeight}, 1));
+    panel.multiply({rows.data + input, rows.stride}, rows.count, sums.from(output), input != 0,
+                   next);
+  }
+}
+
 // Computes the dot products of a piece's rows of weights with all input rows.
-void find_sums(const Matrix& matrix, int64_t inputs, const InputRows& rows, Piece piece,
-               float* sums) {
+void find_sums(const Matmul& job, const Matrix& matrix, const InputRows& rows, Piece piece,
+               Sums& sums) {
+  const int64_t inputs = job.inputs;
   const Values weights = matrix.weights.from(piece.first * inputs);
+  if (has_many_rows(job.rows)) {
+    multiply_by_panels(
+        {.values = weights, .height = piece.count, .width = inputs, .stride = inputs}, rows,
+        {.data = sums.data(), .stride = columns_for(rows)});
+    return;
+  }
   dot_all(weights.type, {.rows = {.data = weights.data, .count = piece.count, .width = inputs},
                          .inputs = rows.data,
                          .input_count = rows.count,
                          .input_stride = rows.stride,
-                         .sums = sums,
+                         .sums = sums.data(),
                          .sum_stride = columns_for(rows)});
 }
 
@@ -36,12 +91,12 @@ void find_sums(const Matrix& matrix, int64_t inputs, const InputRows& rows, Piec
 void matmul_piece(const Matmul& job, const Matrix& matrix, const InputRows& rows, Piece piece,
                   int64_t first_column) {
   // NOLINTBEGIN(cppcoreguidelines-pro-type-member-init): only what was written is read.
-  Sums sums;
-  Sums linear;
+  alignas(64) Sums sums;
+  alignas(64) Sums linear;
   // NOLINTEND(cppcoreguidelines-pro-type-member-init)
   const bool is_gated = job.linear.outputs != 0;
-  find_sums(matrix, job.inputs, rows, piece, sums.data());
-  if (is_gated) find_sums(job.linear, job.inputs, rows, piece, linear.data());
+  find_sums(job, matrix, rows, piece, sums);
+  if (is_gated) find_sums(job, job.linear, rows, piece, linear);
 
   for (int64_t row = 0; row < rows.count; ++row) {
     for_each_block(piece.count, [&](int64_t column, auto extent) {

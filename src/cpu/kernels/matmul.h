@@ -6,9 +6,18 @@
 
 namespace dw::cpu {
 
-constexpr int64_t kMatmulRows = 48;
+// A matmul of few rows is limited by memory, and streams its weights through dot products. One of
+// many rows is limited by arithmetic, and copies them into panels.
+DW_INLINE constexpr bool has_many_rows(int64_t rows) { return rows >= 32; }
 
-// Up to kMatmulRows rows of a matmul's input, as float32 and with the norm applied. Each is padded
+// The most rows in one pass over the weights, for dot products and for panels.
+constexpr int64_t kDotRows = 48;
+constexpr int64_t kPanelRows = 192;
+
+// A panel's width divides this on every instruction set.
+constexpr int64_t kPanelGrain = 32;
+
+// The rows of one pass of a matmul's input, as float32 and with the norm applied. Each is padded
 // with zeros to a multiple of 16 floats.
 struct InputRows {
   float* data;

@@ -28,8 +28,8 @@ struct Tile {
 // Computes `count` outputs, at most kTileRows, for weights of [outputs, inputs].
 void matmul_several(const PackedMatmul& job, const InputRows& rows, int64_t first, int64_t count) {
   Tile tile;
-  std::array<float, kMatmulRows * kTileRows> sums;
-  std::array<float, kMatmulRows * kTileRows> totals{};
+  std::array<float, kDotRows * kTileRows> sums;
+  std::array<float, kDotRows * kTileRows> totals{};
   for (int64_t column = 0; column < job.inputs; column += kTileWidth) {
     const int64_t width = lesser(kTileWidth, job.inputs - column);
     tile.fill(job.weights, (first * job.inputs) + column, job.inputs, count, width);
@@ -51,7 +51,7 @@ void matmul_several(const PackedMatmul& job, const InputRows& rows, int64_t firs
   }
 }
 
-constexpr int64_t kTransposedSums = kMatmulRows * 256;
+constexpr int64_t kTransposedSums = kDotRows * 256;
 
 // Returns the most outputs that one call of transposed_matmul() takes.
 DW_INLINE int64_t transposed_width(const InputRows& rows) {

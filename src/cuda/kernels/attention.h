@@ -12,14 +12,6 @@ namespace dw::cuda {
 
 static_assert(kMaxHeadSize <= kThreads);
 
-// Reduces a head over the block, for its norm. Every thread must take part.
-struct WholeBlockRow {
-  template <class Read>
-  DW_INLINE SharedRow<Read> operator()(int64_t width, Read read) const {
-    return {width, read};
-  }
-};
-
 // One block's work on its query head. Width is OneValue or FourValues.
 template <class Width>
 class HeadBlock {

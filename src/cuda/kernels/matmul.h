@@ -53,7 +53,8 @@ DW_INLINE Tile<kRows> this_tile(const Matmul& job) {
     const Values input = job.input.from(lesser(tile.first_row + i, job.rows - 1) * job.inputs);
     tile.inputs[i] = input;
     if (job.norm.gain) {
-      const auto row = shared_row(job.inputs, [&](int64_t column) { return input.at(column); });
+      const auto row =
+          WholeBlockRow{}(job.inputs, [&](int64_t column) { return input.at(column); });
       tile.spreads[i] = norm_spread(row, job.inputs, job.norm.function, job.norm.eps);
     }
   }

@@ -29,10 +29,13 @@ struct SharedRow {
   }
 };
 
-template <class Read>
-DW_INLINE SharedRow<Read> shared_row(int64_t width, Read read) {
-  return {width, read};
-}
+// Makes a SharedRow. It is an object, so that attention can pass it to a head's norm.
+struct WholeBlockRow {
+  template <class Read>
+  DW_INLINE SharedRow<Read> operator()(int64_t width, Read read) const {
+    return {width, read};
+  }
+};
 
 DW_INLINE void map_row(const Rowwise& rowwise) {
   const RowIndex at = rowwise.index_of(this_block());
@@ -52,7 +55,7 @@ DW_INLINE void map_row(const Rowwise& rowwise) {
     return sum;
   };
   const auto row =
-      shared_row(rowwise.width, [&](int64_t column) { return sum_at(Role::kInput, column); });
+      WholeBlockRow{}(rowwise.width, [&](int64_t column) { return sum_at(Role::kInput, column); });
   const Spread spread = spread_of(row, rowwise.width, rowwise.function, rowwise.eps);
   const uint32_t key = rowwise.dropout.noise.key_of(this_block());
   for (int64_t column = this_thread(); column < rowwise.width; column += kThreads) {

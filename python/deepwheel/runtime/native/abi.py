@@ -1,4 +1,4 @@
-"""The structs and constants of include/deepwheel.h and deepwheel_io.h. Needs no torch.
+"""The structs and constants of the headers in include/. Needs no torch.
 
 tests/platforms/test_abi.py checks every offset, size and value here against the compiler's.
 """
