@@ -6,23 +6,35 @@ import pytest
 import torch
 from _deepwheel.inference import families as descriptions
 from _deepwheel.inference.registry import families
+from _deepwheel.native.program import MOST_ROWS
 
-from .families import VARIANTS, attentions_of, generated, is_native, logits_in_steps, model_of
+from .families import (
+    LAYERS,
+    VARIANTS,
+    attentions_of,
+    generated,
+    is_native,
+    logits_in_steps,
+    model_of,
+)
 from .models import assert_close, inject, native_calls, relative_error, tokens
 
 STEPS = [3, 1, 1, 2, 1]  # They go past every sliding window, and two such fit a GPU's call.
+EVERY_ATTENTION = pytest.mark.parametrize(
+    ("name", "attention"), [(name, each) for name in VARIANTS for each in attentions_of(name)]
+)
 
 
-def padded(batch=2):
-    sequence = tokens(batch, sum(STEPS))
+def padded(steps=STEPS):
+    sequence = tokens(2, sum(steps))
     sequence[-1, :2] = 0
     return sequence
 
 
-def expected_calls(name):
+def expected_calls(name, steps=STEPS):
     if not is_native(name):
         return 0
-    return {"bert": 1, "whisper": len(STEPS) - 1}.get(name, len(STEPS))
+    return 1 if name == "bert" else len(steps)
 
 
 def test_each_family_has_a_test_and_a_short_file():
@@ -33,9 +45,7 @@ def test_each_family_has_a_test_and_a_short_file():
 
 @pytest.mark.by_release
 @pytest.mark.filterwarnings("ignore:.*runs transformers' own layers")
-@pytest.mark.parametrize(
-    ("name", "attention"), [(name, each) for name in VARIANTS for each in attentions_of(name)]
-)
+@EVERY_ATTENTION
 def test_a_family_with_its_options(name, attention, place):
     plain = model_of(name, attention)
     engine = inject(plain)
@@ -65,16 +75,55 @@ def test_a_family_in_a_narrow_type(name, dtype, bound, place):
     assert calls.count("dw_program_run") == expected_calls(name), engine.injection_report()
     assert bool(engine.injection_report().int8_layers) == (dtype == torch.int8)
     assert relative_error(actual, logits_in_steps(plain, sequence, STEPS)) < bound
+    if place == "cpu":  # Its kernels for many rows are others.
+        prompt = tokens(1, 40)
+        both = (logits_in_steps(each, prompt, [40]) for each in (engine.module, plain))
+        assert relative_error(*both) < bound
+
+
+@pytest.mark.by_release
+@pytest.mark.filterwarnings("ignore:.*runs transformers' own layers")
+@EVERY_ATTENTION
+def test_long_prompts_in_one_call(name, attention):
+    plain, steps = model_of(name, attention), [70, 33, 1]
+    ours = inject(plain).module
+    for sequence in (padded(steps), tokens(1, sum(steps))):
+        with native_calls() as calls:
+            actual = logits_in_steps(ours, sequence, steps)
+        assert_close(actual, logits_in_steps(plain, sequence, steps))
+        assert calls.count("dw_program_run") == expected_calls(name, steps)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_a_long_prompt_and_then_tokens(name):
-    plain, sequence, steps = model_of(name), tokens(1, 103), [100, 1, 1, 1]
+def test_a_prompt_too_long_for_one_call_and_then_tokens(name):
+    plain, sequence, steps = model_of(name), tokens(MOST_ROWS // 100 + 1, 103), [100, 1, 1, 1]
     ours = inject(plain).module
     with native_calls() as calls:
         actual = logits_in_steps(ours, sequence, steps)
     assert_close(actual, logits_in_steps(plain, sequence, steps))
     assert calls.count("dw_program_run") == (0 if name == "bert" else 3)
+
+
+@pytest.mark.by_release
+@pytest.mark.filterwarnings("ignore:.*runs transformers' own layers")
+@pytest.mark.parametrize("way", ["argument", "config"])
+@pytest.mark.parametrize("name", [name for name in VARIANTS if attentions_of(name)])
+def test_every_layers_hidden_states(name, way):
+    plain, inputs = model_of(name), {"input_ids": tokens(2, 4), "use_cache": False}
+    if name == "whisper":
+        plain, inputs["encoder_hidden_states"] = plain.model.decoder, torch.randn(2, 6, 32)
+    if name == "bert":
+        del inputs["use_cache"]
+    if way == "config":
+        plain.config.output_hidden_states = True
+    else:
+        inputs["output_hidden_states"] = True
+    ours = inject(plain).module
+    with native_calls() as calls:
+        actual = ours(**inputs).hidden_states
+    assert len(actual) == LAYERS + 1
+    assert_close(actual, plain(**inputs).hidden_states)
+    assert calls.count("dw_program_run") == is_native(name)
 
 
 def test_a_sliding_window_outlasts_its_buffer(place):

@@ -90,9 +90,30 @@ def test_1500_new_tokens_after_150(family, place):
 
 def test_any_order_of_batches_and_prompts(family, place):
     plain, ours = both(family)
-    for batch, length in ((1, 5), (4, 5), (1, 1), (1, 1), (16, 9), (2, 70), (100, 1), (1, 2)):
+    for batch, length in (
+        (1, 5),
+        (4, 5),
+        (1, 1),
+        (1, 1),
+        (16, 9),
+        (2, 70),
+        (100, 1),
+        (1, 2),
+    ):
         prompt = tokens(batch, length)
         assert torch.equal(generate(ours, prompt, 4), generate(plain, prompt, 4))
+
+
+@pytest.mark.parametrize("least", [{"min_new_tokens": 3}, {"min_length": 7}], ids=str)
+def test_the_end_is_suppressed_for_as_long_as_in_the_plain_model(least):
+    (plain, ours), (_, helper), prompt = both("gpt2"), both("gpt2", layers=1), tokens(1, 4)
+    options = {"output_scores": True, "return_dict_in_generate": True, "eos_token_id": [3, 5]}
+    expected = generate(plain, prompt, 6, **options, **least)
+    actual = generate(ours, prompt, 6, **options, **least)
+    assert_close(actual.scores, expected.scores)
+    assert [int(each.isinf().sum()) for each in actual.scores[:4]] == [2, 2, 2, 0]
+    helped = generate(ours, prompt, 6, assistant_model=helper, **options, **least)
+    assert torch.equal(helped.sequences, expected.sequences)
 
 
 def test_prompts_given_as_embeddings(family, place):

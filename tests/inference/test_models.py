@@ -130,7 +130,7 @@ def test_half_weights_stay_so_in_a_float32_model_until_they_must_change(half, pl
     rounded, other = plain_model("gpt2").to(half), plain_model("gpt2")
     ours, plain = inject(rounded).module, copy.deepcopy(rounded).float()
     assert storage_bytes(ours) < 0.7 * storage_bytes(plain)
-    for prompt in (tokens(2, 3), tokens(1, 100)):
+    for prompt in (tokens(2, 3), tokens(11, 100), tokens(1, 100)):
         assert_close(scores(ours, prompt).scores, scores(plain, prompt).scores)
     assert_close(pickle.loads(pickle.dumps(ours)).state_dict(), plain.state_dict(), 0)
 
@@ -184,14 +184,15 @@ def test_another_family_is_named_and_runs_as_it_is():
 
 
 def test_the_report(family):
-    engine = inject(plain_model(family), torch.int8)
-    generate(engine, tokens(1, 60), 3)
+    engine = inject(plain_model(family))
+    generate(engine, tokens(11, 100), 3)
     name, label, matrices = {"gpt2": ("transformer", "GPT-2", 8), "llama": ("model", "Llama", 14)}[
         family
     ]
     assert str(engine.injection_report()).splitlines() == [
         f"{name}: 2 layers of {label}, native",
         "  native calls: 2",
-        "  plain calls: 1, because it has over 48 tokens, which torch multiplies faster",
-        f"Injected linear layers: {matrices + 1} ({matrices} of int8)",
+        "  plain calls: 1, because it has over 512 tokens, the most for one native call",
+        f"Injected linear layers: {matrices + 1} (0 of int8)",
     ]
+    assert inject(plain_model(family), torch.int8).injection_report().int8_layers == matrices

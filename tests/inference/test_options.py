@@ -185,8 +185,9 @@ def test_a_bad_checkpoint_is_named_and_changes_nothing(tmp_path):
         with pytest.raises(kind, match=message):
             engine_of(model, checkpoint=checkpoint)
     assert_close(model.state_dict(), before, 0)
-    with pytest.raises(ValueError, match="on the meta device, so it needs checkpoint"):
-        engine_of(on_meta(model))
+    for options in ({}, {"set_empty_params": True}):
+        with pytest.raises(ValueError, match="on the meta device, so it needs checkpoint"):
+            engine_of(on_meta(model), **options)
 
 
 @pytest.mark.filterwarnings("ignore:.*runs transformers' own layers")

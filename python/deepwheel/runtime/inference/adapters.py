@@ -7,13 +7,13 @@ So the weights are floats for the length of those calls.
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from .caller import warn_caller
 from .projection import Projection
 
 _taught: set[type] = set()
@@ -28,10 +28,9 @@ def allows_int8(adapter: nn.Module) -> bool:
     variants = (*getattr(adapter, "use_dora", {}).values(), *getattr(adapter, "lora_variant", ()))
     if type(adapter).__module__ == "peft.tuners.lora.layer" and not any(variants):
         return True
-    warnings.warn(
+    warn_caller(
         "Layers whose adapter is not plain LoRA keep float16 weights in an int8 model. "
-        "Merge the adapter before init_inference() to quantize them.",
-        stacklevel=1,
+        "Merge the adapter before init_inference() to quantize them."
     )
     return False
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..native import abi
 from ..native.abi import Function, Qkv, StepKind
@@ -76,6 +76,7 @@ class Builder:
         self.parts: list[list[Part]] = []  # of each step: its linear layers, or its attention
         self.sights: list[Sight] = []
         self.crosses: list[Heads] = []
+        self.encoders: list[nn.Module] = []
 
     def require(self, condition: object, reason: str) -> None:
         if not condition:
@@ -171,7 +172,7 @@ class Builder:
     def cross_attend(
         self, queries: Buffer, attention: Part, size: int, scale: float, *cached: Part
     ) -> Buffer:
-        """Computes attention to the encoder's keys and values, which the `cached` layers made."""
+        """Computes attention to the encoder's keys and values, which the `cached` layers make."""
         self.backend_of(attention)
         self.require(not attention.get("is_causal"), f"{attention.path} is causal")
         index = attention.get("layer_idx", len(self.crosses))
@@ -180,6 +181,7 @@ class Builder:
         heads = Heads(count, count, size, float(scale), layout=Qkv.QUERIES_ONLY)
         for each in cached:
             self._matrix(each)
+            self.encoders.append(each.module)
         self.crosses.append(heads)
         step = Step(StepKind.ATTEND, queries.number, heads=heads)
         return self._add(step, [attention, *cached], count * size)

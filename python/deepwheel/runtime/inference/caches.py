@@ -104,11 +104,25 @@ def open_cache(cache: Any, layers: int) -> Pairs:
     return TwoLists(cache, layers) if "key_cache" in state else Layered(cache, layers)
 
 
-def open_both(cache: Any, layers: int) -> tuple[Pairs, list[Tensor]]:
-    """Returns a decoder's own cache, and the encoder's keys and values."""
-    is_ready = type(cache) is _stock("EncoderDecoderCache") and all(
-        map(cache.is_updated.get, range(layers))
-    )
-    if not is_ready or not (encoded := open_cache(cache.cross_attention_cache, layers).tensors):
-        raise Routine("the encoder's keys and values are not in its cache yet")
-    return open_cache(cache.self_attention_cache, layers), encoded
+class Encoded:
+    """The encoder's keys and values in a decoder's cache. There are none until its first call."""
+
+    def __init__(self, cache: Any, layers: int) -> None:
+        self._marks = {} if cache is None else cache.is_updated
+        self._held = open_cache(None if cache is None else cache.cross_attention_cache, layers)
+        self.tensors = self._held.tensors
+        if {bool(self._marks.get(layer)) for layer in range(layers)} != {bool(self.tensors)}:
+            raise Routine("its cache has the encoder's keys and values only in part")
+
+    def write(self, tensors: list[Tensor]) -> None:
+        if not self.tensors:
+            self._held.write(tensors, tensors[0].shape[2])
+            self._marks.update(dict.fromkeys(range(len(tensors) // 2), True))
+
+
+def open_both(cache: Any, layers: int) -> tuple[Pairs, Encoded]:
+    """Returns a decoder's own cache, and what it holds of the encoder."""
+    if cache is not None and type(cache) is not _stock("EncoderDecoderCache"):
+        raise Unfit(f"its cache is a {type(cache).__name__}, with no place for the encoder")
+    own = None if cache is None else cache.self_attention_cache
+    return open_cache(own, layers), Encoded(cache, layers)

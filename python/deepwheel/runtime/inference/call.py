@@ -10,18 +10,19 @@ from __future__ import annotations
 import sys
 from itertools import repeat
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..native import abi
 from ..native.attention import Tokens
-from ..native.kv_cache import Shape
-from ..native.program import most_rows
-from . import caches
+from ..native.matmul import most_rows
+from ..native.program import MOST_ROWS
+from . import caches, cross
 from .classes import autocast_dtype, can_read
-from .growth import Growth, check_foreign, check_shape
+from .growth import Growth
+from .numbering import numbered
 from .parts import RECORDER
 from .plan import Plan
 from .reasons import Routine, Unfit
@@ -39,9 +40,17 @@ _UNDERSTOOD = {
 _BY_LAYER = ("attention_mask", "position_embeddings")
 
 
-def _attentions_are_recorded() -> bool:
+def _is_recorded(kind: str) -> bool:
+    """Whether transformers is collecting the layers' attentions, or their hidden_states."""
     collector = getattr(sys.modules.get(RECORDER), "_active_collector", None)
-    return collector is not None and any("attentions" in each for each in collector.get() or ())
+    return collector is not None and any(kind in each for each in collector.get() or ())
+
+
+class Request(NamedTuple):
+    """What only the stack's own arguments show."""
+
+    pairs: Any  # its cache, which may be a tuple of which each layer gets a part
+    wants_states: bool  # of every layer
 
 
 def _checked_input(hidden: object, plan: Plan) -> Tensor:
@@ -63,24 +72,25 @@ def _checked_input(hidden: object, plan: Plan) -> Tensor:
 class Call:
     """Starts with the first layer's call, and raises Unfit if the layers must run plain."""
 
-    def __init__(self, plan: Plan, pairs: Any, args: tuple[Any, ...], kwargs: Arguments) -> None:
-        """`pairs` is the stack's own argument for the cache, which alone shows a whole tuple."""
+    def __init__(
+        self, plan: Plan, request: Request, args: tuple[Any, ...], kwargs: Arguments
+    ) -> None:
         self._plan, self._names = plan, (*plan.parameters[: len(args)], *kwargs)
         self._rows: list[tuple[Any, ...]] = []
         given = self._arguments((*args, *kwargs.values()))
         if unknown := given.keys() - _UNDERSTOOD - {*plan.family.arguments}:
             raise Unfit(f"its layers are given {min(unknown)}")
-        if given.get("output_attentions") or _attentions_are_recorded():
+        if given.get("output_attentions") or _is_recorded("attentions"):
             raise Routine("its attention weights are asked for")
         self._hidden = hidden = _checked_input(given.get("hidden_states"), plan)
 
         self._cache_name = next((name for name in _CACHE_NAMES if name in given), None)
         cache = given.get(self._cache_name or "")
-        self._open(pairs if type(cache) in (tuple, list) else cache, given)
-        dtype = autocast_dtype(plan.device) or plan.dtype
-        count, limit = len(plan.layers), most_rows(plan.device, dtype)
+        count, dtype = len(plan.layers), autocast_dtype(plan.device) or plan.dtype
+        limit = min(most_rows(hidden.is_cpu, dtype, plan.weight_type), MOST_ROWS)
         if not 0 < hidden.shape[0] * hidden.shape[1] <= limit:
-            raise Routine(f"it has over {limit} tokens, which torch multiplies faster")
+            raise Routine(f"it has over {limit} tokens, the most for one native call")
+        self._open(request.pairs if type(cache) in (tuple, list) else cache, given)
 
         # Layers stopped returning tuples when they lost this argument.
         self._returns_tuple = "output_attentions" in plan.parameters
@@ -90,9 +100,12 @@ class Call:
         self._first_tokens = self._tokens(given, 0)
         self._views = self._growth.views() if is_kept else []
 
-        shape = (count * hidden.shape[0], *hidden.shape[1:])
+        self._has_states = request.wants_states or _is_recorded("hidden_states")
+        shape = ((count if self._has_states else 1) * hidden.shape[0], *hidden.shape[1:])
         self._outputs = hidden.new_empty(shape, dtype=torch.promote_types(hidden.dtype, dtype))
-        self._results = self._outputs.unsafe_chunk(count)
+        self._results = (*repeat(plan.unfilled.expand(hidden.shape), count - 1), self._outputs)
+        if self._has_states:
+            self._results = self._outputs.unsafe_chunk(count)
         self._presents: list[Any] = [cache] * count
         if is_kept and type(self._cache) is caches.Pairs:
             self._presents = [*zip(self._views[::2], self._views[1::2])]
@@ -111,15 +124,10 @@ class Call:
         elif "encoder_hidden_states" not in given:
             raise Unfit("it is given no encoder_hidden_states")
         else:
-            self._cache, encoded = caches.open_both(cache, len(plan.layers))
-            heads, size = plan.cross.keys, plan.cross.size
-            check_shape(encoded[0], len(hidden), heads, size)
-            check_foreign(encoded, Shape(*encoded[0].shape), plan.device)
-            self._encoded = [*map(Tensor.contiguous, encoded)]
-        held = self._cache.tensors
-        if held:
-            check_shape(held[0], len(hidden), *plan.cache_shapes[0])
-        if torch.is_grad_enabled() and any(each.requires_grad for each in (*held, *self._encoded)):
+            self._cache, self._cross_cache = caches.open_both(cache, len(plan.layers))
+            states, cached = given["encoder_hidden_states"], self._cross_cache.tensors
+            self._encoded = cross.keys_and_values(plan, cached, len(hidden), states)
+        if torch.is_grad_enabled() and any(each.requires_grad for each in self._cache.tensors):
             raise Routine("a gradient is needed")
 
     def _tokens(self, given: Arguments, layer: int) -> Tokens:
@@ -138,7 +146,8 @@ class Call:
 
     def _finish(self) -> Any:
         self._run()
-        last = self._results[-1].clone()  # Whoever keeps it should not keep every layer's.
+        # Whoever keeps the last layer's output should not keep every layer's.
+        last = self._results[-1].clone() if self._has_states else self._outputs
         return (last, self._presents[-1]) if self._returns_tuple else last
 
     def _by_layer(self) -> list[Any]:
@@ -157,25 +166,27 @@ class Call:
 
     def _run(self) -> None:
         plan, growth, count = self._plan, self._growth, len(self._rows)
-        keys = [*zip(plan.sight_of_layer, growth.group_of_layer, *self._by_layer())]
-        numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+        _, kinds = numbered(zip(plan.sight_of_layer, growth.group_of_layer, *self._by_layer()))
         tokens, packed = [], []  # The first keeps the tensors alive.
-        for layer in map(keys.index, numbers):
+        for layer in map(kinds.index, range(max(kinds) + 1)):
             given = self._arguments(self._rows[layer]) if layer else {}
             tokens.append(self._tokens(given, layer) if layer else self._first_tokens)
             room = growth.rooms[growth.group_of_layer[layer]]
             packed.append(tokens[-1].packed(room.kv_buffer.dtype, room.to_move))
-        fields = {**growth.columns(), "tokens": [*map(numbers.__getitem__, keys)]}
+        fields = {**growth.columns(), "tokens": kinds}
         if encoded := self._encoded:
             length, places = encoded[0].shape[2], [*map(Tensor.data_ptr, encoded)]
-            cross = {"keys": places[::2], "values": places[1::2], "capacity": [length] * count}
-            cross["tokens"] = [len(packed)] * count
+            crossed = {"keys": places[::2], "values": places[1::2], "capacity": [length] * count}
+            crossed["tokens"] = [len(packed)] * count
             packed.append(Tokens(*tokens[0][:2], length, is_causal=False).packed(encoded[0].dtype))
             fields = {
-                name: [each for pair in zip(own, cross.get(name, [0] * count)) for each in pair]
+                name: [each for pair in zip(own, crossed.get(name, [0] * count)) for each in pair]
                 for name, own in fields.items()
             }
         arrays = b"".join(packed), abi.KV_CACHE.pack_array(**fields)
-        plan.program.run(self._hidden.contiguous(), self._outputs, *arrays)
+        program = plan.program_with_states if self._has_states else plan.program
+        program.run(self._hidden.contiguous(), self._outputs, *arrays)
         self._cache.write(self._views, self._hidden.shape[1])
+        if encoded:
+            self._cross_cache.write(encoded)
         self.is_finished = True

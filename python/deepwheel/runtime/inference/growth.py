@@ -14,6 +14,7 @@ from torch import Tensor
 from ..native.extents import all_fit, span
 from ..native.kv_cache import Room, Shape, claim_room, moved_room, new_room
 from ..native.tensors import DTYPE_CODES, check_if_dense
+from .numbering import numbered
 from .reasons import Routine, Unfit
 
 _FORM = attrgetter("shape", "dtype", "device", "layout")
@@ -35,11 +36,11 @@ def _groups(
     shapes: tuple[tuple[int, int], ...], windows: tuple[int, ...]
 ) -> tuple[list[Group], list[int]]:
     """Returns the groups, and the number of each layer's."""
-    keys = [(*shape, window) for shape, window in zip(shapes, windows)]
-    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
-    places = range(2 * len(keys))
-    groups = [Group(*key, [i for i in places if keys[i // 2] == key]) for key in numbers]
-    return groups, [numbers[key] for key in keys]
+    keys, numbers = numbered((*shape, window) for shape, window in zip(shapes, windows))
+    groups = [Group(*key, []) for key in keys]
+    for layer, number in enumerate(numbers):
+        groups[number].places.extend((2 * layer, 2 * layer + 1))
+    return groups, numbers
 
 
 def check_shape(

@@ -11,8 +11,8 @@ from ..native.abi import Function
 from . import adapters, leaves, saving
 from .arithmetic import ACTIVATIONS, LINEARS, NORMS, stock_name
 from .classes import Injected, become
-from .projection import Projection
-from .registry import families, family_of_stack
+from .projection import Projection, transpose_in_memory
+from .registry import family_of_layer, family_of_stack
 from .stack import Layer, Stack
 from .suppression import Suppressing
 
@@ -20,8 +20,7 @@ _HEADS = ("lm_head", "embed_out", "proj_out")
 
 
 def known_layers(model: nn.Module) -> list[nn.Module]:
-    names = {each.layer for each in families()}
-    return [module for module in model.modules() if stock_name(module) in names]
+    return [*filter(family_of_layer, model.modules())]
 
 
 def _own_modules(root: nn.Module) -> Iterator[nn.Module]:
@@ -43,10 +42,18 @@ def _inject_leaves(root: nn.Module) -> None:
             become(module, leaves.GeluTanh)
 
 
-def inject(model: nn.Module, *marks: type) -> None:
-    """Changes only classes. Each layer also becomes an instance of the marks. Twice is harmless."""
+def _generates(module: nn.Module) -> bool:
+    can_generate = hasattr(type(module), "_get_logits_processor")
+    return can_generate and any(name in _HEADS for name in module._modules)
+
+
+def inject(model: nn.Module, *marks: type) -> bool:
+    """Changes only classes, and returns whether any layer is known. Twice is harmless.
+
+    Each layer also becomes an instance of the marks.
+    """
     if not (layers := known_layers(model)):
-        return
+        return False
     saving.save_plainly()
     for layer in layers:
         _inject_leaves(layer)
@@ -59,14 +66,9 @@ def inject(model: nn.Module, *marks: type) -> None:
                 become(child, leaves.Positions)
         if family_of_stack(module):
             become(module, Stack)
-        elif stock_name(module) == "WhisperForConditionalGeneration":
+        elif stock_name(module) and _generates(module):
             become(module, Suppressing)
-
-
-def arrange(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, Projection):
-            module.arrange()
+    return True
 
 
 def quantize(model: nn.Module) -> None:
@@ -92,8 +94,8 @@ def injected_for_now(model: nn.Module) -> Iterator[None]:
     weights = [each.weight for each in layers if not isinstance(each, nn.Linear)]
     originals = {weight: weight.data for weight in weights}  # which may view an optimizer's buffer
     try:
-        for weight, values in originals.items():
-            weight.data = values.t().contiguous().t()
+        for weight in originals:
+            transpose_in_memory(weight)
         yield
     finally:
         for weight, values in originals.items():

@@ -13,6 +13,7 @@ from ..native.program import Program, Step
 from ..native.tensors import DTYPE_CODES, is_plain
 from .builder import Buffer, Builder, Sight
 from .classes import parameter_names, plain_class
+from .numbering import numbered
 from .parts import Part
 from .projection import Projection
 from .reasons import Routine, Unfit
@@ -23,16 +24,20 @@ from .watch import Watch
 
 class Plan(NamedTuple):
     program: Program
+    program_with_states: Program  # whose outputs are those of every layer
+    unfilled: Tensor  # a NaN, which stands for any hidden state that nobody has asked for
     family: Family
     layers: tuple[nn.Module, ...]
     parameters: tuple[str, ...]  # of a layer's forward
     width: int
     dtype: torch.dtype
+    weight_type: torch.dtype
     device: torch.device
     sights: list[Sight]  # each kind once
     sight_of_layer: list[int]
     cache_shapes: tuple[tuple[int, int], ...]  # each layer's key heads and their size
     cross: Heads | None
+    encoders: list[nn.Module]  # that make each layer's keys and values for cross-attention
 
 
 def layer_list(stack: nn.Module) -> tuple[str, nn.ModuleList]:
@@ -57,13 +62,6 @@ def describe(stack: nn.Module, family: Family, watch: Watch) -> Builder:
         builder.steps[-1] = builder.steps[-1]._replace(is_output=True)
     builder.require(builder.steps, "it has no layers")
     return builder
-
-
-def arrange(stack: nn.Module) -> None:
-    """Puts the stack's matrices in the layout that the kernels read."""
-    for name, module in stack.named_modules():
-        if isinstance(module, Projection) and not module.arrange():
-            raise Unfit(f"a state dict that is still in use holds {name}.weight in another layout")
 
 
 def _check_weights(steps: list[Step], width: int) -> Tensor:
@@ -112,20 +110,26 @@ def plan_for(stack: nn.Module, family: Family, watch: Watch) -> Plan:
     crosses = {*builder.crosses}
     builder.require(len(crosses) < 2, "its layers' cross-attentions differ")
     try:
-        program = Program(builder.steps, width, first.device)
+        *others, last = builder.steps
+        quiet = [*(step._replace(is_output=False) for step in others), last]
+        programs = [Program(steps, width, first.device) for steps in (quiet, builder.steps)]
     except ValueError as error:  # such as a head that is too large for the kernels
         raise Unfit(str(error)) from None
-    numbers = {sight: number for number, sight in enumerate(dict.fromkeys(builder.sights))}
+    sights, sight_of_layer = numbered(builder.sights)
     return Plan(
-        program=program,
+        program=programs[0],
+        program_with_states=programs[1],
+        unfilled=torch.full((), torch.nan, dtype=first.dtype, device=first.device),
         family=family,
         layers=layers,
         parameters=parameter_names(plain_class(layers[0])),
         width=width,
         dtype=first.dtype,
+        weight_type=builder.steps[0].matrices[0].weight.dtype,
         device=first.device,
-        sights=[*numbers],
-        sight_of_layer=[numbers[each] for each in builder.sights],
+        sights=sights,
+        sight_of_layer=sight_of_layer,
         cache_shapes=tuple((each.keys, each.size) for each in builder.sights),
         cross=crosses.pop() if crosses else None,
+        encoders=builder.encoders,
     )

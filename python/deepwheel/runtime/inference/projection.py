@@ -15,7 +15,6 @@ from ..native.tensors import check_if_dense
 from .classes import Injected, autocast_dtype, can_read, is_traced
 
 HALVES = (torch.float16, torch.bfloat16)
-_MOST_ROWS = max(matmul.FEW_ROWS.values())
 
 
 def _is_native(x: Tensor, matrix: Matrix) -> bool:
@@ -24,6 +23,11 @@ def _is_native(x: Tensor, matrix: Matrix) -> bool:
 
 def _frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
+
+
+def transpose_in_memory(weight: Tensor) -> None:
+    with torch.inference_mode(False):
+        weight.data = weight.data.t().contiguous().t()
 
 
 class Projection(Injected):
@@ -67,8 +71,7 @@ class Projection(Injected):
         if self._deepwheel_lent and self._deepwheel_lent() is not None:
             return False
         check_if_dense("A weight of an injected layer", [weight])
-        with torch.inference_mode(False):
-            weight.data = weight.data.t().contiguous().t()
+        transpose_in_memory(weight)
         return True
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -95,12 +98,14 @@ class Projection(Injected):
         self.weight = _frozen(self.plain_weight())
         del self.scale
 
+    def as_floats(self, weight: Tensor, scale: Tensor | None) -> Tensor:
+        """Returns this layer's weight and scale, or copies of them, as the plain layer's values."""
+        if scale is not None:
+            return self.by_outputs(self.by_outputs(weight) * scale[:, None])
+        return weight.float() if self.is_narrow else weight
+
     def plain_weight(self) -> Tensor:
-        """Returns the weights as the plain layer would have them."""
-        weight = self.weight.detach()
-        if self.is_int8:
-            return self.by_outputs(self.by_outputs(weight) * self.scale[:, None]).contiguous()
-        return (weight.float() if self.is_narrow else weight).contiguous()
+        return self.as_floats(self.weight, self._parameters.get("scale")).detach().contiguous()
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
@@ -130,15 +135,13 @@ class Projection(Injected):
 
     def forward(self, input: Tensor) -> Any:
         weight = self._parameters.get("weight")  # If there is none, a hook computes it.
-        # A long prompt comes here seven times a layer, so that case is decided first.
-        is_usual = weight is None or input.dtype is weight.dtype
-        is_long = input.dtype is torch.float32 and input.shape[:-1].numel() > _MOST_ROWS
-        if is_usual and (
-            (is_long and isinstance(self, nn.Linear)) or weight is None or is_traced()
-        ):
-            return self.plain_class.forward(self, input)
+        dtype = input.dtype
+        is_usual = weight is None or dtype is weight.dtype
         if is_traced():
-            return self._by_torch(input)
+            return self.plain_class.forward(self, input) if is_usual else self._by_torch(input)
+        is_long = input.shape[:-1].numel() > matmul.most_rows(input.is_cpu, dtype, dtype)
+        if weight is None or (is_usual and is_long and isinstance(self, nn.Linear)):
+            return self.plain_class.forward(self, input)
         if not self.runs_stock_code():
             return self.plain_class.forward(self if is_usual else self.plain_twin(), input)
         return self._by_torch(input) if is_usual and is_long else self._matmul(input)
@@ -161,7 +164,11 @@ class Projection(Injected):
         return self._by_torch(input)
 
     def _by_torch(self, input: Tensor) -> Tensor:
-        weight, bias, scales = self.matrix()
-        if scales is not None:
-            weight = weight * scales[:, None]
-        return nn.functional.linear(input, weight.float() if self.is_narrow else weight, bias)
+        weight = self.as_floats(self.weight, self._parameters.get("scale"))
+        return nn.functional.linear(input, self.by_outputs(weight), self.bias)
+
+
+def arrange(model: nn.Module) -> list[str]:
+    """Lays out every matrix for the kernels. Returns the layers that a state dict holds back."""
+    named = model.named_modules()
+    return [name for name, each in named if isinstance(each, Projection) and not each.arrange()]

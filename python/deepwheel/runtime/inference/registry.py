@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from .arithmetic import stock_name
 from .builder import Buffer, Builder
 from .classes import plain_class
 from .parts import Part
@@ -24,18 +25,19 @@ class Family(NamedTuple):
     layer: str
     describe: Description
     arguments: tuple[str, ...]  # of a layer's call, which it understands beyond the usual ones
+    is_causal: bool
 
 
 _families: list[Family] = []
 
 
 def family(
-    name: str, stack: str, layer: str, arguments: tuple[str, ...] = ()
+    name: str, stack: str, layer: str, arguments: tuple[str, ...] = (), is_causal: bool = True
 ) -> Callable[[Description], Description]:
     """Decorates a function that lists the steps of one layer, and returns the layer's output."""
 
     def register(describe: Description) -> Description:
-        _families.append(Family(name, stack, layer, describe, arguments))
+        _families.append(Family(name, stack, layer, describe, arguments, is_causal))
         return describe
 
     return register
@@ -47,6 +49,11 @@ def families() -> list[Family]:
     for module in pkgutil.iter_modules(package.__path__):
         importlib.import_module(f"{package.__name__}.{module.name}")
     return _families
+
+
+def family_of_layer(module: nn.Module) -> Family | None:
+    name = stock_name(module)
+    return next((each for each in families() if each.layer == name), None)
 
 
 def family_of_stack(module: nn.Module) -> Family | None:

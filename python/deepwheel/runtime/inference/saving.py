@@ -30,11 +30,9 @@ def plain_state_dict(model: nn.Module, state: dict[str, Tensor] | None = None) -
     for name, module in projections.items():
         if (weight := state.get(f"{name}.weight")) is None:
             continue
-        if weight.dtype == torch.int8:  # on the CPU, since a GPU may have room only for the codes
-            scale = state.pop(f"{name}.scale").cpu()[:, None]
-            weight = module.by_outputs(module.by_outputs(weight.cpu()) * scale)
-        elif module.is_narrow:
-            weight = weight.cpu().float()
+        if module.is_int8 or module.is_narrow:  # on the CPU, since a GPU may have no room
+            scale = state.pop(f"{name}.scale").cpu() if weight.dtype == torch.int8 else None
+            weight = module.as_floats(weight.cpu(), scale)
         state[f"{name}.weight"] = weight.contiguous()
     return state
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -11,9 +10,11 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_modules
 
-from .call import Call
+from .call import Call, Request
+from .caller import warn_caller
 from .classes import Injected, is_dynamo_compiling, is_traced, parameter_names
-from .plan import Plan, arrange, layer_list, plan_for
+from .plan import Plan, layer_list, plan_for
+from .projection import arrange
 from .reasons import Routine, Unfit
 from .registry import family_of_stack
 from .watch import Watch
@@ -40,8 +41,8 @@ class Record:
 class _Turn:
     """A stack's call that is under way on this thread."""
 
-    def __init__(self, plan: Plan, pairs: Any) -> None:
-        self.plan, self.pairs = plan, pairs
+    def __init__(self, plan: Plan, request: Request) -> None:
+        self.plan, self.request = plan, request
         self.call: Call | None = None
         self.reason: Unfit | None = None
 
@@ -64,7 +65,7 @@ class Layer(Injected):
         turn = None if is_traced() else _turn.get()
         if turn and turn.call is None and self is turn.plan.layers[0]:
             try:
-                turn.call = Call(turn.plan, turn.pairs, args, kwargs)
+                turn.call = Call(turn.plan, turn.request, args, kwargs)
             except Unfit as reason:
                 turn.reason = type(reason)(*reason.args)
         if turn and turn.call and not turn.call.is_finished:
@@ -74,6 +75,8 @@ class Layer(Injected):
 
 class Stack(Injected):
     """A module of transformers whose forward loops over its layers, such as LlamaModel."""
+
+    config: Any
 
     @property
     def record(self) -> Record:
@@ -87,7 +90,10 @@ class Stack(Injected):
         return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _build(self) -> _Built:
-        arrange(self)  # Its obstacle ends with no change to the model, so it is not remembered.
+        if held := arrange(self):  # This ends with no change to the model, so is not remembered.
+            raise Unfit(
+                f"a state dict that is still in use holds {held[0]}.weight in another layout"
+            )
         family, layers = family_of_stack(self), layer_list(self)[1]
         watch = Watch(layers)
         assert family
@@ -123,10 +129,9 @@ class Stack(Injected):
         counts = self.record.plain_calls
         counts[str(reason)] += 1
         if counts[str(reason)] == 1 and not isinstance(reason, Routine):
-            warnings.warn(
+            warn_caller(
                 f"{type(self).__name__} runs transformers' own layers, which are slower, because "
-                f"{reason}. The engine's injection_report() says more.",
-                stacklevel=1,
+                f"{reason}. The engine's injection_report() says more."
             )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -135,9 +140,10 @@ class Stack(Injected):
             return plain(self, *args, **kwargs)
         try:
             plan, _held = self.plan()
-            given = dict(zip(parameter_names(self.plain_class), args))
-            pairs = kwargs.get("past_key_values", given.get("past_key_values"))
-            token = _turn.set(turn := _Turn(plan, pairs))
+            given = dict(zip(parameter_names(self.plain_class), args), **kwargs)
+            wants_states = given.get("output_hidden_states") or self.config.output_hidden_states
+            request = Request(given.get("past_key_values"), bool(wants_states))
+            token = _turn.set(turn := _Turn(plan, request))
             try:
                 result = plain(self, *args, **kwargs)
             finally:

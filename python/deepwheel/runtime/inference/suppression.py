@@ -1,10 +1,13 @@
 """Spares generate() the search of the whole vocabulary for suppressed tokens, at every token.
 
-Whisper always suppresses some. With its smallest model, the search is a fifth of a token's time.
+Whisper always suppresses some, and min_new_tokens suppresses the end of the text. With a small
+model, the search is a tenth to a fifth of a token's time.
 """
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,43 +16,40 @@ from torch import Tensor
 from .classes import Injected
 from .stock import code_of, is_stock_class
 
-
-class _Remembering:
-    """Asks transformers' SuppressTokensLogitsProcessor once, since its answer never changes."""
-
-    def __init__(self, processor: Any) -> None:
-        self._processor = processor
-        self._mask: Tensor | None = None
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if self._mask is None:
-            self._mask = self._processor(input_ids, torch.zeros_like(scores[:1])).isinf()
-        return scores.masked_fill(self._mask, -torch.inf)
-
-
-class _OnlyAtTheBeginning:
-    """Asks transformers' SuppressTokensAtBeginLogitsProcessor only when it would do something."""
-
-    def __init__(self, processor: Any) -> None:
-        self._processor = processor
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
-        is_due = input_ids.shape[-1] == self._processor.begin_index
-        return self._processor(input_ids, scores) if is_due else scores
-
-
-_QUICKER: dict[str, type] = {
-    "SuppressTokensLogitsProcessor": _Remembering,
-    "SuppressTokensAtBeginLogitsProcessor": _OnlyAtTheBeginning,
+# Whether each of transformers' processors acts on a sequence of that length
+_IS_DUE: dict[str, Callable[[Any, int], bool]] = {
+    "SuppressTokensLogitsProcessor": lambda own, length: True,
+    "SuppressTokensAtBeginLogitsProcessor": lambda own, length: length == own.begin_index,
+    "MinLengthLogitsProcessor": lambda own, length: length < own.min_length,
+    "MinNewTokensLengthLogitsProcessor": lambda own, length: (
+        length - own.prompt_length_to_skip < own.min_new_tokens
+    ),
 }
 
 
+@functools.cache
+def _remembering(kind: Any) -> Any:
+    """Returns a subclass that asks the processor only once which tokens it suppresses."""
+
+    def call(self: Any, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if not _IS_DUE[kind.__name__](self, input_ids.shape[-1]):
+            return scores.clone()
+        if (key := (scores.shape[-1], scores.device)) not in self.suppressed:
+            found = kind.__call__(self, input_ids, torch.zeros_like(scores[:1]))
+            self.suppressed[key] = found[0].isinf().nonzero()[:, 0]
+        return scores.index_fill(-1, self.suppressed[key], -torch.inf)
+
+    return type(kind.__name__, (kind,), {"__slots__": ("suppressed",), "__call__": call})
+
+
 def _quicker(processor: object) -> object:
-    kind = type(processor)
-    is_known = kind.__name__ in _QUICKER and is_stock_class(kind)
+    kind: Any = type(processor)
+    is_known = kind.__name__ in _IS_DUE and is_stock_class(kind)
     if not is_known or code_of(kind, "__call__", is_deep=False).replaced:
         return processor
-    return _QUICKER[kind.__name__](processor)
+    twin = object.__new__(_remembering(kind))
+    twin.__dict__, twin.suppressed = vars(processor), {}  # It follows a change to the original.
+    return twin
 
 
 class Suppressing(Injected):

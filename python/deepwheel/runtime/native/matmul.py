@@ -1,6 +1,6 @@
 """Matmuls with weights, and the choice between our kernel and torch's.
 
-Small batches are limited by memory bandwidth, so they use our matmul. Large ones use torch's.
+Ours is for small batches, and for types in which torch has no fast kernel.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from torch import Tensor
 from . import abi, arguments
 from .rowwise import Term, map_rows
 
-# The largest batch for which our matmul beats torch's, with weights of the input's own type.
+# The largest batch for which our kernels beat torch's in any type.
 FEW_ROWS = {"cpu": 48, "cuda": 16}
 
 
@@ -77,22 +77,28 @@ def by_torch(a: Tensor, b: Tensor, scale: float = 1) -> Tensor:
     return out
 
 
+@functools.cache
+def most_rows(is_cpu: bool, dtype: torch.dtype, weight_type: torch.dtype) -> float:
+    """Returns the most rows of that type for which our matmul is faster than torch's."""
+    if not is_cpu:
+        return FEW_ROWS["cuda"]
+    if not cpu_multiplies(dtype):
+        return math.inf
+    # torch would first have to convert weights of another type, which is slow on a CPU.
+    if dtype == torch.float32:
+        return 512 if weight_type == dtype else math.inf
+    return FEW_ROWS["cpu"] * (1 if weight_type == dtype else 5)
+
+
 def is_ours(rows: int, dtype: torch.dtype, weight: Tensor, is_transposed: bool = False) -> bool:
     """Whether our matmul is the faster one for so many rows of that type.
 
     A uint8 weight holds packed minifloats, and only such a weight may be transposed.
     """
-    limit: float
-    if not weight.is_cpu:
-        limit = FEW_ROWS["cuda"]
-    elif weight.dtype == torch.uint8:  # Our kernel decodes the weights again for every few rows.
+    if weight.is_cpu and weight.dtype == torch.uint8:  # They are decoded again for every few rows.
         is_float32 = dtype == torch.float32 or not cpu_multiplies(dtype)
-        limit = 32 if is_float32 and not is_transposed else 16
-    elif not cpu_multiplies(dtype):
-        limit = math.inf
-    else:  # torch would first have to convert weights of another type, which is slow on a CPU.
-        limit = FEW_ROWS["cpu"] * (1 if weight.dtype == dtype else 5)
-    return 0 < rows <= limit
+        return 0 < rows <= (32 if is_float32 and not is_transposed else 16)
+    return 0 < rows <= most_rows(weight.is_cpu, dtype, weight.dtype)
 
 
 def linear(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:

@@ -20,6 +20,9 @@ from .rowwise import Norm
 
 _ALIGNMENT = 64
 
+# The most new tokens in a run. It bounds the workspace, and how long Ctrl-C has to wait.
+MOST_ROWS = 1024
+
 
 class Step(NamedTuple):
     """One step, as in dw_program_step. Buffer 0 is the input, and N + 1 is step N's result."""
@@ -46,14 +49,6 @@ class Step(NamedTuple):
             activation=self.activation,
             heads=self.heads.packed() if self.heads else b"",
         )
-
-
-def most_rows(device: torch.device, dtype: torch.dtype) -> int:
-    """Returns the most new tokens for which a program is faster than torch's layers.
-
-    In float32 on a CPU, the small ops that it saves outweigh torch's faster matmul for longer.
-    """
-    return FEW_ROWS[device.type] * (2 if (device.type, dtype) == ("cpu", torch.float32) else 1)
 
 
 def _destroy(handle: int, process: int) -> None:
@@ -85,7 +80,7 @@ class Program:
         return torch.empty(size.value + _ALIGNMENT, dtype=torch.uint8, device=self._device)
 
     def run(self, hidden: Tensor, outputs: Tensor, tokens: bytes, caches: bytes) -> None:
-        """Runs on contiguous tensors of few rows, with arrays of dw_tokens and dw_kv_cache."""
+        """Runs on contiguous tensors, with arrays of dw_tokens and dw_kv_cache."""
 
         def call(workspace: Tensor, may_replay: bool) -> None:
             job = abi.RUN.pack(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 
 from ... import ops
+from ...inference.caller import warn_caller
 from ..patching import Function, overridden, wrap
 
 OP = "transformer_inference"
@@ -59,18 +59,18 @@ def injects_ours(model: object, config: Any) -> bool:
 
 def _inject(engine: Any, dtype: torch.dtype | None, group: Any, mark: type) -> None:
     """Runs once the process groups are made, and before the move to a GPU."""
-    from ...inference import models, precision, sharding
+    from ...inference import models, precision, projection, sharding
 
     model = modules_of(engine.module)
-    if models.known_layers(model):
-        models.inject(model.requires_grad_(False).eval(), mark)
+    if models.inject(model, mark):
+        model.requires_grad_(False).eval()
     if is_split(engine._config):
         sharding.shard(model, group or engine.mp_group)
     if dtype:
         precision.convert(model, torch.float16 if dtype == torch.int8 else dtype)
     if dtype == torch.int8:
         models.quantize(model)
-    models.arrange(model)
+    projection.arrange(model)
 
 
 def _start(initialize: Function, engine: Any, model: Any, given: Any, mark: type) -> None:
@@ -85,7 +85,7 @@ def _start(initialize: Function, engine: Any, model: Any, given: Any, mark: type
         )
         if given.dtype == torch.int8:
             raise ValueError(f"{limit} to quantize. Choose a dtype other than int8.")
-        warnings.warn(f"{limit}. It runs as it is, and no faster.", stacklevel=10)
+        warn_caller(f"{limit}. It runs as it is, and no faster.")
 
     # DeepSpeed's CUDA graph would replay a whole forward with a stale KV cache. Ours needs no flag.
     config, group = copy.copy(given), given.tensor_parallel.tp_group
@@ -115,10 +115,9 @@ def inject_our_layers(module: ModuleType) -> None:
             _start(original, engine, model, config, mark)
             return
         if OP in ops.SUPPLIED and config.replace_with_kernel_inject and not config.injection_policy:
-            warnings.warn(
+            warn_caller(
                 f"{type(model).__name__} has no layers that deepwheel injects kernels into. "
-                "DeepSpeed's automatic tensor parallelism splits it.",
-                stacklevel=9,
+                "DeepSpeed's automatic tensor parallelism splits it."
             )
             config = copy.copy(config)
             config.replace_with_kernel_inject = False

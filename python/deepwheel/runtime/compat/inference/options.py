@@ -28,17 +28,20 @@ def _given(section: Any) -> dict[str, Any]:
     }
 
 
+def _enabled(quant: dict[str, Any], name: str) -> dict[str, Any]:
+    """Returns what the user set in a section of `quant`, or nothing if either is turned off."""
+    section = _given(quant.get(name, {}))
+    return section if quant.get("enabled", True) and section.get("enabled", True) else {}
+
+
 def _quant_refusals(quant: dict[str, Any], is_int8: bool) -> Iterator[str]:
-    sections = {name: _given(quant.get(name, {})) for name in ("weight", "activation", "qkv")}
-    weight, is_on = sections["weight"], quant.get("enabled", True)
-    if is_int8:
-        switches = {"quant": quant, "quant.weight": weight, "quant.qkv": sections["qkv"]}
-        for name in (name for name, each in switches.items() if not each.get("enabled", True)):
+    sections = {f"quant.{name}": _given(quant.get(name, {})) for name in ("weight", "qkv")}
+    for name, section in {"quant": quant, **sections}.items():
+        if is_int8 and not section.get("enabled", True):
             yield f"{name}.enabled is false, but dtype=torch.int8 quantizes every matrix of a layer"
-    if is_on and sections["activation"] and sections["activation"].get("enabled", True):
+    if _enabled(quant, "activation"):
         yield "quant.activation is not supported: activations stay floats"
-    if not (is_on and weight.get("enabled", True)):
-        return
+    weight = _enabled(quant, "weight")
     if weight.get("quantized_initialization"):
         yield "quant.weight.quantized_initialization is for zero.Init"
     if is_int8 and weight.get("post_init_quant"):
@@ -71,16 +74,14 @@ def _refusals(model: nn.Module, config: Any, is_ours: bool) -> Iterator[str]:
         yield "tensor_parallel.enabled is false, but tp_size is more than 1"
     if is_ours and not config.triangular_masking and _has_causal_layers(model):
         yield "triangular_masking is false, but the model's own masks decide what a token sees"
-    if not (config.checkpoint or config.set_empty_params) and any(
-        each.is_meta for each in model.parameters()
-    ):
+    if not config.checkpoint and any(each.is_meta for each in model.parameters()):
         yield "the model's weights are on the meta device, so it needs checkpoint"
 
 
 def _has_causal_layers(model: nn.Module) -> bool:
-    from ...inference.models import known_layers
+    from ...inference.registry import family_of_layer
 
-    return any(type(each).__name__ != "BertLayer" for each in known_layers(model))
+    return any(each.is_causal for each in filter(None, map(family_of_layer, model.modules())))
 
 
 def _start(initialize: Function, engine: Any, model: Any, given: Any) -> None:
@@ -89,7 +90,7 @@ def _start(initialize: Function, engine: Any, model: Any, given: Any) -> None:
     modules, is_ours = modules_of(model), injects_ours(model, given)
     if refusals := [*_refusals(modules, given, is_ours)]:
         raise ValueError(f"init_inference() cannot do as asked: {'; '.join(refusals)}.")
-    config, quant = copy.copy(given), _given(given.quant)
+    config = copy.copy(given)
     with ExitStack() as stack:
         # DeepSpeed's own tensor parallelism reads and writes files a shard at a time.
         if is_ours or not (is_split(given) or given.injection_policy):
@@ -99,9 +100,8 @@ def _start(initialize: Function, engine: Any, model: Any, given: Any) -> None:
             if given.save_mp_checkpoint_path:
                 weights.save(modules, given.save_mp_checkpoint_path)
         initialize(engine, model, config)
-    weight = _given(quant.get("weight", {}))
-    if quant.get("enabled", True) and weight.get("enabled", True) and weight.get("post_init_quant"):
-        quantization.quantize_in_groups(modules, weight["post_init_quant"])
+    if forms := _enabled(_given(given.quant), "weight").get("post_init_quant"):
+        quantization.quantize_in_groups(modules, forms)
 
 
 def heed_every_option(module: ModuleType) -> None:

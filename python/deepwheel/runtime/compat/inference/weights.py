@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...inference.caller import warn_caller
 from ...inference.saving import plain_state_dict
 from ..checkpoints import reading
 from ..checkpoints.workspace import replacing
@@ -67,10 +67,9 @@ def _matched(model: nn.Module, files: Files) -> dict[Tensor, Tensor]:
             f"names such as {next(iter(state), 'none')}. List every file of this model's weights."
         )
     if unused:
-        warnings.warn(
+        warn_caller(
             f"checkpoint has {len(unused)} weights that the model lacks, such as {min(unused)}. "
-            "They are left out.",
-            stacklevel=1,
+            "They are left out."
         )
     return found
 

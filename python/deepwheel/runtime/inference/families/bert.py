@@ -5,7 +5,7 @@ from ..parts import Part
 from ..registry import family
 
 
-@family("BERT", "BertEncoder", "BertLayer")
+@family("BERT", "BertEncoder", "BertLayer", is_causal=False)
 def bert(p: Builder, layer: Part, x: Buffer) -> Buffer:
     block, middle, last = layer.attention, layer.intermediate, layer.output
     attn, size = block.self, block.self.attention_head_size

@@ -1,4 +1,4 @@
-"""Whisper's decoder. Its first call runs plain, and caches the encoder's keys and values."""
+"""Whisper's decoder, each of whose layers also attends to the encoder's output."""
 
 from ..builder import Buffer, Builder
 from ..parts import Part
