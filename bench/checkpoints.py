@@ -20,6 +20,7 @@ import torch
 
 from .files import sync_and_evict
 from .race import race, speedup
+from .verdicts import report
 
 Contenders = dict[str, Callable[[], object]]
 
@@ -69,8 +70,7 @@ def compare(
     print(f"{name}, {size / 1e9:.2f} GB")
     for each, seconds in times.items():
         print(f"  {each:8}{median(seconds):6.2f} s  {peaks[each] / 1e6:6.0f} MB at the peak")
-    print(f"  ours takes {ratio:.2f}x as long (target {target})  {'met' if is_met else 'MISSED'}")
-    return is_met
+    return report(is_met, f"  ours takes {ratio:.2f}x as long (target {target})")
 
 
 def checkpoint() -> bool:

@@ -11,6 +11,7 @@ import torch
 from deepspeed.ops.op_builder import AsyncIOBuilder
 
 from .race import race, speedup
+from .verdicts import report
 
 TARGET = 2
 SIZES = {"1 MiB": 1 << 20, "256 MiB": 1 << 28}  # in the processor's cache, and far beyond it
@@ -33,9 +34,8 @@ def checksum(is_copying: bool) -> bool:
             raise SystemExit("The checksums differ, so the times would mean nothing.")
         times = race({"ours": ours, "zlib": with_zlib}, rounds=15)
         ratio, rate = speedup(times, "ours", "zlib"), size / median(times["ours"]) / 1e9
-        verdict = "met" if ratio >= TARGET else "MISSED"
-        print(f"  {name:8}{rate:6.1f} GB/s  {ratio:.2f}x zlib (target {TARGET})  {verdict}")
-        is_met &= ratio >= TARGET
+        figures = (f"  {name:8}{rate:6.1f} GB/s", f"{ratio:.2f}x zlib (target {TARGET})")
+        is_met &= report(ratio >= TARGET, *figures)
     return is_met
 
 

@@ -20,6 +20,7 @@ import torch
 from deepspeed.ops.op_builder import AsyncIOBuilder
 
 from .race import NEAR_THE_LIMIT, Times, speedup
+from .verdicts import word
 
 SIZE, ROUNDS = 1 << 30, 9
 FIO_ENGINES = ("libaio", "io_uring")
@@ -102,7 +103,7 @@ def transfer(verb: str, target: float) -> bool:
     for name, seconds in times.items():
         ratio = speedup(times, "ours", name)
         wanted = target if name == "Python" else NEAR_THE_LIMIT * name.startswith("fio")
-        verdict = f" (target {wanted})  {'met' if ratio >= wanted else 'MISSED'}" if wanted else ""
+        verdict = f" (target {wanted})  {word(ratio >= wanted)}" if wanted else ""
         print(f"  {name:16}{SIZE / median(seconds) / 1e9:6.2f} GB/s  ours is {ratio:.2f}x{verdict}")
         is_met &= ratio >= wanted
     return is_met

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .race import race, speedup
+from .verdicts import report
 
 TARGET, STEPS = 10, 16
 
@@ -34,14 +35,11 @@ def measure() -> bool:
     plain = SHAPES["thin"].model()
     times = race({"ours": stepper(SHAPES["thin"].injected(plain)), "eager": stepper(plain)}, 9)
     ratio = speedup(times, "ours", "eager")
-    print(
+    return report(
+        ratio >= TARGET,
         f"host-share {median(times['ours']) / STEPS * 1e3:6.2f} ms for a stack call of 30 layers",
         f"1/{ratio:.0f} of eager's (target 1/{TARGET})",
-        "met" if ratio >= TARGET else "MISSED",
-        sep="  ",
-        flush=True,
     )
-    return ratio >= TARGET
 
 
 def in_the_simulation() -> bool:

@@ -13,6 +13,7 @@ import torch
 
 from .models import SHAPES, generate, prompt_of, streamed_weights
 from .race import NEAR_THE_LIMIT, race, speedup
+from .verdicts import report
 
 PROMPT, COUNT, ROUNDS = 4, 32, 9
 SETTLE = 0.25  # CTranslate2's threads spin for up to 0.2 s after its turn.
@@ -57,17 +58,13 @@ def decode(name: str, target: float | None = None) -> bool:
     ratios = {who: speedup(times, "ours", who) for who in contenders}
     bandwidth = weights.nbytes * COUNT / median(times["limit"]) / 1e9
     is_ahead = ratios["CTranslate2"] >= 1 and ratios["eager"] >= (target or 1)
-    met = is_ahead or ratios["limit"] >= NEAR_THE_LIMIT
-    print(
+    return report(
+        is_ahead or ratios["limit"] >= NEAR_THE_LIMIT,
         f"decode-{name:9}{median(times['ours']) / COUNT * 1e3:6.1f} ms/token",
         f"{ratios['eager']:.2f}x eager" + (f" (target {target})" if target else ""),
         f"{ratios['CTranslate2']:.2f}x CTranslate2",
         f"{ratios['limit']:.0%} of {bandwidth:.0f} GB/s",
-        "met" if met else "MISSED",
-        sep="  ",
-        flush=True,
     )
-    return met
 
 
 def thin(beams: int, target: float) -> bool:
@@ -78,14 +75,11 @@ def thin(beams: int, target: float) -> bool:
     if turns["ours"]() != turns["eager"]():
         raise SystemExit("The tokens differ, so the times mean nothing.")
     ratio = speedup(times := race(turns), "ours", "eager")
-    print(
+    return report(
+        ratio >= target,
         f"decode-thin, {beams} beams{median(times['ours']) / COUNT * 1e3:6.2f} ms/token",
         f"{ratio:.2f}x eager (target {target})",
-        "met" if ratio >= target else "MISSED",
-        sep="  ",
-        flush=True,
     )
-    return ratio >= target
 
 
 @torch.no_grad()
@@ -113,13 +107,11 @@ def long_cache() -> bool:
             speedup(times, str(lengths[0]), str(length)),
             values[length] / values[lengths[0]],
         )
-        outcomes.append(growth * NEAR_THE_LIMIT <= allowed)
-        print(
+        figures = (
             f"cache of {length:4}{median(times[str(length)]) / steps * 1e3:6.1f} ms/token",
-            f" {growth:.2f}x the time for {allowed:.2f}x the bytes ",
-            "met" if outcomes[-1] else "MISSED",
-            flush=True,
+            f"{growth:.2f}x the time for {allowed:.2f}x the bytes",
         )
+        outcomes.append(report(growth * NEAR_THE_LIMIT <= allowed, *figures))
     return all(outcomes)
 
 

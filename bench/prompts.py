@@ -15,9 +15,9 @@ from _deepwheel.native.matmul import cpu_multiplies
 
 from .models import prompt_of
 from .race import race, speedup
+from .verdicts import report
 
-LENGTHS, ROUNDS = (16, 96, 97, 440), 11
-NOISE = 0.02  # Where both sides run the very same kernels, the ratio strays this far from 1.
+LENGTHS, ROUNDS = (16, 96, 440, 520), 11
 
 _SIZES = {"hidden_size": 768, "num_attention_heads": 12, "num_hidden_layers": 4}
 _GATED = {**_SIZES, "intermediate_size": 2048, "num_key_value_heads": 4, "head_dim": 64}
@@ -35,9 +35,10 @@ SETTINGS: dict[str, dict[str, Any]] = {
         **_WHISPER,
         "decoder_ffn_dim": 3072,
         "encoder_layers": 0,
+        "max_target_positions": 1024,
         "decoder_start_token_id": 0,
     },
-    "bert": _SIZES,
+    "bert": {**_SIZES, "max_position_embeddings": 1024},
 }
 
 
@@ -69,14 +70,8 @@ def prefill(dtype: torch.dtype) -> bool:
         for length in LENGTHS:
             times = race({"ours": _prompt(ours, length), "eager": _prompt(plain, length)}, ROUNDS)
             ratios.append(speedup(times, "ours", "eager"))
-        verdicts.append(min(ratios) >= 1 - NOISE)
-        print(
-            f"  {kind:12}",
-            *(f"{each:5.2f}x" for each in ratios),
-            f"{median(times['ours']) * 1e3:5.0f} ms ",
-            "met" if verdicts[-1] else "MISSED",
-            flush=True,
-        )
+        figures = (*(f"{each:5.2f}x" for each in ratios), f"{median(times['ours']) * 1e3:5.0f} ms")
+        verdicts.append(report(min(ratios) >= 1, f"  {kind:12}", *figures))
     return all(verdicts)
 
 

@@ -13,6 +13,7 @@ from deepspeed.ops.fp_quantizer import FP_Quantize
 from torch import Tensor
 
 from .race import race, speedup
+from .verdicts import report
 
 WIDTH, COUNT, ROUNDS = 4096, 12, 9
 CONFIG = QuantizationConfig()
@@ -66,15 +67,12 @@ def judge(
     times = race({"ours": ours, "torch": peer, "limit": memory.sum}, ROUNDS)
     ratio = speedup(times, "ours", "torch")
     bandwidth = memory.nbytes / median(times["limit"]) / 1e9
-    print(
+    return report(
+        ratio >= target,
         f"{name:16}{median(times['ours']) * 1e3:7.1f} ms",
         f"{ratio:.2f}x torch" + (f" (target {target})" if target else ""),
         f"{speedup(times, 'ours', 'limit'):.0%} of {bandwidth:.0f} GB/s",
-        "met" if ratio >= target else "MISSED",
-        sep="  ",
-        flush=True,
     )
-    return ratio >= target
 
 
 def convert(name: str, target: float) -> bool:

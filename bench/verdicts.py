@@ -1,4 +1,4 @@
-"""The verdicts of the GPU benchmarks, which tell a missed speed target from a wrong result."""
+"""The verdicts of the benchmarks, which tell a missed speed target from a wrong result."""
 
 from __future__ import annotations
 
@@ -9,8 +9,14 @@ FAILED_STATUS = 1
 MISSED_STATUS = 10  # Python, argparse and pytest never exit with this.
 
 
-def word(is_met: bool, is_rehearsal: bool) -> str:
+def word(is_met: bool, is_rehearsal: bool = False) -> str:
     return "rehearsal" if is_rehearsal else "met" if is_met else "MISSED"
+
+
+def report(is_met: bool, *figures: str) -> bool:
+    """Prints a line of figures and its verdict, and returns the verdict."""
+    print(*figures, word(is_met), sep="  ", flush=True)
+    return is_met
 
 
 def exit_status(measurements: Iterable[Callable[[], bool]]) -> int:

@@ -15,6 +15,7 @@ import transformers
 
 from .inference import ROUNDS, SETTLE
 from .race import race, speedup
+from .verdicts import report
 
 COUNT = 64
 START = ("<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>")
@@ -64,14 +65,11 @@ def decode(size: str) -> bool:
         raise SystemExit(f"The tokens differ, so the times mean nothing: {own}, {eager}, {peer}")
     times = race(contenders, ROUNDS, SETTLE)
     ratios = {who: speedup(times, "ours", who) for who in ("eager", "CTranslate2")}
-    print(
+    return report(
+        min(ratios.values()) >= 1,
         f"whisper-{size:9}{median(times['ours']) / COUNT * 1e3:6.1f} ms/token",
         *(f"{ratio:.2f}x {who}" for who, ratio in ratios.items()),
-        "met" if min(ratios.values()) >= 1 else "MISSED",
-        sep="  ",
-        flush=True,
     )
-    return min(ratios.values()) >= 1
 
 
 BENCHMARKS: dict[str, Callable[[], bool]] = {
