@@ -12,18 +12,20 @@ import deepspeed
 import torch
 import transformers
 from _deepwheel.native.matmul import cpu_multiplies
+from _deepwheel.native.program import MOST_ROWS
 
 from .models import prompt_of
 from .race import race, speedup
 from .verdicts import report
 
-LENGTHS, ROUNDS = (16, 96, 440, 520), 11
+LENGTHS, ROUNDS = (16, 96, 440, 1000, 1100), 7
+NOISE = 0.03  # Past MOST_ROWS both sides run torch's kernels. Two copies of a model differ as much.
 
 _SIZES = {"hidden_size": 768, "num_attention_heads": 12, "num_hidden_layers": 4}
 _GATED = {**_SIZES, "intermediate_size": 2048, "num_key_value_heads": 4, "head_dim": 64}
 _WHISPER = {"d_model": 768, "decoder_layers": 4, "decoder_attention_heads": 12}
 SETTINGS: dict[str, dict[str, Any]] = {
-    "gpt2": _SIZES,
+    "gpt2": {**_SIZES, "n_positions": 2048},
     **dict.fromkeys(("llama", "qwen2", "qwen3", "mistral", "phi3"), _GATED),
     **dict.fromkeys(("gemma", "gemma2", "gemma3_text"), _GATED),
     "opt": {**_SIZES, "ffn_dim": 3072},
@@ -35,10 +37,10 @@ SETTINGS: dict[str, dict[str, Any]] = {
         **_WHISPER,
         "decoder_ffn_dim": 3072,
         "encoder_layers": 0,
-        "max_target_positions": 1024,
+        "max_target_positions": 2048,
         "decoder_start_token_id": 0,
     },
-    "bert": {**_SIZES, "max_position_embeddings": 1024},
+    "bert": {**_SIZES, "max_position_embeddings": 2048},
 }
 
 
@@ -71,7 +73,8 @@ def prefill(dtype: torch.dtype) -> bool:
             times = race({"ours": _prompt(ours, length), "eager": _prompt(plain, length)}, ROUNDS)
             ratios.append(speedup(times, "ours", "eager"))
         figures = (*(f"{each:5.2f}x" for each in ratios), f"{median(times['ours']) * 1e3:5.0f} ms")
-        verdicts.append(report(min(ratios) >= 1, f"  {kind:12}", *figures))
+        is_met = all(each >= 1 - NOISE * (n > MOST_ROWS) for each, n in zip(ratios, LENGTHS))
+        verdicts.append(report(is_met, f"  {kind:12}", *figures))
     return all(verdicts)
 
 

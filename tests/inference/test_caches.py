@@ -129,7 +129,7 @@ def test_two_models_and_four_threads_are_independent(place):
 @pytest.mark.by_system
 def test_a_state_dict_may_be_taken_while_other_threads_generate():
     plain, ours = both("gpt2", width=256)
-    prompts = [tokens(1, 3), tokens(6, 100)]
+    prompts = [tokens(1, 3), tokens(11, 100)]
     with ThreadPoolExecutor(2) as pool, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         results = [pool.submit(generate, ours, prompt, 20) for prompt in prompts]

@@ -213,7 +213,7 @@ def patch_targets(model):
     "target", patch_targets(plain_model("llama")) if models.RELEASE > (5,) else ()
 )
 def test_code_that_is_replaced(target, is_early, monkeypatch):
-    plain, sequences = plain_model("llama", "sdpa"), (tokens(1, 4), tokens(6, 100))
+    plain, sequences = plain_model("llama", "sdpa"), (tokens(1, 4), tokens(11, 100))
     before, ours = scores(plain, sequences[0]), None
     if not is_early:
         scores(ours := inject(plain).module, sequences[0])

@@ -192,7 +192,7 @@ def test_the_report(family):
     assert str(engine.injection_report()).splitlines() == [
         f"{name}: 2 layers of {label}, native",
         "  native calls: 2",
-        "  plain calls: 1, because it has over 512 tokens, the most for one native call",
+        "  plain calls: 1, because it has over 1024 tokens, the most for one native call",
         f"Injected linear layers: {matrices + 1} (0 of int8)",
     ]
     assert inject(plain_model(family), torch.int8).injection_report().int8_layers == matrices

@@ -13,8 +13,9 @@ namespace dw::cpu::inline DW_ISA {
 constexpr int64_t kPanelWidth = 2 * kLanes;
 constexpr int64_t kPanelDepth = 256;
 
-// The rows of a register tile. Their sums take three quarters of the vector registers.
-constexpr size_t kTileHeight = kThisIsa == Isa::kAvx512 || kThisIsa == Isa::kNeon ? 12 : 6;
+// The rows of a register tile. More than eight would fit in 32 registers, but rows at a stride of
+// 4 KiB share one set of the L1 cache, which has eight ways.
+constexpr size_t kTileHeight = kThisIsa == Isa::kAvx512 || kThisIsa == Isa::kNeon ? 8 : 6;
 
 using Square = std::array<Floats, kLanes>;
 

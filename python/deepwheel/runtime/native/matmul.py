@@ -86,7 +86,7 @@ def most_rows(is_cpu: bool, dtype: torch.dtype, weight_type: torch.dtype) -> flo
         return math.inf
     # torch would first have to convert weights of another type, which is slow on a CPU.
     if dtype == torch.float32:
-        return 512 if weight_type == dtype else math.inf
+        return 1024 if weight_type == dtype else math.inf
     return FEW_ROWS["cpu"] * (1 if weight_type == dtype else 5)
 
 
