@@ -24,7 +24,7 @@
 extern "C" {
 #endif
 
-enum { DW_ABI_VERSION = 8 };
+enum { DW_ABI_VERSION = 9 };
 
 /* After any status but DW_OK, dw_last_error() gives the cause. */
 typedef int32_t dw_status;

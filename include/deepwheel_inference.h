@@ -160,13 +160,15 @@ DW_API dw_status dw_program_run(const dw_run* run, const dw_executor* executor);
 typedef struct dw_entry {
   void* dict;
   void* key;
-  void* value;  /* null if it was absent */
-  int64_t size; /* of the value, or -1 */
+  void* value;   /* null if it was absent */
+  int64_t size;  /* of the value, or -1 */
+  int64_t place; /* where get_next() is likely to find it, which is faster than a search */
 } dw_entry;
 
 typedef struct dw_entries {
-  void* (*get_item)(void* dict, void* key); /* PyDict_GetItem */
-  intptr_t (*get_size)(void* container);    /* PyObject_Size */
+  void* (*get_item)(void* dict, void* key);                               /* PyDict_GetItem */
+  int (*get_next)(void* dict, intptr_t* place, void** key, void** value); /* PyDict_Next */
+  intptr_t (*get_size)(void* container);                                  /* PyObject_Size */
   const dw_entry* entries;
   int64_t count;
 } dw_entries;

@@ -5,13 +5,23 @@
 #include "api/dlpack.h"
 #include "deepwheel_inference.h"
 
+namespace {
+
+bool has_its_value(const dw_entries& python, const dw_entry& entry) {
+  auto place = static_cast<intptr_t>(entry.place);
+  void* key = nullptr;
+  void* value = nullptr;
+  const bool is_there = python.get_next(entry.dict, &place, &key, &value) != 0 && key == entry.key;
+  return (is_there ? value : python.get_item(entry.dict, entry.key)) == entry.value;
+}
+
+}  // namespace
+
 int32_t dw_entries_hold(const dw_entries* entries) {
   if (entries == nullptr) return 0;
   const std::span all(entries->entries, static_cast<size_t>(entries->count));
   const bool all_hold = std::ranges::all_of(all, [&](const dw_entry& entry) {
-    if (entry.dict != nullptr && entries->get_item(entry.dict, entry.key) != entry.value) {
-      return false;
-    }
+    if (entry.dict != nullptr && !has_its_value(*entries, entry)) return false;
     return entry.size < 0 || entries->get_size(entry.value) == entry.size;
   });
   return all_hold ? 1 : 0;

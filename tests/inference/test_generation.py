@@ -1,9 +1,11 @@
 """An injected model generates the plain model's tokens."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
+import transformers
 from _deepwheel.native import library
 from deepspeed.model_implementations import DeepSpeedTransformerInference
 
@@ -114,6 +116,33 @@ def test_the_end_is_suppressed_for_as_long_as_in_the_plain_model(least):
     assert [int(each.isinf().sum()) for each in actual.scores[:4]] == [2, 2, 2, 0]
     helped = generate(ours, prompt, 6, assistant_model=helper, **options, **least)
     assert torch.equal(helped.sequences, expected.sequences)
+
+
+def test_the_users_own_logits_processors():
+    class Needy(transformers.LogitsProcessor):
+        def __call__(self, input_ids, scores, bonus):
+            return scores + bonus
+
+    def only_even(input_ids, scores):
+        return scores.index_fill(1, torch.arange(1, models.VOCABULARY, 2), -torch.inf)
+
+    (plain, ours), prompt, listed = both("gpt2"), tokens(1, 4), transformers.LogitsProcessorList
+    for processor in (transformers.NoRepeatNGramLogitsProcessor(1), only_even):
+        actual = generate(ours, prompt, logits_processor=listed([processor]))
+        assert torch.equal(actual, generate(plain, prompt, logits_processor=listed([processor])))
+    assert not (actual[:, 4:] % 2).any()
+    with pytest.raises(ValueError, match="bonus"):
+        generate(ours, prompt, logits_processor=listed([Needy()]))
+
+
+@from_release(4, 36)
+def test_padding_with_no_mask_still_gets_its_warning():
+    ours, prompt = both("gpt2")[1], torch.tensor([[0, 5, 6]])
+    with mock.patch.object(transformers.modeling_utils.logger, "warning_once") as warn:
+        ours(prompt, attention_mask=prompt != 0)
+        assert not warn.called
+        ours(prompt)
+    assert "attention_mask" in warn.call_args.args[0]
 
 
 def test_prompts_given_as_embeddings(family, place):

@@ -11,10 +11,10 @@ from ..native.abi import Function
 from . import adapters, leaves, saving
 from .arithmetic import ACTIVATIONS, LINEARS, NORMS, stock_name
 from .classes import Injected, become
+from .processors import Generating
 from .projection import Projection, transpose_in_memory
 from .registry import family_of_layer, family_of_stack
 from .stack import Layer, Stack
-from .suppression import Suppressing
 
 _HEADS = ("lm_head", "embed_out", "proj_out")
 
@@ -67,7 +67,7 @@ def inject(model: nn.Module, *marks: type) -> bool:
         if family_of_stack(module):
             become(module, Stack)
         elif stock_name(module) and _generates(module):
-            become(module, Suppressing)
+            become(module, Generating)
     return True
 
 

@@ -1,12 +1,13 @@
-"""Spares generate() the search of the whole vocabulary for suppressed tokens, at every token.
+"""Spares generate() work that transformers' logits processors repeat at every token.
 
-Whisper always suppresses some, and min_new_tokens suppresses the end of the text. With a small
-model, the search is a tenth to a fifth of a token's time.
+They search the whole vocabulary for suppressed tokens: Whisper always has some, and min_new_tokens
+suppresses the end of the text. With a small model, that is a tenth to a fifth of a token's time.
 """
 
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -42,19 +43,42 @@ def _remembering(kind: Any) -> Any:
     return type(kind.__name__, (kind,), {"__slots__": ("suppressed",), "__call__": call})
 
 
+def _is_stock(kind: type) -> bool:
+    return is_stock_class(kind) and not code_of(kind, "__call__", is_deep=False).replaced
+
+
 def _quicker(processor: object) -> object:
     kind: Any = type(processor)
-    is_known = kind.__name__ in _IS_DUE and is_stock_class(kind)
-    if not is_known or code_of(kind, "__call__", is_deep=False).replaced:
+    if kind.__name__ not in _IS_DUE or not _is_stock(kind):
         return processor
     twin = object.__new__(_remembering(kind))
     twin.__dict__, twin.suppressed = vars(processor), {}  # It follows a change to the original.
     return twin
 
 
-class Suppressing(Injected):
+@functools.lru_cache(maxsize=64)
+def _takes_no_options(method: Any) -> bool:
+    return inspect.isfunction(method) and len(inspect.signature(method).parameters) == 3
+
+
+@functools.cache
+def _quicker_list(kind: Any) -> Any:
+    """Returns a subclass of the list of processors that reads each one's signature only once."""
+
+    def call(self: Any, input_ids: Tensor, scores: Tensor, **options: Any) -> Any:
+        if not all(_takes_no_options(type(each).__call__) for each in self):
+            return kind.__call__(self, input_ids, scores, **options)
+        for processor in self:
+            scores = processor(input_ids, scores)
+        return scores
+
+    return type(kind.__name__, (kind,), {"__call__": call})
+
+
+class Generating(Injected):
     """A model of transformers that generates."""
 
     def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
         processors = self.plain_class._get_logits_processor(self, *args, **kwargs)  # type: ignore[attr-defined]
-        return type(processors)(map(_quicker, processors))
+        kind: Any = type(processors)
+        return _quicker_list(kind)(map(_quicker, processors)) if _is_stock(kind) else processors

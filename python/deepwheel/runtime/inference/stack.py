@@ -89,6 +89,11 @@ class Stack(Injected):
         self.record.built = None  # so that a move to the CPU frees the GPU
         return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
 
+    def warn_if_padding_and_no_attention_mask(self, input_ids: Any, attention_mask: Any) -> None:
+        # transformers first asks CUDA about graph capture, which is slow where there is no GPU.
+        if attention_mask is None and self.config.pad_token_id is not None:
+            super().warn_if_padding_and_no_attention_mask(input_ids, None)  # type: ignore[misc]
+
     def _build(self) -> _Built:
         if held := arrange(self):  # This ends with no change to the model, so is not remembered.
             raise Unfit(

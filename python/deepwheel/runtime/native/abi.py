@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from operator import itemgetter
 from typing import Any
 
-ABI_VERSION = 8
+ABI_VERSION = 9
 CPU = -1  # in place of a GPU's ordinal
 MAX_HEAD_SIZE = 256
 NO_BUFFER = -1
@@ -342,8 +342,10 @@ RUN = Layout(
     workspace_bytes=I64,
     may_replay=I64,
 )
-ENTRY = Layout("dw_entry", dict=POINTER, key=POINTER, value=POINTER, size=I64)
-ENTRIES = Layout("dw_entries", get_item=POINTER, get_size=POINTER, entries=POINTER, count=I64)
+ENTRY = Layout("dw_entry", dict=POINTER, key=POINTER, value=POINTER, size=I64, place=I64)
+ENTRIES = Layout(
+    "dw_entries", get_item=POINTER, get_next=POINTER, get_size=POINTER, entries=POINTER, count=I64
+)
 TENSOR_LIST = Layout(
     "dw_tensor_list", get_item=POINTER, dlpack_exchange_api=POINTER, tensors=POINTER, count=I64
 )

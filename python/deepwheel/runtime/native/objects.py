@@ -17,7 +17,13 @@ from . import abi, library
 
 GET_FROM_LIST = library.address_of_function(ctypes.pythonapi.PyList_GetItem)
 _GET_FROM_DICT = library.address_of_function(ctypes.pythonapi.PyDict_GetItem)
+_GET_NEXT = library.address_of_function(ctypes.pythonapi.PyDict_Next)
 _GET_SIZE = library.address_of_function(ctypes.pythonapi.PyObject_Size)
+_NO_BYTES = ctypes.c_char * 0
+
+
+def _address_of(buffer: bytearray) -> int:
+    return ctypes.addressof(_NO_BYTES.from_buffer(buffer))
 
 
 @functools.cache
@@ -48,25 +54,30 @@ class Entries:
 
     def add(self, owner: dict[Any, Any], key: object) -> None:
         """Adds an entry, which may be absent. If it is a dict, its size counts too."""
-        value = dict.get(owner, key)
+        value, keys = dict.get(owner, key), [*dict.keys(owner), key]
+        key = keys[place := keys.index(key)]  # The dict's own string may be another object.
         self._kept += owner, key, value
         self._packed += abi.ENTRY.pack(
             dict=id(owner),
             key=id(key),
             value=id(value) if key in owner else 0,
             size=len(value) if isinstance(value, dict) else -1,
+            place=place,
         )
 
     def add_size(self, container: Sized) -> None:
         self._kept.append(container)
-        self._packed += abi.ENTRY.pack(dict=0, key=0, value=id(container), size=len(container))
+        self._packed += abi.ENTRY.pack(
+            dict=0, key=0, value=id(container), size=len(container), place=0
+        )
 
     def hold(self) -> bool:
         """Whether each entry is still the same object, and each size the same."""
         entries = abi.ENTRIES.pack(
             get_item=_GET_FROM_DICT,
+            get_next=_GET_NEXT,
             get_size=_GET_SIZE,
-            entries=ctypes.addressof((ctypes.c_char * 0).from_buffer(self._packed)),
+            entries=_address_of(self._packed),
             count=len(self._packed) // abi.ENTRY.size,
         )
         return bool(holding_the_gil("dw_entries_hold", 1)(entries))
@@ -81,8 +92,8 @@ def locate(tensors: list[Tensor]) -> object:
         given = abi.TENSOR_LIST.pack(
             get_item=GET_FROM_LIST, dlpack_exchange_api=api, tensors=id(tensors), count=len(tensors)
         )
-        found = ctypes.create_string_buffer(abi.LOCATION.size * len(tensors))
-        if holding_the_gil("dw_locate_tensors", 2)(given, found):
-            return found.raw
+        found = bytearray(abi.LOCATION.size * len(tensors))
+        if holding_the_gil("dw_locate_tensors", 2)(given, _address_of(found)):
+            return found
     readers = Tensor.data_ptr, Tensor.size, Tensor.stride, lambda tensor: tensor.dtype
     return [[*map(read, tensors)] for read in readers]
