@@ -11,15 +11,15 @@ from typing import Any
 import deepspeed
 import torch
 import transformers
-from _deepwheel.native.matmul import cpu_multiplies
-from _deepwheel.native.program import MOST_ROWS
+from _deepwheel.native.matmul import cpu_multiplies, most_rows
 
 from .models import prompt_of
 from .race import race, speedup
 from .verdicts import report
 
-LENGTHS, ROUNDS = (16, 96, 440, 1000, 1100), 7
-NOISE = 0.03  # Past MOST_ROWS both sides run torch's kernels. Two copies of a model differ as much.
+LENGTHS, ROUNDS = (16, 64, 440, 1000, 1100), 7
+# Past the limit of a native call both sides run torch's kernels, and the ratio strays from 1.
+NOISE = 0.03
 
 _SIZES = {"hidden_size": 768, "num_attention_heads": 12, "num_hidden_layers": 4}
 _GATED = {**_SIZES, "intermediate_size": 2048, "num_key_value_heads": 4, "head_dim": 64}
@@ -58,7 +58,7 @@ def prefill(dtype: torch.dtype) -> bool:
         print(f"prefill: this processor has no {dtype} arithmetic, so eager would take minutes")
         return True
     print(f"prefill in {dtype}, times eager's speed at {', '.join(map(str, LENGTHS))} tokens")
-    verdicts = []
+    verdicts, limit = [], most_rows(True, dtype, dtype)
     for kind, settings in SETTINGS.items():
         tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0)
         config = transformers.AutoConfig.for_model(kind, vocab_size=512, **tokens, **settings)
@@ -73,7 +73,7 @@ def prefill(dtype: torch.dtype) -> bool:
             times = race({"ours": _prompt(ours, length), "eager": _prompt(plain, length)}, ROUNDS)
             ratios.append(speedup(times, "ours", "eager"))
         figures = (*(f"{each:5.2f}x" for each in ratios), f"{median(times['ours']) * 1e3:5.0f} ms")
-        is_met = all(each >= 1 - NOISE * (n > MOST_ROWS) for each, n in zip(ratios, LENGTHS))
+        is_met = all(each >= 1 - NOISE * (n > limit) for each, n in zip(ratios, LENGTHS))
         verdicts.append(report(is_met, f"  {kind:12}", *figures))
     return all(verdicts)
 

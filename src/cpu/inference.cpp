@@ -20,6 +20,10 @@ namespace {
 constexpr int64_t kSmallCall = 1 << 17;
 constexpr int64_t kSmallStep = 1 << 14;
 
+// From so many rows on, copying the weights into panels pays.
+constexpr int64_t kRowsForPanels = 32;
+constexpr int64_t kRowsForPairs = 12;
+
 // Copies one head's old keys or values into the KV cache.
 void copy_past(const View& old, Values to, RowIndex head, int64_t past, int64_t size) {
   const auto bytes = static_cast<size_t>(size * bytes_of(to.type));
@@ -54,6 +58,7 @@ struct Kernels {
   void (*matmul)(const Matmul&, const InputRows&, int64_t, int64_t);
   void (*attend)(const Attention&, const Tokens&, const KvCache&, RowIndex);
   void (*attend_block)(const Attention&, const Tokens&, const KvCache&, RowIndex);
+  bool multiplies_pairs;
 };
 
 Kernels kernels_for(const dw_executor& executor) {
@@ -61,16 +66,29 @@ Kernels kernels_for(const dw_executor& executor) {
     return Kernels{.map_rows = &map_row_range<isa.value>,
                    .matmul = &matmul_columns<isa.value>,
                    .attend = &attend_query<isa.value>,
-                   .attend_block = &attend_block<isa.value>};
+                   .attend_block = &attend_block<isa.value>,
+                   .multiplies_pairs = multiplies_pairs(isa.value)};
   });
 }
 
-MatmulInput input_of(const Matmul& job) {
+// `model_type` is that of the caller's activations. Only if it is bfloat16 may inputs be rounded.
+Method method_for(const Matmul& job, Dtype model_type, const Kernels& kernels) {
+  const bool is_bfloat16 =
+      model_type == Dtype::kBfloat16 && std::ranges::all_of(job.matrices, [](const Matrix& each) {
+        return each.outputs == 0 || each.weights.type == Dtype::kBfloat16;
+      });
+  if (kernels.multiplies_pairs && is_bfloat16 && job.inputs % 2 == 0 && job.rows >= kRowsForPairs) {
+    return Method::kPanelsOfPairs;
+  }
+  return job.rows >= kRowsForPanels ? Method::kPanels : Method::kDots;
+}
+
+MatmulInput input_of(const Matmul& job, Method method) {
   return {.values = job.input,
           .rows = job.rows,
           .width = job.inputs,
           .norm = job.norm,
-          .is_for_panels = has_many_rows(job.rows)};
+          .method = method};
 }
 
 // One thread's back end for Program::run_steps().
@@ -86,9 +104,10 @@ struct BackEnd {
   }
 
   void matmul(const Matmul& job) const {
-    const MatmulInput input = input_of(job);
+    const Dtype model_type = run != nullptr ? run->input.type : job.input.type;
+    const MatmulInput input = input_of(job, method_for(job, model_type, kernels));
     const int64_t grain =
-        input.is_for_panels ? kPanelGrain : divide_up(grain_for(job.inputs), 4) * 4;
+        input.method != Method::kDots ? kPanelGrain : divide_up(grain_for(job.inputs), 4) * 4;
     input.for_each_pass(scratch, [&](InputRows rows, const Rowwise& conversion) {
       if (input.is_ready()) {
         rows.data = reinterpret_cast<float*>(job.input.data) + (rows.first * rows.stride);
@@ -150,7 +169,7 @@ struct BackEnd {
   void convert(const Rowwise& conversion, const InputRows& rows) const {
     team.share(rows.count, grain_for(rows.stride), [&](int64_t first, int64_t last) {
       kernels.map_rows(conversion, first, last);
-      for (int64_t row = first; row < last; ++row) {
+      for (int64_t row = first; row < last && rows.method == Method::kDots; ++row) {
         float* const start = rows.data + (row * rows.stride);
         std::fill(start + conversion.width, start + rows.stride, 0.0F);
       }
@@ -177,7 +196,7 @@ void backward_rows(const Backward& call, const dw_executor& executor) {
 
 void matmul(const Matmul& job, const dw_executor& executor) {
   const Kernels kernels = kernels_for(executor);
-  Scratch scratch(input_of(job).scratch_floats());
+  Scratch scratch(input_of(job, method_for(job, job.input.type, kernels)).scratch_floats());
   const bool is_small = job.inputs * job.outputs() < kSmallCall / job.rows;
   platform::as_team(executor, is_small, [&](platform::Team& team) {
     BackEnd{.team = team, .kernels = kernels, .scratch = scratch.data()}.matmul(job);
@@ -194,7 +213,8 @@ void attend(const Attention& attention, const Tokens& tokens, const KvCache& cac
 
 int64_t scratch_per_row(const Program& program) {
   int64_t most = 0;
-  for (const Step& step : program.steps()) most = std::max(most, input_of(step.matmul).stride());
+  for (const Step& step : program.steps())
+    most = std::max(most, input_of(step.matmul, Method::kDots).stride());
   return most;
 }
 

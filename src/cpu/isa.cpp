@@ -40,6 +40,12 @@ Isa default_isa() {
   return is_usable(DW_ISA_AVX2) ? Isa::kAvx2 : Isa::kSse2;
 }
 
+bool multiplies_pairs(Isa isa) {
+  static constinit std::atomic<int> known{-1};
+  if (known < 0) known = static_cast<int>(platform::x86_features().avx512_bf16);
+  return isa == Isa::kAvx512 && known == 1;
+}
+
 Isa chosen_isa(const dw_executor& executor) {
   if (executor.isa == DW_ISA_DEFAULT) return default_isa();
   if (!is_usable(executor.isa)) refuse("isa names an instruction set that this processor lacks");

@@ -24,6 +24,9 @@ Isa default_isa();
 // Returns the executor's instruction set, and refuses one that this processor lacks.
 Isa chosen_isa(const dw_executor& executor);
 
+// Whether that instruction set, on this processor, multiplies pairs of bfloat16 values.
+bool multiplies_pairs(Isa isa);
+
 // Returns pick(tag), where decltype(tag)::value is the chosen instruction set.
 template <class Pick>
 auto with_isa(const dw_executor& executor, const Pick& pick) {

@@ -1,4 +1,4 @@
-// Converts a CPU matmul's input to normalized float32 rows, a pass at a time.
+// Converts a CPU matmul's input to normalized rows, a pass at a time.
 #include "cpu/matmul_input.h"
 
 #include "core/sizes.h"
@@ -21,11 +21,18 @@ Scratch::Scratch(int64_t floats) : memory_(static_cast<size_t>(floats + kLineFlo
 
 float* Scratch::data() { return memory_.data() + (kLineFloats - past_a_line(memory_.data())); }
 
-int64_t MatmulInput::stride() const { return divide_up(width, kLineFloats) * kLineFloats; }
+Dtype MatmulInput::type() const {
+  return method == Method::kPanelsOfPairs ? Dtype::kBfloat16 : Dtype::kFloat32;
+}
+
+int64_t MatmulInput::stride() const {
+  return divide_up(width, kLineFloats * per_float()) * kLineFloats;
+}
 
 // Passes are of equal size, in whole register tiles. Dot products read whole rows again and again,
 // so those must fit in a core's L2 cache.
 int64_t MatmulInput::rows_per_pass() const {
+  const bool is_for_panels = method != Method::kDots;
   const int64_t tile = is_for_panels ? 12 : 3;
   const int64_t most =
       is_for_panels ? kPanelRows : std::clamp<int64_t>((1 << 16) / stride(), 18, kDotRows);
@@ -33,7 +40,7 @@ int64_t MatmulInput::rows_per_pass() const {
 }
 
 bool MatmulInput::is_ready() const {
-  return !norm.gain && values.type == Dtype::kFloat32 && width == stride() &&
+  return !norm.gain && values.type == type() && width == stride() * per_float() &&
          reinterpret_cast<uintptr_t>(values.data) % (kLineFloats * sizeof(float)) == 0;
 }
 
@@ -42,9 +49,9 @@ Rowwise MatmulInput::conversion_to(const InputRows& pass) const {
                               .width = width,
                               .input = values.from(pass.first * width),
                               .norm = norm,
-                              .output = {reinterpret_cast<char*>(pass.data), Dtype::kFloat32}};
+                              .output = {reinterpret_cast<char*>(pass.data), type()}};
   Rowwise job = conversion.as_rowwise();
-  job.output.strides.inner = pass.stride;
+  job.output.strides.inner = pass.stride * per_float();
   return job;
 }
 

@@ -28,7 +28,7 @@ struct MatmulInput {
   int64_t rows;
   int64_t width;
   Norm norm;
-  bool is_for_panels;
+  Method method;
 
   [[nodiscard]] int64_t stride() const;
   [[nodiscard]] int64_t rows_per_pass() const;
@@ -46,12 +46,15 @@ struct MatmulInput {
       const InputRows pass{.data = scratch,
                            .stride = stride(),
                            .first = first,
-                           .count = std::min(most, rows - first)};
+                           .count = std::min(most, rows - first),
+                           .method = method};
       use(pass, conversion_to(pass));
     }
   }
 
  private:
+  [[nodiscard]] Dtype type() const;  // of the rows
+  [[nodiscard]] int64_t per_float() const { return 4 / bytes_of(type()); }
   [[nodiscard]] Rowwise conversion_to(const InputRows& pass) const;
 };
 

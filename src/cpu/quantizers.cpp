@@ -54,7 +54,8 @@ void run(const PackedMatmul& job, const dw_executor& executor) {
   const auto kernel = with_isa(executor, [](auto isa) { return &packed_matmul<isa.value>; });
   // If transposed, a thread reads a piece of every row of weights, and short pieces load slowly.
   const int64_t grain = job.is_transposed ? 512 : divide_up(grain_for(job.inputs), 4) * 4;
-  const MatmulInput input{.values = job.input, .rows = job.rows, .width = job.inputs};
+  const MatmulInput input{
+      .values = job.input, .rows = job.rows, .width = job.inputs, .method = Method::kDots};
   Scratch scratch(input.scratch_floats());
   input.for_each_pass(scratch.data(), [&](const InputRows& rows, const Rowwise& conversion) {
     map_rows(conversion, executor);

@@ -15,9 +15,9 @@ struct Leaf {
   unsigned edx = 0;
 };
 
-Leaf cpuid(unsigned number) {
+Leaf cpuid(unsigned number, unsigned part = 0) {
   Leaf leaf;  // stays zero if the processor has no such leaf
-  __get_cpuid_count(number, 0, &leaf.eax, &leaf.ebx, &leaf.ecx, &leaf.edx);
+  __get_cpuid_count(number, part, &leaf.eax, &leaf.ebx, &leaf.ecx, &leaf.edx);
   return leaf;
 }
 
@@ -41,7 +41,10 @@ X86Features x86_features() {
   const unsigned saved = saved_registers();
   const unsigned extended = cpuid(7).ebx;
   const bool avx2 = has_all(saved, kYmm) && has_all(extended, bit_AVX2);
-  return {.avx2 = avx2, .avx512 = avx2 && has_all(saved, kZmm) && has_all(extended, kAvx512)};
+  const bool avx512 = avx2 && has_all(saved, kZmm) && has_all(extended, kAvx512);
+  return {.avx2 = avx2,
+          .avx512 = avx512,
+          .avx512_bf16 = avx512 && has_all(cpuid(7, 1).eax, bit_AVX512BF16)};
 }
 
 CrcFeatures crc_features() {

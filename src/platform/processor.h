@@ -7,6 +7,7 @@ namespace dw::platform {
 struct X86Features {
   bool avx2;    // with FMA and F16C
   bool avx512;  // F, CD, DQ, BW and VL
+  bool avx512_bf16;
 };
 
 X86Features x86_features();

@@ -27,6 +27,12 @@ def storage_bytes(model):
     return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
 
 
+@pytest.mark.parametrize("rows", [11, 12, 20])
+def test_bfloat16_weights_do_not_round_a_float32_models_activations(rows):
+    rounded, prompt = plain_model("gpt2").bfloat16(), tokens(1, rows)
+    assert_close(inject(rounded)(prompt).logits, rounded.float()(prompt).logits)
+
+
 def test_the_weights_keep_their_names_and_are_not_copied(family, place):
     plain, ours = (model := plain_model(family)), copy.deepcopy(model)
     before = {name: (each, each.data_ptr()) for name, each in ours.named_parameters()}

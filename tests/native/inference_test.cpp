@@ -113,6 +113,8 @@ const Case kMatmuls("matmuls of ragged sizes", [](const auto& executor) {
                               {.rows = 20, .inputs = 4000, .outputs = 2},
                               {.rows = 11, .inputs = 70, .outputs = 67},
                               {.rows = 35, .inputs = 531, .outputs = 35},
+                              {.rows = 15, .inputs = 550, .outputs = 35},  // in pairs
+                              {.rows = 198, .inputs = 64, .outputs = 3},
                               {.rows = 203, .inputs = 19, .outputs = 131}}) {
       Store store(2);
       const uint8_t type = kFloats.at(static_cast<size_t>((weights + shape.rows) % 3));

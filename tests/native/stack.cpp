@@ -203,11 +203,16 @@ void Stack::check(const dw_run& run, const dw_executor& executor) {
     for (int64_t layer = 0; layer < design_.layers; ++layer) {
       append(actual, slice(outputs, (layer * rows) + row, width_));
     }
-    expect_close(actual, expected_row(row, slice(store.read(run.input), row, width_)),
-                 1e-4 + spacing(1, static_cast<uint8_t>(design_.type)));
+    expect_close(actual, expected_row(row, slice(store.read(run.input), row, width_)), tolerance());
   }
   expect(store.stayed_in_bounds(), "no stray writes");
   length_ += tokens[0].count;
+}
+
+double Stack::tolerance() const {
+  // For many rows of bfloat16, a matmul may round its input to that type too.
+  const bool may_round = design_.weight_type == DW_BFLOAT16 && tokens[0].count > 3;
+  return 1e-4 + ((may_round ? 3 : 1) * spacing(1, static_cast<uint8_t>(design_.type)));
 }
 
 // Returns every layer's expected output for one token.
@@ -256,11 +261,10 @@ Doubles Stack::expected_attention(const dw_heads& heads, const dw_kv_cache& cach
       return slice(halves.at(half + (has_moved ? 2 : 0)), index, heads.size);
     };
     if (!is_cross) {
-      const double tolerance = 1e-4 + spacing(1, static_cast<uint8_t>(design_.type));
       const int64_t own_key = is_by_head ? (3 * key) + 1 : heads.queries + key;
       const int64_t own_value = own_key + (is_by_head ? 1 : heads.keys);
-      expect_close(cached(0, last), turned(heads.key_norm, own_key), tolerance);
-      expect_close(cached(1, last), slice(input, own_value, heads.size), tolerance);
+      expect_close(cached(0, last), turned(heads.key_norm, own_key), tolerance());
+      expect_close(cached(1, last), slice(input, own_value, heads.size), tolerance());
     }
     const Doubles asked = turned(heads.query_norm, is_by_head ? 3 * query : query);
     Doubles scores;

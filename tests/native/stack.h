@@ -59,6 +59,7 @@ class Stack {
   dw_norm norm(int64_t width);
   void* cache_memory(int64_t capacity);
 
+  [[nodiscard]] double tolerance() const;
   Doubles expected_row(int64_t row, Doubles input);
   Doubles expected_attention(const dw_heads& heads, const dw_kv_cache& cache, int64_t row,
                              const Doubles& input);

@@ -44,6 +44,7 @@ class Prefetcher {
 };
 
 // Multiplies the input rows by [count, inputs] weights, a panel at a time.
+template <bool kInPairs>
 DW_FLATTEN void multiply_by_panels(const Patch& weights, const InputRows& rows, FloatRows sums) {
   const int64_t across = divide_up(weights.height, kPanelWidth);
   const int64_t panels = across * divide_up(weights.width, kPanelDepth);
@@ -63,8 +64,8 @@ DW_FLATTEN void multiply_by_panels(const Patch& weights, const InputRows& rows, 
     const auto [output, input] = corner(index);
     panel.fill_transposed(patch(index));
     const Prefetcher next(patch(index + 1), greater<int64_t>(rows.count / int64_t{kTileHeight}, 1));
-    panel.multiply({rows.data + input, rows.stride}, rows.count, sums.from(output), input != 0,
-                   next);
+    panel.multiply<kInPairs>({rows.data + input, rows.stride}, rows.count, sums.from(output),
+                             input != 0, next);
   }
 }
 
@@ -73,11 +74,22 @@ void find_sums(const Matmul& job, const Matrix& matrix, const InputRows& rows, P
                Sums& sums) {
   const int64_t inputs = job.inputs;
   const Values weights = matrix.weights.from(piece.first * inputs);
-  if (has_many_rows(job.rows)) {
-    multiply_by_panels(
+  const FloatRows all_sums{.data = sums.data(), .stride = columns_for(rows)};
+  if (rows.method == Method::kPanels) {
+    multiply_by_panels<false>(
         {.values = weights, .height = piece.count, .width = inputs, .stride = inputs}, rows,
-        {.data = sums.data(), .stride = columns_for(rows)});
+        all_sums);
     return;
+  }
+  if constexpr (kThisIsa == Isa::kAvx512) {
+    if (rows.method == Method::kPanelsOfPairs) {
+      const Patch pairs{.values = {weights.data, Dtype::kFloat32},
+                        .height = piece.count,
+                        .width = inputs / 2,
+                        .stride = inputs / 2};
+      multiply_by_panels<true>(pairs, rows, all_sums);
+      return;
+    }
   }
   dot_all(weights.type, {.rows = {.data = weights.data, .count = piece.count, .width = inputs},
                          .inputs = rows.data,

@@ -42,6 +42,19 @@ DW_INLINE void transpose(Square& square) {
   if constexpr (kSize > 1) transpose<kSize / 2>(square);
 }
 
+// Returns sum + a * b. With kInPairs, each lane of a and b holds two bfloat16 values instead.
+template <bool kInPairs>
+DW_INLINE Floats add_products(Floats a, Floats b, Floats sum) {
+#ifdef __AVX512F__
+  if constexpr (kInPairs) {
+    // An intrinsic would need the whole file compiled for a newer processor.
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum.data) : "v"(a.data), "v"(b.data));
+    return sum;
+  }
+#endif
+  return xsimd::fma(a, b, sum);
+}
+
 // A part of a row-major matrix.
 struct Patch {
   Values values;
@@ -83,14 +96,14 @@ class Panel {  // NOLINT(*-member-init): only what was filled is read.
 
   // Sets `count` rows of sums to those of left * panel, or adds that to them. It calls between()
   // once for each tile, which may prefetch. Each sum is added up in order, whatever its tile.
-  template <class Between>
+  template <bool kInPairs = false, class Between>
   DW_INLINE void multiply(FloatRows left, int64_t count, FloatRows sums, bool adds,
                           const Between& between) const {
     int64_t row = 0;
     const auto tiles = [&]<size_t kHeight>() {
       for (; row + int64_t{kHeight} <= count; row += kHeight) {
         between();
-        tile<kHeight>({left.row(row), left.stride}, {sums.row(row), sums.stride}, adds);
+        tile<kHeight, kInPairs>({left.row(row), left.stride}, {sums.row(row), sums.stride}, adds);
       }
     };
     tiles.template operator()<kTileHeight>();
@@ -129,7 +142,7 @@ class Panel {  // NOLINT(*-member-init): only what was filled is read.
     if (column < patch.width) copy(column, patch.width);
   }
 
-  template <size_t kHeight>
+  template <size_t kHeight, bool kInPairs>
   DW_INLINE void tile(FloatRows left, FloatRows sums, bool adds) const {
     std::array<Pair, kHeight> totals{};
     DW_UNROLL
@@ -144,8 +157,8 @@ class Panel {  // NOLINT(*-member-init): only what was filled is read.
       DW_UNROLL
       for (size_t row = 0; row < kHeight; ++row) {
         const Floats factor(left.row(static_cast<int64_t>(row))[k]);
-        totals[row] = {xsimd::fma(factor, low, totals[row][0]),
-                       xsimd::fma(factor, high, totals[row][1])};
+        totals[row] = {add_products<kInPairs>(factor, low, totals[row][0]),
+                       add_products<kInPairs>(factor, high, totals[row][1])};
       }
     }
     DW_UNROLL

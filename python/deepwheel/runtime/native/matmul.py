@@ -12,10 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import abi, arguments
+from . import abi, arguments, library
 from .rowwise import Term, map_rows
 
-# The largest batch for which our kernels beat torch's in any type.
+# The largest batch that counts as decoding
 FEW_ROWS = {"cpu": 48, "cuda": 16}
 
 
@@ -79,7 +79,7 @@ def by_torch(a: Tensor, b: Tensor, scale: float = 1) -> Tensor:
 
 @functools.cache
 def most_rows(is_cpu: bool, dtype: torch.dtype, weight_type: torch.dtype) -> float:
-    """Returns the most rows of that type for which our matmul is faster than torch's."""
+    """Returns the most rows of that type for which our kernels are faster than torch's."""
     if not is_cpu:
         return FEW_ROWS["cuda"]
     if not cpu_multiplies(dtype):
@@ -87,7 +87,12 @@ def most_rows(is_cpu: bool, dtype: torch.dtype, weight_type: torch.dtype) -> flo
     # torch would first have to convert weights of another type, which is slow on a CPU.
     if dtype == torch.float32:
         return 1024 if weight_type == dtype else math.inf
-    return FEW_ROWS["cpu"] * (1 if weight_type == dtype else 5)
+    if weight_type != dtype:
+        return 240
+    # Of the instructions for 16 bits, we use only AVX-512's for bfloat16, and only in the matmul.
+    is_alike = dtype == torch.bfloat16 and library.instruction_set() == "avx512"
+    has_amx = getattr(torch.cpu, "_is_amx_tile_supported", lambda: True)()
+    return 64 if is_alike and not has_amx else 24
 
 
 def is_ours(rows: int, dtype: torch.dtype, weight: Tensor, is_transposed: bool = False) -> bool:
