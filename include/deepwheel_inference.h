@@ -18,7 +18,7 @@ typedef struct dw_matrix {
   int64_t inputs;
 } dw_matrix;
 
-/* A matmul, meant for few rows:
+/* A matmul. On a GPU it is meant for few rows.
  *   output[rows, outputs] = input[rows, inputs] * transpose(weights) * scales + bias */
 typedef struct dw_matmul_job {
   dw_matrix matrix;
@@ -118,7 +118,7 @@ typedef struct dw_program_step {
   dw_heads heads;
 } dw_program_step;
 
-/* A checked list of steps that takes a few tokens through a model's layers. It points at the
+/* A checked list of steps that takes new tokens through a model's layers. It points at the
  * weights, which must stay in place while it is run. */
 typedef struct dw_program dw_program;
 

@@ -1,4 +1,4 @@
-// A matmul of a few rows with weights, fused with a norm, bias, activation, gate and residual.
+// A matmul with weights, fused with a norm, bias, activation, gate and residual.
 #pragma once
 
 #include "math/activation.h"

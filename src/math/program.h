@@ -1,4 +1,4 @@
-// A program: the steps that take a few tokens through a model's layers, on either back end.
+// A program: the steps that take new tokens through a model's layers, on either back end.
 // Only the host runs this code.
 #pragma once
 

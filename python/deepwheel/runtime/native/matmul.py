@@ -1,6 +1,6 @@
 """Matmuls with weights, and the choice between our kernel and torch's.
 
-Ours is for small batches, and for types in which torch has no fast kernel.
+Ours is for decoding, for most prompts on a CPU, and for types in which torch has no fast kernel.
 """
 
 from __future__ import annotations
