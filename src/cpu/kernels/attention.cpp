@@ -168,7 +168,7 @@ void attend_query<kThisIsa>(const Attention& attention, const Tokens& tokens, co
                             RowIndex at) {
   const int32_t size = attention.heads.size;
   const RowIndex key{at.outer, attention.heads.key_of(static_cast<int32_t>(at.middle)), 0};
-  Arrays<1> own;
+  Arrays<1> own;  // NOLINT(*-member-init)
   Query query(attention, tokens, at, own.columns.data(), own.scores.data(), own.context.data());
   for_each_chunk(attention, tokens, cache, key, query.seen(), [&](const Chunk& chunk) {
     dot_all(chunk.keys.type,
@@ -195,7 +195,7 @@ DW_FLATTEN void attend_block<kThisIsa>(const Attention& attention, const Tokens&
   const int64_t group = attention.heads.queries / attention.heads.keys;
   const int64_t count = lesser(kBlockQueries, (group * tokens.count) - first.inner);
   const int64_t stride = divide_up(size, kPanelWidth) * kPanelWidth;
-  Arrays<kBlockQueries> own;
+  Arrays<kBlockQueries> own;  // NOLINT(*-member-init)
   const FloatRows columns{.data = own.columns.data(), .stride = stride};
   const FloatRows scores{.data = own.scores.data(), .stride = kChunk};
   const FloatRows context{.data = own.context.data(), .stride = stride};
@@ -208,7 +208,7 @@ DW_FLATTEN void attend_block<kThisIsa>(const Attention& attention, const Tokens&
         Query(attention, tokens, at, columns.row(row), scores.row(row), context.row(row));
   }
 
-  Panel panel;
+  Panel panel;  // NOLINT(*-member-init)
   const Span seen{.first = queries.front().seen().first, .last = queries.back().seen().last};
   for_each_chunk(attention, tokens, cache, first, seen, [&](const Chunk& chunk) {
     for (int64_t position = 0; position < chunk.count; position += kPanelWidth) {

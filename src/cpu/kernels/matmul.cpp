@@ -59,7 +59,7 @@ DW_FLATTEN void multiply_by_panels(const Patch& weights, const InputRows& rows, 
                  .width = lesser(kPanelDepth, weights.width - input),
                  .stride = weights.stride};
   };
-  Panel panel;
+  Panel panel;  // NOLINT(*-member-init)
   for (int64_t index = 0; index < panels; ++index) {
     const auto [output, input] = corner(index);
     panel.fill_transposed(patch(index));

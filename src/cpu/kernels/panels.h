@@ -100,7 +100,7 @@ class Panel {  // NOLINT(*-member-init): only what was filled is read.
   DW_INLINE void multiply(FloatRows left, int64_t count, FloatRows sums, bool adds,
                           const Between& between) const {
     int64_t row = 0;
-    const auto tiles = [&]<size_t kHeight>() {
+    const auto tiles = [&]<size_t kHeight> {
       for (; row + int64_t{kHeight} <= count; row += kHeight) {
         between();
         tile<kHeight, kInPairs>({left.row(row), left.stride}, {sums.row(row), sums.stride}, adds);
