@@ -213,8 +213,9 @@ void attend(const Attention& attention, const Tokens& tokens, const KvCache& cac
 
 int64_t scratch_per_row(const Program& program) {
   int64_t most = 0;
-  for (const Step& step : program.steps())
+  for (const Step& step : program.steps()) {
     most = std::max(most, input_of(step.matmul, Method::kDots).stride());
+  }
   return most;
 }
 

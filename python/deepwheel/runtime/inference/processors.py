@@ -1,6 +1,6 @@
 """Spares generate() work that transformers' logits processors repeat at every token.
 
-They search the whole vocabulary for suppressed tokens: Whisper always has some, and min_new_tokens
+Some search the whole vocabulary for suppressed tokens: Whisper always has some, and min_new_tokens
 suppresses the end of the text. With a small model, that is a tenth to a fifth of a token's time.
 """
 
