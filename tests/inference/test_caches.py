@@ -230,9 +230,9 @@ def test_the_position_limit(place):
 def test_wrong_shapes_are_named_and_leave_the_cache_as_it_was(family, place):
     (plain, ours), sequence = both(family, "eager"), tokens(2, 4)
     _, cache = step(ours, sequence[:, :3])
-    for length in (1, 60):
-        with pytest.raises(ValueError, match=r"cache has shape \(2, ., 3, 12\).* batch of 3"):
-            step(ours, tokens(3, length), cache)
+    for batch, length in ((3, 1), (18, 60)):  # The second is too long for one call.
+        with pytest.raises(ValueError, match=rf"has shape \(2, ., 3, 12\).* batch of {batch}"):
+            step(ours, tokens(batch, length), cache)
     with pytest.raises(ValueError, match=r"cache has shape \(2, ., 3, 6\)"):
         step(ours, tokens(2, 1), mapped(cache, lambda each: each[..., :6]))
     if family == "llama":  # GPT-2 adds its positions first.

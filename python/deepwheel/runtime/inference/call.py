@@ -21,7 +21,7 @@ from ..native.matmul import most_rows
 from ..native.program import MOST_ROWS
 from . import caches, cross
 from .classes import autocast_dtype, can_read
-from .growth import Growth
+from .growth import Growth, check_shape
 from .numbering import numbered
 from .parts import RECORDER
 from .plan import Plan
@@ -86,11 +86,15 @@ class Call:
 
         self._cache_name = next((name for name in _CACHE_NAMES if name in given), None)
         cache = given.get(self._cache_name or "")
+        self._open(request.pairs if type(cache) in (tuple, list) else cache, given)
         count, dtype = len(plan.layers), autocast_dtype(plan.device) or plan.dtype
         limit = min(most_rows(hidden.is_cpu, dtype, plan.weight_type), MOST_ROWS)
         if not 0 < hidden.shape[0] * hidden.shape[1] <= limit:
             raise Routine(f"it has over {limit} tokens, the most for one native call")
-        self._open(request.pairs if type(cache) in (tuple, list) else cache, given)
+        self._encoded: list[Tensor] = []
+        if plan.cross:
+            states, cached = given["encoder_hidden_states"], self._cross_cache.tensors
+            self._encoded = cross.keys_and_values(plan, cached, len(hidden), states)
 
         # Layers stopped returning tuples when they lost this argument.
         self._returns_tuple = "output_attentions" in plan.parameters
@@ -117,17 +121,17 @@ class Call:
         return {name: value for name, value in zip(self._names, row) if value is not None}
 
     def _open(self, cache: Any, given: Arguments) -> None:
-        plan, hidden = self._plan, self._hidden
-        self._encoded: list[Tensor] = []
+        """Opens and checks the cache, so that a wrong one is named for a long prompt too."""
+        plan = self._plan
         if plan.cross is None:
             self._cache = caches.open_cache(cache, len(plan.layers))
         elif "encoder_hidden_states" not in given:
             raise Unfit("it is given no encoder_hidden_states")
         else:
             self._cache, self._cross_cache = caches.open_both(cache, len(plan.layers))
-            states, cached = given["encoder_hidden_states"], self._cross_cache.tensors
-            self._encoded = cross.keys_and_values(plan, cached, len(hidden), states)
-        if torch.is_grad_enabled() and any(each.requires_grad for each in self._cache.tensors):
+        if held := self._cache.tensors:
+            check_shape(held[0], len(self._hidden), *plan.cache_shapes[0])
+        if torch.is_grad_enabled() and any(each.requires_grad for each in held):
             raise Routine("a gradient is needed")
 
     def _tokens(self, given: Arguments, layer: int) -> Tokens:

@@ -55,7 +55,8 @@ class Entries:
     def add(self, owner: dict[Any, Any], key: object) -> None:
         """Adds an entry, which may be absent. If it is a dict, its size counts too."""
         value, keys = dict.get(owner, key), [*dict.keys(owner), key]
-        key = keys[place := keys.index(key)]  # The dict's own string may be another object.
+        place = keys.index(key)
+        key = keys[place]  # The dict's own string may be another object.
         self._kept += owner, key, value
         self._packed += abi.ENTRY.pack(
             dict=id(owner),
