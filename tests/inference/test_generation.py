@@ -92,16 +92,7 @@ def test_1500_new_tokens_after_150(family, place):
 
 def test_any_order_of_batches_and_prompts(family, place):
     plain, ours = both(family)
-    for batch, length in (
-        (1, 5),
-        (4, 5),
-        (1, 1),
-        (1, 1),
-        (16, 9),
-        (2, 70),
-        (100, 1),
-        (1, 2),
-    ):
+    for batch, length in ((1, 5), (4, 5), (1, 1), (1, 1), (16, 9), (2, 70), (100, 1), (1, 2)):
         prompt = tokens(batch, length)
         assert torch.equal(generate(ours, prompt, 4), generate(plain, prompt, 4))
 

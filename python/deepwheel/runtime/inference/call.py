@@ -107,9 +107,10 @@ class Call:
         self._has_states = request.wants_states or _is_recorded("hidden_states")
         shape = ((count if self._has_states else 1) * hidden.shape[0], *hidden.shape[1:])
         self._outputs = hidden.new_empty(shape, dtype=torch.promote_types(hidden.dtype, dtype))
-        self._results = (*repeat(plan.unfilled.expand(hidden.shape), count - 1), self._outputs)
         if self._has_states:
             self._results = self._outputs.unsafe_chunk(count)
+        else:
+            self._results = (*repeat(plan.unfilled.expand(hidden.shape), count - 1), self._outputs)
         self._presents: list[Any] = [cache] * count
         if is_kept and type(self._cache) is caches.Pairs:
             self._presents = [*zip(self._views[::2], self._views[1::2])]
