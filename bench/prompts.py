@@ -17,9 +17,9 @@ from .models import prompt_of
 from .race import race, speedup
 from .verdicts import report
 
-LENGTHS, ROUNDS = (16, 64, 440, 1000, 1100), 7
+LENGTHS, ROUNDS = (16, 64, 65, 440, 1000, 1100), 7
 # Past the limit of a native call both sides run torch's kernels, and the ratio strays from 1.
-NOISE = 0.03
+NOISE = 0.02
 
 _SIZES = {"hidden_size": 768, "num_attention_heads": 12, "num_hidden_layers": 4}
 _GATED = {**_SIZES, "intermediate_size": 2048, "num_key_value_heads": 4, "head_dim": 64}
