@@ -7,7 +7,7 @@
 #include "api/counters.h"
 #include "api/steps.h"
 #include "cpu/inference.h"
-#include "cuda/inference.h"
+#include "cuda/rowwise.h"
 
 namespace dw {
 namespace {

@@ -1,4 +1,4 @@
-// Launches the CUDA inference and row-wise kernels, directly or as a CUDA graph.
+// Launches the CUDA inference kernels, directly or as a CUDA graph.
 #include "cuda/inference.h"
 
 #include <algorithm>
@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "cuda/kernels/inference_arguments.h"
+#include "cuda/rowwise.h"
 
 namespace dw::cuda {
 namespace {
@@ -21,7 +22,7 @@ struct BackEnd {
   const Run* run = nullptr;
   const char* stored = nullptr;
 
-  void map_rows(const Rowwise& job) const { target.launch("map_rows", as_grid(job.rows()), job); }
+  void map_rows(const Rowwise& job) const { launch_map_rows(target, job); }
 
   void matmul(const Matmul& job) const {
     int64_t tiles = 0;
@@ -72,15 +73,6 @@ void store(const Run& run, char* stored, const Launcher& gpu) {
 }
 
 }  // namespace
-
-void map_rows(const Rowwise& rowwise, const dw_executor& executor) {
-  const Launcher gpu(executor.gpu, executor.stream);
-  Direct{.target = gpu}.map_rows(rowwise);
-}
-
-void backward_rows(const Backward& call, const dw_executor& executor) {
-  Launcher(executor.gpu, executor.stream).launch("backward_rows", as_grid(call.tasks()), call);
-}
 
 void matmul(const Matmul& job, const dw_executor& executor) {
   const Launcher gpu(executor.gpu, executor.stream);

@@ -1,4 +1,4 @@
-// The CUDA back end for row-wise operations, matmul, attention and programs.
+// The CUDA back end for matmul, attention and programs.
 #pragma once
 
 #include <map>
@@ -8,13 +8,10 @@
 
 #include "cuda/graph.h"
 #include "deepwheel.h"
-#include "math/backward.h"
 #include "math/program.h"
 
 namespace dw::cuda {
 
-void map_rows(const Rowwise& rowwise, const dw_executor& executor);
-void backward_rows(const Backward& call, const dw_executor& executor);
 void matmul(const Matmul& job, const dw_executor& executor);
 void attend(const Attention& attention, const Tokens& tokens, const KvCache& cache,
             const dw_executor& executor);

@@ -6,7 +6,7 @@
 
 #include "cuda/kernels/device.h"
 #include "cuda/kernels/inference_arguments.h"
-#include "cuda/kernels/rowwise.h"
+#include "cuda/kernels/shared_row.h"
 
 namespace dw::cuda {
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cuda/kernels/inference_arguments.h"
-#include "cuda/kernels/rowwise.h"
+#include "cuda/kernels/shared_row.h"
 
 namespace dw::cuda {
 
