@@ -168,9 +168,17 @@ def test_error_feedback(place, op, kind):
 def test_deepspeeds_own_callers(place):
     from deepspeed.runtime.zero.partition_parameters import CUDAQuantizer
 
+    torch.manual_seed(0)
     values, quantizer = torch.randn(48_000).half(), CUDAQuantizer()
-    back = quantizer.dequantize(*quantizer.quantize(values))
-    assert (back - values).abs().max() <= values.abs().max() / 127
+    values[0] = 4.27  # It is clamped, and its level then rounds away from it in float16.
+    codes, steps = quantizer.quantize(values)
+    groups = values.double().view(len(steps), -1)
+    back = quantizer.dequantize(codes, steps).double().view_as(groups)
+    # A group's largest magnitude is 128 steps, but the top level is 127.
+    step = groups.abs().amax(1, keepdim=True) / 128
+    to_level = torch.maximum(step * 0.5001, groups - 127 * step)
+    to_float16 = back.abs() * torch.finfo(torch.float16).eps / 2
+    assert ((back - groups).abs() <= to_level + to_float16).all()
 
 
 CODES, STEPS = torch.zeros(4, 8, dtype=torch.int8), torch.ones(4, 1)
