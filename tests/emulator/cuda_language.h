@@ -45,6 +45,11 @@ void __stcs(T* address, T value) {
   if (emulator::check_alignment(address, sizeof(T))) std::memcpy(address, &value, sizeof(T));
 }
 
+template <class T>
+void __stwb(T* address, T value) {
+  __stcs(address, value);
+}
+
 inline void __syncthreads() { emulator::wait_for_block(); }
 
 template <class T>
