@@ -29,13 +29,13 @@ from .reasons import Routine, Unfit
 from .rope import Arguments
 from .tokens import tokens_of
 
-_CACHE_NAMES = ("cache", "past_key_values", "past_key_value", "layer_past")
+CACHE_NAMES = ("cache", "past_key_values", "past_key_value", "layer_past")
 
 # Any other argument that is given may change the result.
 _UNDERSTOOD = {
     *("hidden_states", "attention_mask", "position_ids", "position_embeddings", "use_cache"),
     *("cache_position", "return_dict", "output_hidden_states", "output_attentions"),
-    *("num_items_in_batch", "logits_to_keep", "last_cache_position", *_CACHE_NAMES),
+    *("num_items_in_batch", "logits_to_keep", "last_cache_position", *CACHE_NAMES),
 }
 _BY_LAYER = ("attention_mask", "position_embeddings")
 
@@ -53,7 +53,7 @@ class Request(NamedTuple):
     wants_states: bool  # of every layer
 
 
-def _checked_input(hidden: object, plan: Plan) -> Tensor:
+def checked_input(hidden: object, plan: Plan) -> Tensor:
     if not isinstance(hidden, Tensor) or hidden.dim() != 3:
         raise Unfit("its input is not a tensor of three dimensions")
     if hidden.shape[2] != plan.width:
@@ -69,6 +69,12 @@ def _checked_input(hidden: object, plan: Plan) -> Tensor:
     return hidden
 
 
+def most_tokens(plan: Plan) -> float:
+    """Returns the most new tokens, over the whole batch, that one native call takes now."""
+    dtype = autocast_dtype(plan.device) or plan.dtype
+    return min(most_rows(plan.device.type == "cpu", dtype, plan.weight_type), MOST_ROWS)
+
+
 class Call:
     """Starts with the first layer's call, and raises Unfit if the layers must run plain."""
 
@@ -82,14 +88,13 @@ class Call:
             raise Unfit(f"its layers are given {min(unknown)}")
         if given.get("output_attentions") or _is_recorded("attentions"):
             raise Routine("its attention weights are asked for")
-        self._hidden = hidden = _checked_input(given.get("hidden_states"), plan)
+        self.hidden = hidden = checked_input(given.get("hidden_states"), plan)
 
-        self._cache_name = next((name for name in _CACHE_NAMES if name in given), None)
+        self._cache_name = next((name for name in CACHE_NAMES if name in given), None)
         cache = given.get(self._cache_name or "")
         self._open(request.pairs if type(cache) in (tuple, list) else cache, given)
         count, dtype = len(plan.layers), autocast_dtype(plan.device) or plan.dtype
-        limit = min(most_rows(hidden.is_cpu, dtype, plan.weight_type), MOST_ROWS)
-        if not 0 < hidden.shape[0] * hidden.shape[1] <= limit:
+        if not 0 < hidden.shape[0] * hidden.shape[1] <= (limit := most_tokens(plan)):
             raise Routine(f"it has over {limit} tokens, the most for one native call")
         self._encoded: list[Tensor] = []
         if plan.cross:
@@ -106,11 +111,11 @@ class Call:
 
         self._has_states = request.wants_states or _is_recorded("hidden_states")
         shape = ((count if self._has_states else 1) * hidden.shape[0], *hidden.shape[1:])
-        self._outputs = hidden.new_empty(shape, dtype=torch.promote_types(hidden.dtype, dtype))
+        self.outputs = hidden.new_empty(shape, dtype=torch.promote_types(hidden.dtype, dtype))
         if self._has_states:
-            self._results = self._outputs.unsafe_chunk(count)
+            self._results = self.outputs.unsafe_chunk(count)
         else:
-            self._results = (*repeat(plan.unfilled.expand(hidden.shape), count - 1), self._outputs)
+            self._results = (*repeat(plan.unfilled.expand(hidden.shape), count - 1), self.outputs)
         self._presents: list[Any] = [cache] * count
         if is_kept and type(self._cache) is caches.Pairs:
             self._presents = [*zip(self._views[::2], self._views[1::2])]
@@ -131,13 +136,13 @@ class Call:
         else:
             self._cache, self._cross_cache = caches.open_both(cache, len(plan.layers))
         if held := self._cache.tensors:
-            check_shape(held[0], len(self._hidden), *plan.cache_shapes[0])
+            check_shape(held[0], len(self.hidden), *plan.cache_shapes[0])
         if torch.is_grad_enabled() and any(each.requires_grad for each in held):
             raise Routine("a gradient is needed")
 
     def _tokens(self, given: Arguments, layer: int) -> Tokens:
         plan, growth = self._plan, self._growth
-        past = growth.rooms[growth.group_of_layer[layer]].shape.length - self._hidden.shape[1]
+        past = growth.rooms[growth.group_of_layer[layer]].shape.length - self.hidden.shape[1]
         sight = plan.sights[plan.sight_of_layer[layer]]
         return tokens_of(given, sight, past, may_be_longer="cache_position" in plan.parameters)
 
@@ -152,7 +157,7 @@ class Call:
     def _finish(self) -> Any:
         self._run()
         # Whoever keeps the last layer's output should not keep every layer's.
-        last = self._results[-1].clone() if self._has_states else self._outputs
+        last = self._results[-1].clone() if self._has_states else self.outputs
         return (last, self._presents[-1]) if self._returns_tuple else last
 
     def _by_layer(self) -> list[Any]:
@@ -178,6 +183,7 @@ class Call:
             tokens.append(self._tokens(given, layer) if layer else self._first_tokens)
             room = growth.rooms[growth.group_of_layer[layer]]
             packed.append(tokens[-1].packed(room.kv_buffer.dtype, room.to_move))
+        self.tokens_of_layer = [tokens[kind] for kind in kinds]
         fields = {**growth.columns(), "tokens": kinds}
         if encoded := self._encoded:
             length, places = encoded[0].shape[2], [*map(Tensor.data_ptr, encoded)]
@@ -190,8 +196,8 @@ class Call:
             }
         arrays = b"".join(packed), abi.KV_CACHE.pack_array(**fields)
         program = plan.program_with_states if self._has_states else plan.program
-        program.run(self._hidden.contiguous(), self._outputs, *arrays)
-        self._cache.write(self._views, self._hidden.shape[1])
+        program.run(self.hidden.contiguous(), self.outputs, *arrays)
+        self._cache.write(self._views, self.hidden.shape[1])
         if encoded:
             self._cross_cache.write(encoded)
         self.is_finished = True

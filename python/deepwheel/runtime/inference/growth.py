@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from ..native import abi
 from ..native.extents import all_fit, span
 from ..native.kv_cache import Room, Shape, claim_room, moved_room, new_room
 from ..native.tensors import DTYPE_CODES, check_if_dense
@@ -113,18 +114,34 @@ class Growth:
         }
         return [places[place] for place in range(len(places))]
 
-    def views(self) -> list[Tensor]:
-        """Returns the longer caches. They hold the new tokens once the program has run."""
-        pairs = zip(self.groups, self.rooms)
-        return self._in_order([room.views(group.window) for group, room in pairs])
+    def spare(self) -> int:
+        """Returns how many single tokens can follow before a cache must move, or a window slide."""
+        return min(
+            min(room.spare(), group.window + 1 - room.shape.length)
+            if group.window
+            else room.spare()
+            for group, room in zip(self.groups, self.rooms)
+        )
 
-    def columns(self) -> dict[str, list[int]]:
+    def views(self, more: int = 0) -> list[Tensor]:
+        """Returns the longer caches, which also have `more` tokens that followed the call's.
+
+        They hold the new tokens once the program has run.
+        """
+        pairs = zip(self.groups, self.rooms)
+        return self._in_order([room.views(group.window, more) for group, room in pairs])
+
+    def packed(self, is_moved: bool) -> bytes:
+        """Packs each layer's dw_kv_cache, for a call that has one dw_tokens for each group."""
+        return abi.KV_CACHE.pack_array(**self.columns(is_moved), tokens=self.group_of_layer)
+
+    def columns(self, is_moved: bool = False) -> dict[str, list[int]]:
         """Returns the fields of each layer's dw_kv_cache, all but `tokens`."""
         places, olds, capacities = [], [], []
         for group, room in zip(self.groups, self.rooms):
             count = len(group.places)
             places.append(room.addresses() * (count // 2 if self._is_shared else 1))
-            olds.append([*map(Tensor.data_ptr, room.to_move)] or [0] * count)
+            olds.append([*map(Tensor.data_ptr, () if is_moved else room.to_move)] or [0] * count)
             capacities.append([room.kv_buffer.capacity] * count)
         new, old = self._in_order(places), self._in_order(olds)
         return {

@@ -11,7 +11,7 @@ from ..native.abi import Function
 from . import adapters, leaves, saving
 from .arithmetic import ACTIVATIONS, LINEARS, NORMS, stock_name
 from .classes import Injected, become
-from .processors import Generating
+from .generation import Generating
 from .projection import Projection, transpose_in_memory
 from .registry import family_of_layer, family_of_stack
 from .stack import Layer, Stack

@@ -114,8 +114,8 @@ class Part:
                 self.watch.probe(functools.partial(_state, value))
         return value
 
-    def audit(self, home: str) -> None:
-        """Raises Unfit unless what was read is all that the module's result depends on.
+    def audit_code(self, home: str) -> None:
+        """Raises Unfit unless a call of the module runs its stock code, and nothing else.
 
         A module with children must come from `home`, the file of transformers that has the layer.
         """
@@ -135,6 +135,10 @@ class Part:
         if self.get("training"):
             raise Routine(f"{path} is in train mode")
 
+    def audit(self, home: str) -> None:
+        """Raises Unfit unless what was read is all that the module's result depends on."""
+        self.audit_code(home)
+        module, path = self.module, self.path
         weights = {key for key, each in dict.items(module._parameters) if each is not None}
         settings = (vars(module).keys() | module._buffers.keys()) & self.code.words
         unread = (weights | settings) - self._read - _HARMLESS - self.code.methods

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .classes import Injected
 from .stock import code_of, is_stock_class
 
 # Whether each of transformers' processors acts on a sequence of that length
@@ -40,7 +39,8 @@ def _remembering(kind: Any) -> Any:
             self.suppressed[key] = found[0].isinf().nonzero()[:, 0]
         return scores.index_fill(-1, self.suppressed[key], -torch.inf)
 
-    return type(kind.__name__, (kind,), {"__slots__": ("suppressed",), "__call__": call})
+    members = {"__slots__": ("suppressed",), "__call__": call, "stock_class": kind}
+    return type(kind.__name__, (kind,), members)
 
 
 def _is_stock(kind: type) -> bool:
@@ -72,13 +72,19 @@ def _quicker_list(kind: Any) -> Any:
             scores = processor(input_ids, scores)
         return scores
 
-    return type(kind.__name__, (kind,), {"__call__": call})
+    return type(kind.__name__, (kind,), {"__call__": call, "stock_class": kind})
 
 
-class Generating(Injected):
-    """A model of transformers that generates."""
+def quicker(processors: Any) -> Any:
+    """Returns a list of processors that gives the same scores as transformers' list does."""
+    kind: Any = type(processors)
+    return _quicker_list(kind)(map(_quicker, processors)) if _is_stock(kind) else processors
 
-    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
-        processors = self.plain_class._get_logits_processor(self, *args, **kwargs)  # type: ignore[attr-defined]
-        kind: Any = type(processors)
-        return _quicker_list(kind)(map(_quicker, processors)) if _is_stock(kind) else processors
+
+def is_self_contained(listed: Any) -> bool:
+    """Whether a list of logits processors or stopping criteria runs only stock code."""
+    return all(
+        _is_stock(vars(type(each)).get("stock_class", type(each)))
+        and not any(map(callable, vars(each).values()))
+        for each in (listed, *listed)
+    )

@@ -19,6 +19,17 @@ from .stock import is_stock_class
 Description = Callable[[Builder, Part, Buffer], Buffer]
 
 
+class Ends(NamedTuple):
+    """The names of a stack's own modules, if all that its forward does is to call them in turn."""
+
+    words: str
+    positions: str  # It makes the RoPE tables, or else a vector that is added to the word's.
+    norm: str
+
+
+ROTARY_ENDS = Ends("embed_tokens", "rotary_emb", "norm")
+
+
 class Family(NamedTuple):
     name: str
     stack: str  # the class of transformers whose forward loops over the layers
@@ -26,18 +37,24 @@ class Family(NamedTuple):
     describe: Description
     arguments: tuple[str, ...]  # of a layer's call, which it understands beyond the usual ones
     is_causal: bool
+    ends: Ends | None
 
 
 _families: list[Family] = []
 
 
 def family(
-    name: str, stack: str, layer: str, arguments: tuple[str, ...] = (), is_causal: bool = True
+    name: str,
+    stack: str,
+    layer: str,
+    arguments: tuple[str, ...] = (),
+    is_causal: bool = True,
+    ends: Ends | None = None,
 ) -> Callable[[Description], Description]:
     """Decorates a function that lists the steps of one layer, and returns the layer's output."""
 
     def register(describe: Description) -> Description:
-        _families.append(Family(name, stack, layer, describe, arguments, is_causal))
+        _families.append(Family(name, stack, layer, describe, arguments, is_causal, ends))
         return describe
 
     return register

@@ -17,6 +17,7 @@ from .plan import Plan, layer_list, plan_for
 from .projection import arrange
 from .reasons import Routine, Unfit
 from .registry import family_of_stack
+from .shortcut import Shortcut
 from .watch import Watch
 
 
@@ -31,6 +32,7 @@ class Record:
 
     def __init__(self) -> None:
         self.built: _Built | None = None
+        self.shortcut: Shortcut | None = None
         self.native_calls = 0
         self.plain_calls: Counter[str] = Counter()  # by reason
 
@@ -86,7 +88,7 @@ class Stack(Injected):
         return record
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self.record.built = None  # so that a move to the CPU frees the GPU
+        self.record.built = self.record.shortcut = None  # so that a move to the CPU frees the GPU
         return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def warn_if_padding_and_no_attention_mask(self, input_ids: Any, attention_mask: Any) -> None:
@@ -119,7 +121,7 @@ class Stack(Injected):
             or built.layers is not layer_list(self)[1]
             or (held := built.watch.hold()) is None
         ):
-            self.record.built = None
+            self.record.built = self.record.shortcut = None
             built = self.record.built = self._build()
             held = built.watch.hold()
         if not isinstance(plan := built.outcome, Plan):
@@ -129,6 +131,12 @@ class Stack(Injected):
         if torch.is_grad_enabled() and any(each.requires_grad for each in built.watch.weights()):
             raise Routine("a gradient is needed")
         return plan, held
+
+    def shortcut(self, plan: Plan) -> Shortcut:
+        shortcut = self.record.shortcut
+        if not (shortcut and shortcut.plan is plan and shortcut.is_current(self)):
+            shortcut = self.record.shortcut = Shortcut(self, plan)
+        return shortcut
 
     def _note(self, reason: Unfit) -> None:
         counts = self.record.plain_calls
@@ -146,6 +154,12 @@ class Stack(Injected):
         try:
             plan, _held = self.plan()
             given = dict(zip(parameter_names(self.plain_class), args), **kwargs)
+            shortcut = self.shortcut(plan)
+            step = shortcut.step_of(self, given)
+            if step and shortcut.is_proven(step):
+                result = shortcut.run(self, step)
+                self.record.native_calls += 1
+                return result
             wants_states = given.get("output_hidden_states") or self.config.output_hidden_states
             request = Request(given.get("past_key_values"), bool(wants_states))
             token = _turn.set(turn := _Turn(plan, request))
@@ -155,6 +169,8 @@ class Stack(Injected):
                 _turn.reset(token)
             if turn.call and not turn.call.is_finished:
                 raise Unfit("it does not call all of its layers")
+            if step and turn.call:
+                shortcut.compare(self, step, turn.call, result)
         except Unfit as reason:
             self._note(reason)
         else:

@@ -7,6 +7,7 @@ of its module. Native code knows only the original arithmetic.
 from __future__ import annotations
 
 import dis
+import functools
 import inspect
 import sys
 from collections.abc import Iterator
@@ -17,6 +18,12 @@ from typing import Any
 from torch import nn
 
 _STOCK = ("torch.", "transformers.", "kernels.")  # The last wraps some of transformers' functions.
+
+
+@functools.cache
+def release() -> tuple[int, ...]:
+    """Returns the major and the minor version of transformers, which has been imported."""
+    return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2]))
 
 
 def is_stock_class(kind: type) -> bool:
@@ -102,12 +109,12 @@ class Code:
                 self._read(module, word)
 
 
-_known: dict[tuple[type, str], Code] = {}
+_known: dict[tuple[type, str, bool], Code] = {}
 
 
 def code_of(kind: type, method: str = "forward", *, is_deep: bool = True) -> Code:
     """Returns the method as it is now. Unless `is_deep`, what it calls is left out."""
-    code = _known.get((kind, method))
+    code = _known.get((kind, method, is_deep))
     if code is None or not code.is_current():
-        code = _known[kind, method] = Code(kind, method, is_deep)
+        code = _known[kind, method, is_deep] = Code(kind, method, is_deep)
     return code

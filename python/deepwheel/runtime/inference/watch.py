@@ -20,20 +20,26 @@ _IF_SET = ("_parameters", "_modules", "_buffers", "forward", "_compiled_call_imp
 class Watch:
     """What has been looked at so far. It holds no weight, so that none outlives its replacement."""
 
-    def __init__(self, layers: nn.Module) -> None:
-        """Starts with all weights, so that even another thread's change to one is seen."""
+    def __init__(self, layers: nn.Module | None = None) -> None:
+        """Starts with all the layers' weights, so that even another thread's change is seen."""
         self._entries = objects.Entries()
         self._modules: list[nn.Module] = []
         self._classes: list[type] = []
         self._codes: set[Code] = set()
         self._probes: dict[Callable[[], object], object] = {}
-        owners = (each._parameters for each in layers.modules())
+        owners = (each._parameters for each in (() if layers is None else layers.modules()))
         places = [(own, key) for own in owners for key, each in dict.items(own) if each is not None]
         self._owners, self._names = [own for own, _ in places], [key for _, key in places]
         self._looks = self._look_at_weights()[1]
 
     def entry(self, owner: dict[Any, Any], key: object) -> None:
         self._entries.add(owner, key)
+
+    def entries(self, owner: dict[Any, Any]) -> None:
+        """Watches all of a dict."""
+        self._entries.add_size(owner)
+        for key in owner:
+            self.entry(owner, key)
 
     def code(self, code: Code) -> None:
         self._codes.add(code)
@@ -71,7 +77,7 @@ class Watch:
 
     def hold(self) -> list[Any] | None:
         """Returns the weights' storages, which keep them alive, or None if anything has changed."""
-        storages, looks = self._look_at_weights()
+        storages, looks = self._look_at_weights() if self._owners else ([], self._looks)
         is_same = (
             looks == self._looks
             and self._entries.hold()

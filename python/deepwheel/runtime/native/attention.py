@@ -15,6 +15,9 @@ from .rowwise import Norm
 
 KVCache = tuple[Tensor, Tensor]
 
+# The words of a dw_tokens that differ from token to token. A dw_view starts with its address.
+_MOVING = [abi.TOKENS.offset_of(name) // 8 for name in ("past", "cos", "sin")]
+
 
 class Heads(NamedTuple):
     """An attention's heads and its options, as in dw_heads."""
@@ -66,6 +69,25 @@ class Tokens(NamedTuple):
             sin=arguments.view(self.sin),
             old_strides=abi.three_integers(*to_move[0].stride()[:3]) if to_move else b"",
         )
+
+    def packed_steps(
+        self, count: int, cache_type: torch.dtype, to_move: Sequence[Tensor] = ()
+    ) -> list[bytes]:
+        """Packs this single token, and those after it, for which its mask and tables go on."""
+        steps = [self.packed(cache_type, to_move)]
+        if count > 1:
+            strides = [
+                0 if table is None else table.shape[-1] * table.element_size()
+                for table in (self.cos, self.sin)
+            ]
+            moves = [*zip(_MOVING, (1, *strides))]
+            step = bytearray(steps[0])
+            words = memoryview(step).cast("q")
+            for _ in range(1, count):
+                for index, stride in moves:
+                    words[index] += stride
+                steps.append(bytes(step))
+        return steps
 
 
 def attend(

@@ -32,6 +32,15 @@ class Shape(NamedTuple):
     size: int
 
 
+def _take(blocks: list[Tensor], count: int) -> Tensor:
+    """Removes the first `count` tensors of the last block, and returns them."""
+    block = blocks.pop()
+    if len(block) == count:
+        return block
+    blocks.append(block[count:])
+    return block[:count]
+
+
 class KVBuffer:
     """Memory for `count` tensors of one shape, whose length is the capacity."""
 
@@ -61,6 +70,15 @@ class KVBuffer:
         return is_in_place and all_fit(
             blocks, map(Tensor.numel, blocks), repeat(self.dtype.itemsize)
         )
+
+    def gather(self, source: KVBuffer, first: int, length: int, rows: Tensor) -> None:
+        """Fills its first positions from those rows of another buffer's batch."""
+        # The two buffers' blocks may hold different numbers of tensors.
+        olds = [each.narrow(3, first, length) for each in reversed(source._blocks)]
+        news = [each.narrow(3, 0, length) for each in reversed(self._blocks)]
+        while olds:
+            count = min(len(olds[-1]), len(news[-1]))
+            torch.index_select(_take(olds, count), 1, rows, out=_take(news, count))
 
     def views(self, first: int, length: int) -> list[Tensor]:
         return [
@@ -100,10 +118,17 @@ class Room(NamedTuple):
         starts, offset = self.kv_buffer.addresses, self.first * self.kv_buffer.row_bytes
         return [start + offset for start in starts] if offset else starts
 
-    def views(self, most: int | None = None) -> list[Tensor]:
-        """Returns the caches, or their last `most` positions, which become the newest views."""
-        length = min(self.shape.length, most or self.shape.length)
-        first = self.first + self.shape.length - length
+    def spare(self) -> int:
+        return self.kv_buffer.capacity - self.first - self.shape.length
+
+    def views(self, most: int | None = None, more: int = 0) -> list[Tensor]:
+        """Returns the caches, or their last `most` positions, which become the newest views.
+
+        They take in `more` positions of the spare capacity.
+        """
+        total = self.shape.length + more
+        length = min(total, most or total)
+        first = self.first + total - length
         views = self.kv_buffer.views(first, length)
         _newest.put(views[0], _Newest(self.kv_buffer, first, views[1:], locate(views)))
         return views
@@ -149,3 +174,19 @@ def moved_room(held: Sequence[Tensor], shape: Shape) -> Room:
     It has no spare capacity, since such caches mostly come from beams, and will move again.
     """
     return new_room(len(held), shape, held[0].dtype, held[0].device, spare=False, to_move=held)
+
+
+def reordered(held: Sequence[Tensor], rows: Tensor) -> list[Tensor] | None:
+    """Returns those rows of the caches' batch if they are the newest views of a buffer.
+
+    The copies have room for one token, after which beams are reordered again.
+    """
+    newest = _newest.take(held[0])
+    if newest is None or not newest.is_of([*held]):
+        return None
+    shape, device = Shape(len(rows), *held[0].shape[1:]), held[0].device
+    roomy = shape._replace(length=shape.length + 1)
+    kv_buffer = KVBuffer(len(held), roomy, newest.kv_buffer.dtype, device)
+    kv_buffer.gather(newest.kv_buffer, newest.first, shape.length, rows.to(device))
+    kv_buffer.clear_from(shape.length)
+    return Room(kv_buffer, 0, shape).views()

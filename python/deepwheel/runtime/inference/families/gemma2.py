@@ -3,7 +3,7 @@
 from ..arithmetic import rms_norm
 from ..builder import Buffer, Builder
 from ..parts import Part
-from ..registry import family
+from ..registry import ROTARY_ENDS, family
 from ..rope import given
 
 rms_norm("Gemma2RMSNorm", eps="eps", gain_offset=1)
@@ -12,7 +12,7 @@ _LOCAL, _GLOBAL = "position_embeddings_local", "position_embeddings_global"  # i
 
 
 @family("Gemma 3", "Gemma3TextModel", "Gemma3DecoderLayer", arguments=(_LOCAL, _GLOBAL))
-@family("Gemma 2", "Gemma2Model", "Gemma2DecoderLayer")
+@family("Gemma 2", "Gemma2Model", "Gemma2DecoderLayer", ends=ROTARY_ENDS)
 def gemma2(p: Builder, layer: Part, x: Buffer) -> Buffer:
     attn, mlp, rope = layer.self_attn, layer.mlp, given()
     if layer.takes(_LOCAL):

@@ -2,7 +2,7 @@
 
 from ..builder import Buffer, Builder
 from ..parts import Part
-from ..registry import family
+from ..registry import Ends, family
 
 
 def _scale_of(attn: Part, backend: str) -> float:
@@ -15,7 +15,7 @@ def _scale_of(attn: Part, backend: str) -> float:
     return float(scale if backend == "eager" else attn.head_dim**-0.5)
 
 
-@family("GPT-2", "GPT2Model", "GPT2Block")
+@family("GPT-2", "GPT2Model", "GPT2Block", ends=Ends("wte", "wpe", "ln_f"))
 def gpt2(p: Builder, layer: Part, x: Buffer) -> Buffer:
     attn, mlp = layer.attn, layer.mlp
     for name in ("crossattention", "ln_cross_attn"):  # A call that needs them runs plain.

@@ -2,11 +2,13 @@
 
 from ..builder import Buffer, Builder
 from ..parts import Part
-from ..registry import family
+from ..registry import Ends, family
 from ..rope import rope_of
 
+_ENDS = Ends("embed_in", "rotary_emb", "final_layer_norm")
 
-@family("GPT-NeoX", "GPTNeoXModel", "GPTNeoXLayer")
+
+@family("GPT-NeoX", "GPTNeoXModel", "GPTNeoXLayer", ends=_ENDS)
 def gpt_neox(p: Builder, layer: Part, x: Buffer) -> Buffer:
     attn, mlp = layer.attention, layer.mlp
     p.require(attn.get("scaling"), "this transformers keeps GPT-NeoX's scale in another form")

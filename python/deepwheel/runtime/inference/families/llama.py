@@ -3,7 +3,7 @@
 from ..arithmetic import rms_norm
 from ..builder import Buffer, Builder
 from ..parts import Part
-from ..registry import family
+from ..registry import ROTARY_ENDS, family
 from ..rope import rope_of
 
 for name in ("LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm"):
@@ -11,11 +11,11 @@ for name in ("LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm"):
 rms_norm("GemmaRMSNorm", eps="eps", gain_offset=1)
 
 
-@family("Gemma", "GemmaModel", "GemmaDecoderLayer")
-@family("Qwen3", "Qwen3Model", "Qwen3DecoderLayer")
-@family("Qwen2", "Qwen2Model", "Qwen2DecoderLayer")
-@family("Mistral", "MistralModel", "MistralDecoderLayer")
-@family("Llama", "LlamaModel", "LlamaDecoderLayer")
+@family("Gemma", "GemmaModel", "GemmaDecoderLayer", ends=ROTARY_ENDS)
+@family("Qwen3", "Qwen3Model", "Qwen3DecoderLayer", ends=ROTARY_ENDS)
+@family("Qwen2", "Qwen2Model", "Qwen2DecoderLayer", ends=ROTARY_ENDS)
+@family("Mistral", "MistralModel", "MistralDecoderLayer", ends=ROTARY_ENDS)
+@family("Llama", "LlamaModel", "LlamaDecoderLayer", ends=ROTARY_ENDS)
 def llama(p: Builder, layer: Part, x: Buffer) -> Buffer:
     attn, mlp = layer.self_attn, layer.mlp
     size, norms = attn.head_dim, (attn.get("q_norm"), attn.get("k_norm"))

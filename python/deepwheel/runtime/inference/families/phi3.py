@@ -3,13 +3,13 @@
 from ..arithmetic import rms_norm
 from ..builder import Buffer, Builder
 from ..parts import Part
-from ..registry import family
+from ..registry import ROTARY_ENDS, family
 from ..rope import rope_of
 
 rms_norm("Phi3RMSNorm")
 
 
-@family("Phi-3", "Phi3Model", "Phi3DecoderLayer")
+@family("Phi-3", "Phi3Model", "Phi3DecoderLayer", ends=ROTARY_ENDS)
 def phi3(p: Builder, layer: Part, x: Buffer) -> Buffer:
     attn, mlp = layer.self_attn, layer.mlp
     size, keys = attn.head_dim, attn.num_key_value_heads

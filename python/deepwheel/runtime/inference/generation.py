@@ -1,0 +1,199 @@
+"""Speeds up generate(): its logits processors, its loop over tokens and its reordering of beams.
+
+transformers' own loop runs the prompt and the first token after it. Ours takes over from there if
+only stock code can run between tokens, so that the model needs no more checks.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import caches, processors
+from .classes import Injected, has_own, is_traced, plain_class
+from .decoder import Decoder
+from .parts import Part
+from .reasons import Unfit
+from .sampling import Loop
+from .shortcut import Step, latest_step
+from .stack import Stack
+from .stock import code_of, is_stock_class, release
+from .watch import Watch
+
+# What transformers' loop calls for each token, and ours does not
+_SKIPPED = (
+    *("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"),
+    "_has_unfinished_sequences",
+)
+_LOOP_ARGUMENTS = ("logits_processor", "stopping_criteria", "generation_config")
+_UNDERSTOOD = {
+    *("attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep"),
+    *("cache", "past_key_values", "cache_position", "streamer", "synced_gpus", *_LOOP_ARGUMENTS),
+}
+
+
+def _has_stock_methods(instance: object, *names: str) -> bool:
+    kind = type(instance)
+    return (
+        is_stock_class(kind)
+        and vars(instance).keys().isdisjoint(names)
+        and not any(code_of(kind, name, is_deep=False).replaced for name in names)
+    )
+
+
+def _is_stock_streamer(streamer: Any) -> bool:
+    return (
+        type(streamer).__name__ in ("TextStreamer", "TextIteratorStreamer")
+        and _has_stock_methods(streamer, "put", "on_finalized_text")
+        and _has_stock_methods(streamer.tokenizer, "decode")
+    )
+
+
+def _is_plain_request(options: dict[str, Any]) -> bool:
+    """Whether the arguments of _sample() ask only for what our loop does, with no user code."""
+    given = {name for name, value in options.items() if value is not None and value is not False}
+    if not {*_LOOP_ARGUMENTS} <= given <= _UNDERSTOOD - {"synced_gpus"}:
+        return False
+    listed, criteria, config = map(options.__getitem__, _LOOP_ARGUMENTS)
+    return (
+        not (config.output_attentions or config.output_hidden_states or config.is_assistant)
+        and processors.is_self_contained(listed)
+        and processors.is_self_contained(criteria)
+        and criteria.max_length is not None
+        and "ConfidenceCriteria" not in (type(each).__name__ for each in criteria)  # reads scores
+        and ("streamer" not in given or _is_stock_streamer(options["streamer"]))
+    )
+
+
+def _stack_and_head(model: Generating) -> tuple[Stack, nn.Module]:
+    """Raises Unfit unless a step of the model is its stack and its head, in stock code alone."""
+    children, kind = [*model._modules.values()], model.plain_class
+    stack, head = children if len(children) == 2 else (None, None)
+    if not (isinstance(stack, Stack) and head is not None):
+        raise Unfit("it is not a stack and a head")
+    is_capped = getattr(model.config, "final_logit_softcapping", None) is not None
+    if is_capped or not kind.__name__.endswith(("ForCausalLM", "LMHeadModel")):
+        raise Unfit("its logits are not its head's")
+    for module in (model, stack, head):
+        Part(module, "", Watch()).audit_code(plain_class(stack).__module__)
+    mixin = sys.modules["transformers.generation.utils"].GenerationMixin
+    for name in _SKIPPED:
+        is_inherited = (
+            getattr(kind if name == "_sample" else type(model), name) is vars(mixin)[name]
+        )
+        if not is_inherited or has_own(model, name) or code_of(mixin, name, is_deep=False).replaced:
+            raise Unfit(f"it has its own {name}")
+    return stack, head
+
+
+@functools.cache
+def _interrupting(kind: Any) -> Any:
+    """Returns a subclass of the list of stopping criteria that lets a Handover see each verdict."""
+
+    def call(self: Any, sequences: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self.handover.judge(sequences, kind.__call__(self, sequences, *args, **kwargs))
+
+    return type(kind.__name__, (kind,), {"__call__": call})
+
+
+class Handover:
+    """Stops transformers' loop as soon as ours can go on. It stands in for the streamer too."""
+
+    def __init__(self, model: Generating, options: dict[str, Any]) -> None:
+        self._model, self._options = model, options
+        self.steps: list[Step] = []
+        self.decoder: Decoder | None = None
+        self.is_finished: Any = False  # for each sequence
+        self._is_decided = False
+
+    def options(self) -> dict[str, Any]:
+        """Returns the arguments for transformers' loop."""
+        kind: Any = type(criteria := self._options["stopping_criteria"])
+        criteria = _interrupting(kind)(criteria)
+        criteria.handover = self
+        streamer = {} if self._options.get("streamer") is None else {"streamer": self}
+        return {**self._options, "stopping_criteria": criteria, **streamer}
+
+    def judge(self, sequences: Tensor, verdict: Tensor) -> Tensor:
+        if not self._is_decided:
+            self.is_finished = verdict | self.is_finished
+            if self.steps:
+                self._is_decided = True
+                self.decoder = self._decoder(sequences, self.steps.pop())
+        return torch.ones_like(verdict) if self.decoder else verdict
+
+    def _decoder(self, sequences: Tensor, step: Step) -> Decoder | None:
+        most = self._options["stopping_criteria"].max_length - sequences.shape[1]
+        try:
+            stack, head = _stack_and_head(self._model)
+            shortcut = stack.shortcut(stack.plan()[0])
+        except Unfit:
+            return None
+        is_fit = (
+            shortcut.is_proven(step)
+            and step.source.dim() == 2
+            and sequences.device == step.source.device
+            and all(name in stack._modules for name in shortcut.ends)
+            and shortcut.reaches(step.cache, step.past + 1 + most)
+        )
+        return Decoder(stack, head, step, most) if is_fit and not self.is_finished.all() else None
+
+    def put(self, tokens: Tensor) -> None:
+        self._options["streamer"].put(tokens)
+
+    def end(self) -> None:
+        if not self.decoder:
+            self._options["streamer"].end()
+
+    def finish(self, result: Any) -> Any:
+        """Returns the result of transformers' loop, with all that ours adds."""
+        if not (decoder := self.decoder):
+            return result
+        streamer = self._options.get("streamer")
+        listed, criteria, config = map(self._options.__getitem__, _LOOP_ARGUMENTS)
+        loop, is_bare = Loop(listed, criteria, config, streamer), isinstance(result, Tensor)
+        try:
+            sequences = loop.run(decoder, result if is_bare else result.sequences, self.is_finished)
+        finally:
+            decoder.close()
+        if streamer is not None:
+            streamer.end()
+        if is_bare:
+            return sequences
+        result.sequences = sequences
+        for name, more in (("scores", loop.scores), ("logits", loop.logits)):
+            if more:
+                result[name] += tuple(more)
+        return result
+
+
+class Generating(Injected):
+    """A model of transformers that generates."""
+
+    plain_class: Any
+    config: Any
+
+    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
+        return processors.quicker(self.plain_class._get_logits_processor(self, *args, **kwargs))
+
+    def _sample(self, *args: Any, **options: Any) -> Any:
+        is_known = (4, 52) <= release() < (6,) and len(args) == 1
+        if is_traced() or not (is_known and _is_plain_request(options)):
+            return self.plain_class._sample(self, *args, **options)
+        handover = Handover(self, options)
+        token = latest_step.set(handover.steps)
+        try:
+            result = self.plain_class._sample(self, *args, **handover.options())
+        finally:
+            latest_step.reset(token)
+        return handover.finish(result)
+
+    def _reorder_cache(self, cache: Any, rows: Tensor) -> Any:
+        if (own := getattr(super(), "_reorder_cache", None)) is not None:
+            return own(cache, rows)
+        caches.reorder(cache, rows)
+        return cache
