@@ -83,11 +83,18 @@ class Layered(Pairs):
                     raise Routine("its cache keeps positions from before its sliding window")
         return [*chain.from_iterable(map(_PAIR, held))]
 
-    def write(self, tensors: list[Tensor], count: int) -> None:
-        if not self.tensors:  # The cache makes and starts its layers as they are first updated.
-            empty = tensors[0][:, :, :0]
-            for index in range(len(self.windows)):
+    def _start(self, empty: Tensor) -> None:
+        """Makes and starts the cache's layers, as its first update does."""
+        layers = self.cache.layers
+        for index, window in enumerate(self.windows):
+            if 0 < index < len(layers) and not window and not self.windows[index - 1]:
+                vars(layers[index]).update(vars(layers[index - 1]))  # An update is far slower.
+            else:
                 self.cache.update(empty, empty, index)
+
+    def write(self, tensors: list[Tensor], count: int) -> None:
+        if not self.tensors:
+            self._start(tensors[0][:, :, :0])
         each = iter(tensors)
         for layer, window, keys, values in zip(self.cache.layers, self.windows, each, each):
             layer.keys, layer.values = keys, values

@@ -196,7 +196,8 @@ class Call:
             }
         arrays = b"".join(packed), abi.KV_CACHE.pack_array(**fields)
         program = plan.program_with_states if self._has_states else plan.program
-        program.run(self.hidden.contiguous(), self.outputs, *arrays)
+        run = program.runner(self.hidden.shape[0] * self.hidden.shape[1], self.outputs)
+        run(self.hidden.contiguous(), *arrays)
         self._cache.write(self._views, self.hidden.shape[1])
         if encoded:
             self._cross_cache.write(encoded)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, arange, nn
@@ -10,6 +11,7 @@ from torch import Tensor, arange, nn
 from ..native import interrupts
 from .caches import open_cache
 from .call import checked_input
+from .leaves import RmsNorm
 from .shortcut import Step
 from .stack import Stack
 from .stretch import Stretch
@@ -62,6 +64,9 @@ class Decoder:
         cache = open_cache(self._cache, len(self._plan.layers))
         hidden = checked_input(hidden, self._plan)
         self._stretch = Stretch(self._plan, cache, hidden, mask, tables, most)
+        norm, outputs = self._norm, self._stretch.outputs
+        is_ours = isinstance(norm, RmsNorm)
+        self._normed = norm.call_on(outputs) if is_ours else partial(norm.forward, outputs)
         return self._stretch
 
     def _run(self, tokens: Tensor) -> Tensor:
@@ -70,9 +75,9 @@ class Decoder:
             stretch = self._start_stretch(hidden)
         if self._vectors:
             hidden = hidden + self._vectors[stretch.steps_run]
-        outputs = stretch.run(hidden)
+        stretch.run(hidden)
         self._record.native_calls += 1
-        logits: Tensor = self._head.forward(self._norm.forward(outputs))
+        logits: Tensor = self._head.forward(self._normed())
         return logits
 
     def run_ahead(self, tokens: Tensor) -> None:

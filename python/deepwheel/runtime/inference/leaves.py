@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..native.abi import Function
-from ..native.rowwise import map_dense_rows
+from ..native.rowwise import dense_rows_call, map_dense_rows
 from .arithmetic import NORMS
 from .classes import Injected, can_read, is_traced
 
@@ -26,11 +27,16 @@ class RmsNorm(Injected):
     weight: nn.Parameter
 
     def forward(self, hidden_states: Tensor) -> Any:
-        x, gain, kind = hidden_states, self.weight, NORMS[self.plain_class.__name__]
+        return self.call_on(hidden_states)()
+
+    def call_on(self, x: Tensor) -> Callable[[], Any]:
+        """Returns a function that norms `x`. If that is contiguous, it may be refilled first."""
+        gain, kind = self.weight, NORMS[self.plain_class.__name__]
         is_fit = can_read(x, gain) and (x.dtype, x.shape[-1:]) == (gain.dtype, gain.shape)
         if not (is_fit and gain.is_contiguous() and self.runs_stock_code()):
-            return self.plain_class.forward(self, x)
-        return map_dense_rows(x, Function.RMS_NORM, gain, getattr(self, kind.eps), kind.gain_offset)
+            return lambda: self.plain_class.forward(self, x)
+        eps = getattr(self, kind.eps)
+        return dense_rows_call(x.contiguous(), Function.RMS_NORM, gain, eps, kind.gain_offset)
 
 
 class PositionError(ValueError, IndexError):

@@ -80,12 +80,15 @@ class Loop:
         """Returns the whole sequences, of which some may have finished already."""
         finished: list[bool] = is_finished.tolist()
         tokens, padded = sequences[:, -1:], is_finished[:, None] if any(finished) else None
+        pieces = [sequences]  # They are joined only for whoever reads them.
         for length in range(sequences.shape[1] + 1, self._most + 1):
-            tokens = self._next_tokens(sequences, decoder.logits(tokens))
+            tokens = self._next_tokens(pieces[0], decoder.logits(tokens))
             if padded is not None and self._pad is not None:
                 tokens = tokens.masked_fill(padded, self._pad)
-            sequences = torch.cat((sequences, tokens), 1)
-            verdicts = [each(sequences, None).tolist() for each in self._others]
+            pieces.append(tokens)
+            if self._processors or self._others:
+                pieces = [torch.cat(pieces, 1)]
+            verdicts = [each(pieces[0], None).tolist() for each in self._others]
             if self._ends or self._streamer is not None:
                 on_host = self._on_host(decoder, tokens, length == self._most)
                 verdicts.append([token in self._ends for (token,) in on_host.tolist()])
@@ -97,6 +100,7 @@ class Loop:
                     break
                 if finished != before:
                     padded = torch.tensor(finished, device=tokens.device)[:, None]
+        sequences = torch.cat(pieces, 1)
         for each in self._limits:  # It warns of a sequence that went past the model's positions.
             each(sequences[:, :-1], None)
         return sequences

@@ -205,7 +205,8 @@ class Shortcut:
         hidden, mask, tables = self._inputs(stack, step)
         hidden = checked_input(hidden, self.plan)
         stretch = Stretch(self.plan, step.cache, hidden, mask, tables, 1, step.wants_states)
-        states = self._states(stack, step, hidden, stretch.run(hidden.contiguous()))
+        stretch.run(hidden.contiguous())
+        states = self._states(stack, step, hidden, stretch.outputs)
         stretch.write(1)
         if (noted := latest_step.get()) is not None:
             noted[:] = [step]

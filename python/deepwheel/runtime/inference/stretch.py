@@ -61,17 +61,17 @@ class Stretch:
             groups.append(tokens.packed_steps(self.length, room.kv_buffer.dtype, room.to_move))
         self._tokens = [*map(b"".join, zip(*groups))]
         self._caches = [growth.packed(is_moved) for is_moved in (False, True)[: self.length]]
-        self._program = plan.program_with_states if wants_states else plan.program
+        program = plan.program_with_states if wants_states else plan.program
         shape = ((len(plan.layers) if wants_states else 1) * len(hidden), *hidden.shape[1:])
-        self._outputs = hidden.new_empty(shape, dtype=torch.promote_types(hidden.dtype, dtype))
+        self.outputs = hidden.new_empty(shape, dtype=torch.promote_types(hidden.dtype, dtype))
+        self._run = program.runner(len(hidden), self.outputs)
         self.steps_run = 0
 
-    def run(self, hidden: Tensor) -> Tensor:
-        """Runs the next step, and returns the layers' output, which the step after overwrites."""
+    def run(self, hidden: Tensor) -> None:
+        """Runs the next step on a contiguous input, and overwrites the outputs."""
         step = self.steps_run
-        self._program.run(hidden, self._outputs, self._tokens[step], self._caches[step > 0])
+        self._run(hidden, self._tokens[step], self._caches[step > 0])
         self.steps_run += 1
-        return self._outputs
 
     def write(self, steps: int) -> None:
         """Extends the cache by so many of the steps that have run. Call it once."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import functools
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -79,30 +81,40 @@ class Program:
         library.check(library.library().dw_program_workspace(handle, count, ctypes.byref(size)))
         return torch.empty(size.value + _ALIGNMENT, dtype=torch.uint8, device=self._device)
 
-    def run(self, hidden: Tensor, outputs: Tensor, tokens: bytes, caches: bytes) -> None:
-        """Runs on contiguous tensors, with arrays of dw_tokens and dw_kv_cache."""
+    def runner(self, rows: int, outputs: Tensor) -> Callable[[Tensor, bytes, bytes], None]:
+        """Returns a function that runs the program on so many new tokens, on the current stream.
 
-        def call(workspace: Tensor, may_replay: bool) -> None:
-            job = abi.RUN.pack(
-                program=self._handle,
+        It takes an input, and arrays of dw_tokens and dw_kv_cache. The tensors are contiguous.
+        """
+        # Someone else's graph would outlive a workspace that we keep.
+        may_replay = not (outputs.is_cpu or torch.cuda.is_current_stream_capturing())
+        workspace = self._kept_workspace() if may_replay else self._new_workspace(rows)
+        pack = functools.partial(
+            abi.RUN.pack,
+            program=self._handle,
+            outputs=arguments.values(outputs),
+            workspace=-(-workspace.data_ptr() // _ALIGNMENT) * _ALIGNMENT,
+            workspace_bytes=workspace.numel() - _ALIGNMENT,
+            may_replay=may_replay,
+        )
+        lock = self._lock if may_replay else contextlib.nullcontext()
+
+        def run(kept_alive: object, hidden: Tensor, tokens: bytes, caches: bytes) -> None:
+            job = pack(
                 tokens=library.address_of(tokens),
                 token_count=len(tokens) // abi.TOKENS.size,
                 caches=library.address_of(caches),
                 cache_count=len(caches) // abi.KV_CACHE.size,
                 input=arguments.values(hidden),
-                outputs=arguments.values(outputs),
-                workspace=-(-workspace.data_ptr() // _ALIGNMENT) * _ALIGNMENT,
-                workspace_bytes=workspace.numel() - _ALIGNMENT,
-                may_replay=may_replay,
             )
-            arguments.call("dw_program_run", job, self._device)
+            with lock:
+                arguments.call("dw_program_run", job, self._device)
 
-        # Someone else's graph would outlive a workspace that we keep.
-        if hidden.is_cpu or torch.cuda.is_current_stream_capturing():
-            call(self._new_workspace(hidden.shape[0] * hidden.shape[1]), may_replay=False)
-            return
-        where = executor.executor(self._device)
-        with self._lock:  # Only the order of one stream keeps runs from overlapping in a workspace.
-            if self._kept is None or self._kept[0] != where:
-                self._kept = where, self._new_workspace(FEW_ROWS["cuda"])
-            call(self._kept[1], may_replay=True)
+        return functools.partial(run, (workspace, outputs))
+
+    def _kept_workspace(self) -> Tensor:
+        """Returns the current stream's. Only a stream's order keeps runs from overlapping in it."""
+        where, kept = executor.executor(self._device), self._kept
+        if kept is None or kept[0] != where:
+            kept = self._kept = where, self._new_workspace(FEW_ROWS["cuda"])
+        return kept[1]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -156,26 +157,38 @@ def map_rows(
     return out
 
 
-def map_dense_rows(
+def dense_rows_call(
     x: Tensor, function: Function, gain: Tensor | None = None, eps: float = 0.0, offset: float = 0.0
-) -> Tensor:
-    """Computes function(x) * (gain + offset), with no checks. The gain is one contiguous row."""
-    x = x.contiguous()
+) -> Callable[[], Tensor]:
+    """Packs function(x) * (gain + offset), with no checks. Each call fills the same result.
+
+    `x` is contiguous, and the gain is one contiguous row.
+    """
     out, width = torch.empty_like(x), x.shape[-1]
-    if size := x.numel():
-        terms = abi.TERM.pack(view=_dense_view(x, width), factor=1.0, role=Role.INPUT)
-        if gain is not None:
-            terms += abi.TERM.pack(view=_dense_view(gain, 0), factor=1.0, role=Role.GAIN)
-        job = abi.ROWWISE.pack(
-            shape=abi.four_integers(1, 1, size // width, width),
-            function=function,
-            eps=eps,
-            gain_offset=offset,
-            output=_dense_view(out, width),
-            input_sum=b"",
-            terms=library.address_of(terms),
-            term_count=len(terms) // abi.TERM.size,
-            dropout=b"",
-        )
-        arguments.call("dw_map_rows", job, x.device)
-    return out
+    if not (size := x.numel()):
+        return lambda: out
+    terms = abi.TERM.pack(view=_dense_view(x, width), factor=1.0, role=Role.INPUT)
+    if gain is not None:
+        terms += abi.TERM.pack(view=_dense_view(gain, 0), factor=1.0, role=Role.GAIN)
+    job = abi.ROWWISE.pack(
+        shape=abi.four_integers(1, 1, size // width, width),
+        function=function,
+        eps=eps,
+        gain_offset=offset,
+        output=_dense_view(out, width),
+        input_sum=b"",
+        terms=library.address_of(terms),
+        term_count=len(terms) // abi.TERM.size,
+        dropout=b"",
+    )
+
+    def call(device: torch.device, *kept_alive: object) -> Tensor:
+        arguments.call("dw_map_rows", job, device)
+        return out
+
+    return functools.partial(call, x.device, terms, x, gain if gain is None else gain.data)
+
+
+def map_dense_rows(x: Tensor, function: Function) -> Tensor:
+    """Computes function(x), with no checks."""
+    return dense_rows_call(x.contiguous(), function)()
