@@ -192,16 +192,17 @@ def tokenizer():
 
 
 @pytest.mark.parametrize("count", [2, 9])
-def test_a_stock_streamer(family, count, place):
+@pytest.mark.parametrize("kind", ["TextStreamer", "TextIteratorStreamer"])
+def test_a_stock_streamer(family, kind, count, place, capsys):
     (plain, ours), prompt, texts = both(family), tokens(1, 4), []
     for model in (plain, ours):
-        streamer = transformers.TextIteratorStreamer(tokenizer(), timeout=1)
-        with expecting(max(count - BEFORE_OUR_LOOP, 0) * (model is ours)):
+        capsys.readouterr()
+        streamer, prints = getattr(transformers, kind)(tokenizer()), kind == "TextStreamer"
+        with expecting(max(count - BEFORE_OUR_LOOP, 0) * (model is ours and prints)):
             generate(model, prompt, count, streamer=streamer)
-        texts.append([*streamer])
-        assert streamer.text_queue.empty()
+        texts.append([capsys.readouterr().out] if prints else [*streamer.text_queue.queue])
     assert texts[0] == texts[1]
-    assert len("".join(texts[0]).split()) == 4 + count
+    assert len("".join(filter(None, texts[0])).split()) == 4 + count
 
 
 def test_stop_strings(place):
@@ -236,7 +237,7 @@ def in_a_streamer(model, change):
 def in_a_tokenizer(model, change):
     words = tokenizer()
     words.decode = lambda *arguments: change() or ""
-    return {"streamer": transformers.TextIteratorStreamer(words)}
+    return {"streamer": transformers.TextStreamer(words)}
 
 
 def in_a_processor(model, change):

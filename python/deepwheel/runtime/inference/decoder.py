@@ -12,7 +12,7 @@ from ..native import interrupts
 from .caches import open_cache
 from .call import checked_input
 from .leaves import RmsNorm
-from .shortcut import Step
+from .shortcut import Shortcut, Step
 from .stack import Stack
 from .stretch import Stretch
 
@@ -25,10 +25,12 @@ _FIXED_ROPES = ("default", "linear", "yarn", "llama3")
 class Decoder:
     """Goes on from a step that took the stack's shortcut. Its cache is up to date after close()."""
 
-    def __init__(self, stack: Stack, head: nn.Module, step: Step, most: int) -> None:
-        """Prepares for up to `most` more steps. The caller has audited the stack and the head."""
-        self._plan, self._held = stack.plan()
-        self._record, self._shortcut = stack.record, stack.shortcut(self._plan)
+    def __init__(
+        self, stack: Stack, shortcut: Shortcut, held: object, head: nn.Module, step: Step, most: int
+    ) -> None:
+        """Prepares for up to `most` more steps. `held` keeps the layers' weights alive."""
+        self._record, self._shortcut, self._plan = stack.record, shortcut, shortcut.plan
+        self._held = held
         self._cache, self._positions, self._left = step.cache.cache, step.positions + 1, most
         self._mask = None if step.mask is None or step.mask.all() else step.mask
         ends = (getattr(stack, name) for name in self._shortcut.ends)

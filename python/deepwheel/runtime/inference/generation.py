@@ -46,8 +46,9 @@ def _has_stock_methods(instance: object, *names: str) -> bool:
 
 
 def _is_stock_streamer(streamer: Any) -> bool:
+    """Whether it only prints. A streamer that is iterated runs its reader's code between tokens."""
     return (
-        type(streamer).__name__ in ("TextStreamer", "TextIteratorStreamer")
+        type(streamer).__name__ == "TextStreamer"
         and _has_stock_methods(streamer, "put", "on_finalized_text")
         and _has_stock_methods(streamer.tokenizer, "decode")
     )
@@ -130,9 +131,10 @@ class Handover:
         most = self._options["stopping_criteria"].max_length - sequences.shape[1]
         try:
             stack, head = _stack_and_head(self._model)
-            shortcut = stack.shortcut(stack.plan()[0])
+            plan, held = stack.plan()
         except Unfit:
             return None
+        shortcut = stack.shortcut(plan)
         is_fit = (
             shortcut.is_proven(step)
             and step.source.dim() == 2
@@ -140,7 +142,9 @@ class Handover:
             and all(name in stack._modules for name in shortcut.ends)
             and shortcut.reaches(step.cache, step.past + 1 + most)
         )
-        return Decoder(stack, head, step, most) if is_fit and not self.is_finished.all() else None
+        if not is_fit or self.is_finished.all():
+            return None
+        return Decoder(stack, shortcut, held, head, step, most)
 
     def put(self, tokens: Tensor) -> None:
         self._options["streamer"].put(tokens)
