@@ -393,13 +393,36 @@ def test_a_model_that_has_generated_is_freed_as_soon_as_it_is_dropped(family):
         gc.enable()
 
 
-def test_beams_are_reordered_in_one_gather(family, place, monkeypatch):
+@pytest.mark.parametrize(
+    "options", [{"num_beams": 2}, {"num_beams": 4, "do_sample": True}], ids=str
+)
+def test_beams_are_reordered_in_place(family, options, place, monkeypatch):
     (plain, ours), prompt = both(family, layers=3), padded()[:2, :4]
-    monkeypatch.setattr(kv_cache, "_BLOCK_BYTES", 20_000)  # The blocks change size on the way.
-    expected = generate(plain, prompt, 12, num_beams=2, **EVERYTHING)
-    with expecting(0, 10), counted(kv_cache.KVBuffer, "gather") as gather:
-        assert_same_output(generate(ours, prompt, 12, num_beams=2, **EVERYTHING), expected)
-    assert gather.call_count == (12 if models.RELEASE >= (4, 56) else 0)
+    monkeypatch.setattr(kv_cache, "_BLOCK_BYTES", 40_000)
+    expected = generate(plain, prompt, 36, **options, **EVERYTHING)
+    with expecting(0, 34), counted(kv_cache.KVBuffer, "reorder") as reorder:
+        actual = generate(ours, prompt, 36, **options, **EVERYTHING)
+    assert_same_output(actual, expected)
+    assert vars(cache_in(actual)).keys() == vars(cache_in(expected)).keys()
+    assert reorder.call_args.args[1] >= 4  # The beams' prompt is left where it is.
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_beams_leave_alone_the_tensors_that_a_caller_holds(family, is_watched):
+    (plain, ours), prompt, results, held = both(family), tokens(1, 5), [], []
+
+    def keep(cache):
+        held.extend((keys, keys.clone()) for keys, _ in pairs_in(cache))
+
+    beginnings = tokens(3, 4)  # They differ, so that a reordering would show.
+    for model in (plain, ours):
+        keep(cache := step(model, beginnings, transformers.DynamicCache())[1])
+        options = {CACHE: cache, "num_beams": 3, **EVERYTHING}
+        if is_watched:
+            options.update(in_a_processor(model, functools.partial(keep, cache)))
+        results.append(generate(model, prompt, **options))
+    assert_same_output(*results)
+    assert all(torch.equal(*pair) for pair in held)
 
 
 def by_steps(model, sequence, change=lambda stack: None, **options):

@@ -7,14 +7,12 @@ so on. The list is empty if the cache is.
 from __future__ import annotations
 
 import sys
-from contextlib import suppress
 from itertools import chain
 from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
 
-from ..native.kv_cache import reordered
 from .reasons import Routine, Unfit
 from .stock import code_of
 
@@ -111,23 +109,6 @@ def open_cache(cache: Any, layers: int) -> Pairs:
     if state.get("offloading") or state.get("cache_processor") or "update" in state:
         raise Unfit("its cache is offloaded, or does more than append")
     return TwoLists(cache, layers) if "key_cache" in state else Layered(cache, layers)
-
-
-def reorder(cache: Any, rows: Tensor) -> None:
-    """Does what cache.reorder_cache() does, in one gather if the cache's layers share a buffer."""
-    layers, copies = getattr(cache, "layers", ()), None
-    with suppress(Unfit):
-        opened = open_cache(cache, len(layers))
-        kinds = {type(cache), *map(type, layers)}
-        is_replaced = "reorder_cache" in vars(cache) or any(
-            code_of(kind, "reorder_cache", is_deep=False).replaced for kind in kinds
-        )
-        if opened.tensors and not is_replaced:
-            copies = reordered(opened.tensors, rows)
-    if copies:
-        opened.write(copies, 0)
-    else:
-        cache.reorder_cache(rows)
 
 
 class Encoded:

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import functools
 import sys
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import caches, processors
+from . import processors
+from .beams import reordering_in_place
 from .classes import Injected, has_own, is_traced, plain_class
 from .decoder import Decoder
 from .parts import Part
@@ -24,9 +26,10 @@ from .stack import Stack
 from .stock import code_of, is_stock_class, release
 from .watch import Watch
 
-# What transformers' loop calls for each token, and ours does not
-_SKIPPED = (
-    *("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"),
+# transformers' loops, and what they call for each token
+_LOOPS = ("_sample", "_beam_search")
+_HELPERS = (
+    *("prepare_inputs_for_generation", "_update_model_kwargs_for_generation"),
     "_has_unfinished_sequences",
 )
 _LOOP_ARGUMENTS = ("logits_processor", "stopping_criteria", "generation_config")
@@ -54,8 +57,10 @@ def _is_stock_streamer(streamer: Any) -> bool:
     )
 
 
-def _is_plain_request(options: dict[str, Any]) -> bool:
-    """Whether the arguments of _sample() ask only for what our loop does, with no user code."""
+def _is_plain_request(args: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    """Whether the arguments of a decoding loop are all known, and bring no user code."""
+    if not (4, 52) <= release() < (6,) or len(args) != 1 or is_traced():
+        return False
     given = {name for name, value in options.items() if value is not None and value is not False}
     if not {*_LOOP_ARGUMENTS} <= given <= _UNDERSTOOD - {"synced_gpus"}:
         return False
@@ -82,13 +87,21 @@ def _stack_and_head(model: Generating) -> tuple[Stack, nn.Module]:
     for module in (model, stack, head):
         Part(module, "", Watch()).audit_code(plain_class(stack).__module__)
     mixin = sys.modules["transformers.generation.utils"].GenerationMixin
-    for name in _SKIPPED:
-        is_inherited = (
-            getattr(kind if name == "_sample" else type(model), name) is vars(mixin)[name]
-        )
+    for name in (*_LOOPS, *_HELPERS):
+        is_inherited = getattr(kind if name in _LOOPS else type(model), name) is vars(mixin)[name]
         if not is_inherited or has_own(model, name) or code_of(mixin, name, is_deep=False).replaced:
             raise Unfit(f"it has its own {name}")
     return stack, head
+
+
+def _undisturbed_layers(model: Generating) -> int:
+    """Returns the number of layers if a step of the model runs only stock code, or else 0."""
+    try:
+        stack = _stack_and_head(model)[0]
+        plan = stack.plan()[0]
+    except Unfit:
+        return 0
+    return len(plan.layers) if stack.shortcut(plan).is_open else 0
 
 
 @functools.cache
@@ -185,8 +198,7 @@ class Generating(Injected):
         return processors.quicker(self.plain_class._get_logits_processor(self, *args, **kwargs))
 
     def _sample(self, *args: Any, **options: Any) -> Any:
-        is_known = (4, 52) <= release() < (6,) and len(args) == 1
-        if is_traced() or not (is_known and _is_plain_request(options)):
+        if not _is_plain_request(args, options):
             return self.plain_class._sample(self, *args, **options)
         handover = Handover(self, options)
         token = latest_step.set(handover.steps)
@@ -196,8 +208,8 @@ class Generating(Injected):
             latest_step.reset(token)
         return handover.finish(result)
 
-    def _reorder_cache(self, cache: Any, rows: Tensor) -> Any:
-        if (own := getattr(super(), "_reorder_cache", None)) is not None:
-            return own(cache, rows)
-        caches.reorder(cache, rows)
-        return cache
+    def _beam_search(self, *args: Any, **options: Any) -> Any:
+        layers = _undisturbed_layers(self) if _is_plain_request(args, options) else 0
+        cache = options.get("cache", options.get("past_key_values"))
+        with reordering_in_place(cache, layers, len(args[0])) if layers else nullcontext():
+            return self.plain_class._beam_search(self, *args, **options)

@@ -84,9 +84,9 @@ class Shortcut:
         self._results: dict[Hashable, Any] = {}  # each form's class and name of cache, if proven
         try:
             self._audit(stack)
-            self._is_open = True
+            self.is_open = True
         except Unfit:
-            self._is_open = False
+            self.is_open = False
 
     def _audit(self, stack: nn.Module) -> None:
         plan, watch, config, sight = self.plan, self._watch, self._config, self.plan.sights[0]
@@ -125,7 +125,7 @@ class Shortcut:
 
     def step_of(self, stack: nn.Module, given: rope.Arguments) -> Step | None:
         """Returns the call as a step, if it is one. Otherwise, transformers' code will judge it."""
-        if not self._is_open:
+        if not self.is_open:
             return None
         plan, device = self.plan, self.plan.device
         given = {name: value for name, value in given.items() if value is not None}

@@ -32,15 +32,6 @@ class Shape(NamedTuple):
     size: int
 
 
-def _take(blocks: list[Tensor], count: int) -> Tensor:
-    """Removes the first `count` tensors of the last block, and returns them."""
-    block = blocks.pop()
-    if len(block) == count:
-        return block
-    blocks.append(block[count:])
-    return block[:count]
-
-
 class KVBuffer:
     """Memory for `count` tensors of one shape, whose length is the capacity."""
 
@@ -71,14 +62,10 @@ class KVBuffer:
             blocks, map(Tensor.numel, blocks), repeat(self.dtype.itemsize)
         )
 
-    def gather(self, source: KVBuffer, first: int, length: int, rows: Tensor) -> None:
-        """Fills its first positions from those rows of another buffer's batch."""
-        # The two buffers' blocks may hold different numbers of tensors.
-        olds = [each.narrow(3, first, length) for each in reversed(source._blocks)]
-        news = [each.narrow(3, 0, length) for each in reversed(self._blocks)]
-        while olds:
-            count = min(len(olds[-1]), len(news[-1]))
-            torch.index_select(_take(olds, count), 1, rows, out=_take(news, count))
+    def reorder(self, first: int, length: int, rows: Tensor) -> None:
+        for block in self._blocks:
+            part = block.narrow(3, first, length)
+            part.copy_(part.index_select(1, rows))
 
     def views(self, first: int, length: int) -> list[Tensor]:
         return [
@@ -176,17 +163,15 @@ def moved_room(held: Sequence[Tensor], shape: Shape) -> Room:
     return new_room(len(held), shape, held[0].dtype, held[0].device, spare=False, to_move=held)
 
 
-def reordered(held: Sequence[Tensor], rows: Tensor) -> list[Tensor] | None:
-    """Returns those rows of the caches' batch if they are the newest views of a buffer.
+def reorder(held: list[Tensor], rows: Tensor, start: int) -> bool:
+    """Gives the caches those rows of their batch, in place, from position `start` on.
 
-    The copies have room for one token, after which beams are reordered again.
+    It does nothing, and returns False, unless they are the newest views of a buffer.
     """
     newest = _newest.take(held[0])
-    if newest is None or not newest.is_of([*held]):
-        return None
-    shape, device = Shape(len(rows), *held[0].shape[1:]), held[0].device
-    roomy = shape._replace(length=shape.length + 1)
-    kv_buffer = KVBuffer(len(held), roomy, newest.kv_buffer.dtype, device)
-    kv_buffer.gather(newest.kv_buffer, newest.first, shape.length, rows.to(device))
-    kv_buffer.clear_from(shape.length)
-    return Room(kv_buffer, 0, shape).views()
+    if newest is None or not newest.is_of(held):
+        return False
+    if count := held[0].shape[2] - start:
+        newest.kv_buffer.reorder(newest.first + start, count, rows.to(held[0].device))
+    _newest.put(held[0], newest)
+    return True
