@@ -73,7 +73,7 @@ def assert_generates_alike(plain, ours, prompt, count, in_our_loop, **options):
 
 # The first release on which each variant's generate() takes our loop. Older caches lack windows.
 LOOPS = {"gpt2": (4, 52), "llama": (4, 52), "qwen3": (4, 52), "mistral": (4, 56), "qwen2": (4, 56)}
-LOOPS.update(dict.fromkeys(("gpt-neox", "gpt-neox-serial"), (4, 52)))
+LOOPS.update(dict.fromkeys(("gpt-neox", "gpt-neox-serial"), (4, 52)), gemma=(5, 27))
 
 
 @pytest.mark.parametrize(
@@ -90,6 +90,25 @@ def test_every_family(name, attention, place):
     has_loop = LOOPS.get(name, (9,)) <= models.RELEASE
     for prompt in (padded(), tokens(1, 2)):
         assert_generates_alike(plain, inject(plain), prompt, 9, has_loop or None)
+
+
+@pytest.mark.parametrize("name", ["phi3", pytest.param("gemma2", marks=models.from_release(5, 27))])
+def test_families_that_take_only_the_shortcut(name):
+    plain = families.model_of(name)
+    with expecting(in_our_loop=0, by_shortcut=3):
+        generate(inject(plain), tokens(1, 1), 5)
+
+
+@pytest.mark.parametrize("how", ["float16", "bfloat16", "int8", "autocast", "inference_mode"])
+def test_other_types_and_modes_give_the_logits_of_transformers_loop(family, how, place):
+    dtype = getattr(torch, how) if how[-1].isdigit() else torch.float32
+    ours, prompt = inject(models.plain_model(family), dtype), padded()
+    casting = torch.autocast(prompt.device.type, torch.bfloat16, enabled=how == "autocast")
+    with casting, torch.inference_mode(how == "inference_mode"):
+        with mock.patch.object(Shortcut, "step_of", return_value=None), expecting(0, 0):
+            expected = generate(ours, prompt, **EVERYTHING)
+        with expecting(8 - BEFORE_OUR_LOOP):
+            assert_same_output(generate(ours, prompt, **EVERYTHING), expected)
 
 
 @pytest.mark.parametrize(
@@ -209,8 +228,7 @@ def test_stop_strings(place):
     (plain, ours), prompt = both("llama"), tokens(2, 4)
     options = {"no_repeat_ngram_size": 1, "eos_token_id": 96, "suppress_tokens": [96]}
     new = generate(plain, prompt, 12, **options)[:, 4:]
-    stop = transformers.StopStringCriteria(tokenizer(), [f"w{new[0, 4]}", f"w{new[1, 7]}"])
-    options["stopping_criteria"] = transformers.StoppingCriteriaList([stop])
+    options.update(stop_strings=[f"w{new[0, 4]}", f"w{new[1, 7]}"], tokenizer=tokenizer())
     result = assert_generates_alike(plain, ours, prompt, 12, True, **options)
     assert result.sequences.shape[1] < 4 + 12
 

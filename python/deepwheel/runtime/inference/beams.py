@@ -11,7 +11,7 @@ from torch import Tensor
 from ..native import interrupts, kv_cache
 from .caches import open_cache
 from .reasons import Unfit
-from .stock import code_of
+from .stock import has_stock_method
 
 _MOST_ROWS = 64  # The table of common positions grows with the square.
 
@@ -41,11 +41,7 @@ class _Beams:
 def reordering_in_place(cache: Any, layers: int, rows: int) -> Iterator[None]:
     """Replaces the cache's reorder_cache(). No code in the block may keep or change its tensors."""
     kinds = {type(cache), *map(type, getattr(cache, "layers", ()))}
-    is_stock = all(
-        hasattr(kind, "reorder_cache")
-        and not code_of(kind, "reorder_cache", is_deep=False).replaced
-        for kind in kinds
-    )
+    is_stock = all(has_stock_method(kind, "reorder_cache") for kind in kinds)
     if not is_stock or "reorder_cache" in vars(cache) or rows > _MOST_ROWS:
         yield
         return

@@ -36,6 +36,7 @@ _UNDERSTOOD = {
     *("hidden_states", "attention_mask", "position_ids", "position_embeddings", "use_cache"),
     *("cache_position", "return_dict", "output_hidden_states", "output_attentions"),
     *("num_items_in_batch", "logits_to_keep", "last_cache_position", *CACHE_NAMES),
+    "tokenizer",  # generate() takes it for stop_strings, and passes it on.
 }
 _BY_LAYER = ("attention_mask", "position_embeddings")
 

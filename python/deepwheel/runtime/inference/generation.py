@@ -23,7 +23,7 @@ from .reasons import Unfit
 from .sampling import Loop
 from .shortcut import Step, latest_step
 from .stack import Stack
-from .stock import code_of, is_stock_class, release
+from .stock import has_stock_method, release
 from .watch import Watch
 
 # transformers' loops, and what they call for each token
@@ -35,17 +35,14 @@ _HELPERS = (
 _LOOP_ARGUMENTS = ("logits_processor", "stopping_criteria", "generation_config")
 _UNDERSTOOD = {
     *("attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep"),
-    *("cache", "past_key_values", "cache_position", "streamer", "synced_gpus", *_LOOP_ARGUMENTS),
+    *("cache", "past_key_values", "cache_position", "streamer", "synced_gpus", "tokenizer"),
+    *_LOOP_ARGUMENTS,
 }
 
 
 def _has_stock_methods(instance: object, *names: str) -> bool:
-    kind = type(instance)
-    return (
-        is_stock_class(kind)
-        and vars(instance).keys().isdisjoint(names)
-        and not any(code_of(kind, name, is_deep=False).replaced for name in names)
-    )
+    is_stock = all(has_stock_method(type(instance), name) for name in names)
+    return is_stock and vars(instance).keys().isdisjoint(names)
 
 
 def _is_stock_streamer(streamer: Any) -> bool:
@@ -88,8 +85,9 @@ def _stack_and_head(model: Generating) -> tuple[Stack, nn.Module]:
         Part(module, "", Watch()).audit_code(plain_class(stack).__module__)
     mixin = sys.modules["transformers.generation.utils"].GenerationMixin
     for name in (*_LOOPS, *_HELPERS):
-        is_inherited = getattr(kind if name in _LOOPS else type(model), name) is vars(mixin)[name]
-        if not is_inherited or has_own(model, name) or code_of(mixin, name, is_deep=False).replaced:
+        method = getattr(kind if name in _LOOPS else type(model), name, None)
+        is_inherited = has_stock_method(mixin, name) and method is getattr(mixin, name)
+        if not is_inherited or has_own(model, name):
             raise Unfit(f"it has its own {name}")
     return stack, head
 

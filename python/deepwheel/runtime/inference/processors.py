@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .stock import code_of, is_stock_class
+from .stock import has_stock_method
 
 # Whether each of transformers' processors acts on a sequence of that length
 _IS_DUE: dict[str, Callable[[Any, int], bool]] = {
@@ -44,7 +44,7 @@ def _remembering(kind: Any) -> Any:
 
 
 def _is_stock(kind: type) -> bool:
-    return is_stock_class(kind) and not code_of(kind, "__call__", is_deep=False).replaced
+    return has_stock_method(kind, "__call__")
 
 
 def _quicker(processor: object) -> object:

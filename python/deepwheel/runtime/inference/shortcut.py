@@ -30,7 +30,7 @@ from .watch import Watch
 _SETTINGS = {"use_cache": True, "return_dict": True, "output_attentions": False}
 _UNDERSTOOD = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position"),
-    *("output_hidden_states", *_SETTINGS, *CACHE_NAMES),
+    *("output_hidden_states", "tokenizer", *_SETTINGS, *CACHE_NAMES),
 }
 
 
@@ -142,6 +142,7 @@ class Shortcut:
             or (has_words and "inputs_embeds" in given)
             or not hasattr(cache, "get_seq_length")
             or not given.keys() <= _UNDERSTOOD
+            or (source.is_cuda and torch.cuda.is_current_stream_capturing())  # Checks would wait.
             or any(settings[name] is not value for name, value in _SETTINGS.items())
             or type(wants_states) is not bool
             or any(has_own(stack, name) for name in vars(stack).keys() & self._code.methods)

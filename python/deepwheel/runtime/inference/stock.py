@@ -118,3 +118,9 @@ def code_of(kind: type, method: str = "forward", *, is_deep: bool = True) -> Cod
     if code is None or not code.is_current():
         code = _known[kind, method, is_deep] = Code(kind, method, is_deep)
     return code
+
+
+def has_stock_method(kind: type, method: str) -> bool:
+    """Whether a stock class has that method, and nobody has replaced it."""
+    is_there = is_stock_class(kind) and any(method in vars(each) for each in kind.__mro__)
+    return is_there and not code_of(kind, method, is_deep=False).replaced
