@@ -4,7 +4,6 @@ import ctypes
 import json
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -44,8 +43,7 @@ def test_the_driver_is_untouched_until_a_gpu_is_used():
 
 def test_the_tensors_gpu_and_its_current_stream_are_used(monkeypatch):
     stand_in = emulator.load()
-    streams = {3: SimpleNamespace(cuda_stream=1 << 40)}
-    monkeypatch.setattr(torch.cuda, "current_stream", streams.get)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", {3: 1 << 40}.get, raising=False)
     monkeypatch.setattr(step, "executor", lambda _: executor.executor(torch.device("cuda", 3)))
     pair = Pair(FUSED_ADAM, [parameter(4)])
     pair.step()

@@ -37,7 +37,8 @@ def executor(device: torch.device) -> bytes:
     """Packs the dw_executor of a call on that device, which is about to be made."""
     releases.catch_up()
     if (gpu := gpu_of(device)) != CPU:
-        return on_gpu(gpu, torch.cuda.current_stream(gpu).cuda_stream)
+        # torch.cuda.current_stream() would make a Stream object, which takes microseconds.
+        return on_gpu(gpu, torch._C._cuda_getCurrentRawStream(gpu))
     source = threads.thread_source()
     return abi.EXECUTOR.pack(
         isa=library.INSTRUCTION_SETS[library.instruction_set()],

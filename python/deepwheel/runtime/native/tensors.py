@@ -127,5 +127,6 @@ def broadcast(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def check_writable(name: str, tensor: Tensor) -> None:
-    if any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride())):
+    strides = tensor.stride()
+    if 0 in strides and any(size > 1 and not each for size, each in zip(tensor.shape, strides)):
         raise ValueError(f"{name} is an expanded view, whose values share memory. Clone it first.")
