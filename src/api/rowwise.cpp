@@ -1,4 +1,6 @@
 // The entry points for row-wise operations and their backward pass.
+#include "cuda/rowwise.h"
+
 #include <algorithm>
 #include <cmath>
 #include <string>
@@ -7,7 +9,6 @@
 #include "api/counters.h"
 #include "api/steps.h"
 #include "cpu/inference.h"
-#include "cuda/rowwise.h"
 
 namespace dw {
 namespace {
@@ -26,7 +27,7 @@ Dropout checked_dropout(const dw_dropout& given) {
           .scale = static_cast<float>(scale)};
 }
 
-Rowwise checked_rowwise(const dw_rowwise& given) {
+Rowwise checked_rowwise(const dw_rowwise& given, bool on_cpu) {
   int64_t size = 1;
   for (const int64_t each : given.shape)
     size = checked_size("output", size, checked_count("shape", each));
@@ -46,7 +47,7 @@ Rowwise checked_rowwise(const dw_rowwise& given) {
   for (int64_t i = 0; i < given.term_count; ++i) {
     const dw_term& term = given.terms[i];
     required_values("a term", term.view.values, Holds::kFloatsOrInt8);
-    checked_count("a term's last stride", term.view.strides[3], 0, 1);
+    checked_count("a term's last stride", term.view.strides[3], 0, on_cpu ? 1 : 2);
     rowwise.add({.view = optional_view("a term", term.view, Holds::kFloatsOrInt8),
                  .factor = static_cast<float>(term.factor),
                  .role = static_cast<Role>(checked_count("role", term.role, 0, DW_SHIFT_GAIN))});
@@ -93,7 +94,8 @@ Backward checked_backward(const dw_backward& given) {
 
 dw_status dw_map_rows(const dw_rowwise* rowwise, const dw_executor* executor) {
   return dw::counted(rowwise, executor, [&](bool on_cpu) {
-    (on_cpu ? dw::cpu::map_rows : dw::cuda::map_rows)(dw::checked_rowwise(*rowwise), *executor);
+    const auto run = on_cpu ? dw::cpu::map_rows : dw::cuda::map_rows;
+    run(dw::checked_rowwise(*rowwise, on_cpu), *executor);
   });
 }
 

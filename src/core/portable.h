@@ -5,6 +5,7 @@
 #define DW_INLINE __device__ __forceinline__
 #define DW_UNROLL _Pragma("unroll")
 #define DW_UNROLL_BY_FOUR _Pragma("unroll 4")
+#define DW_ROLLED _Pragma("unroll 1")
 namespace dw {
 using int8_t = signed char;
 using uint8_t = unsigned char;
@@ -18,6 +19,7 @@ using uint64_t = unsigned long long;
 #include <cstdint>
 #define DW_UNROLL _Pragma("GCC unroll 32")
 #define DW_UNROLL_BY_FOUR _Pragma("GCC unroll 4")
+#define DW_ROLLED _Pragma("GCC unroll 1")
 #ifdef __SANITIZE_ADDRESS__  // Instrumented, the inlined kernels take many minutes to compile.
 #define DW_INLINE inline
 #define DW_FLATTEN

@@ -40,10 +40,15 @@ DW_INLINE F gelu_logit(F x) {
   return x * fma(x * x, F(kGeluCubic), F(kGeluLinear));
 }
 
+template <class F>
+DW_INLINE F reciprocal(F x) {
+  return F(1.0F) / x;
+}
+
 // Returns the derivative of GELU's tanh approximation.
 template <class F>
 DW_INLINE F gelu_tanh_slope(F x) {
-  const F share = F(1.0F) / (F(1.0F) + exp(-gelu_logit(x)));
+  const F share = reciprocal(F(1.0F) + exp(-gelu_logit(x)));
   const F logit_slope = fma(x * x, F(3 * kGeluCubic), F(kGeluLinear));
   return fma(x * share * (F(1.0F) - share), logit_slope, share);
 }
@@ -88,12 +93,17 @@ DW_INLINE F normalized(Spread spread, F x) {
   return (x - spread.center) * spread.factor;
 }
 
-// Applies any function to values of a row, given the row's statistics.
+// Applies a norm or softmax to values of a row, given the row's statistics.
 template <class F>
-DW_INLINE F apply(Function function, Spread spread, F x) {
-  if (!needs_whole_row(function)) return activate(function, x);
+DW_INLINE F apply_spread(Function function, Spread spread, F x) {
   if (function == Function::kSoftmax) return exp(x - spread.center) * spread.factor;
   return normalized(spread, x);
+}
+
+// Applies any function to values of a row.
+template <class F>
+DW_INLINE F apply(Function function, Spread spread, F x) {
+  return needs_whole_row(function) ? apply_spread(function, spread, x) : activate(function, x);
 }
 
 }  // namespace dw

@@ -37,7 +37,8 @@ struct Backward {
 // A Team is the threads that divide the row's columns among them. It has:
 //   each(visit), which calls visit(at) for all columns;
 //   sum(value), which adds up value(at);
-//   keep(value), which returns a function like `value` that may cache its results.
+//   keep(value), which returns a function like `value` that may cache its results. Only the
+//     last such function is valid, unless the team declares kKeepsMany.
 // `at` stands for one column or several, and always comes to the same member of the team. It has
 // columns(), load(array, start), store(array, start, value) and add(sums, start, value, is_first).
 template <class Team>
@@ -52,27 +53,51 @@ class BackwardRow {
         is_first_(row == task * call.rows_per_task) {}
 
   DW_INLINE void run() const {
+    if (needs_whole_row(call_.function)) {
+      run_whole_row();
+    } else {
+      run_element_wise();
+    }
+  }
+
+  DW_INLINE void run_whole_row() const {
     if (call_.function == Function::kLayerNorm) {
       through_norm();
-    } else if (call_.function == Function::kSoftmax) {
-      const auto share = [&](auto at) { return at.load(call_.input, start_); };
-      const auto given = team_.keep([&](auto at) { return gradient(at); });
-      const float dot = team_.sum([&](auto at) { return given(at) * share(at); });
-      team_.each([&](auto at) { at.store(call_.output, start_, (given(at) - dot) * share(at)); });
-    } else if (call_.function == Function::kGeluTanh) {
+    } else {
+      through_softmax();
+    }
+  }
+
+  DW_INLINE void run_element_wise() const {
+    if (call_.function == Function::kGeluTanh) {
       team_.each([&](auto at) { finish(at, gradient(at) * gelu_tanh_slope(input(at))); });
     } else {
       team_.each([&](auto at) { finish(at, gradient(at)); });
     }
   }
 
-  // Adds up map(input) over the row, for norm_spread().
-  template <class Map>
-  [[nodiscard]] DW_INLINE float sum(const Map& map) const {
-    return team_.sum([&](auto at) { return map(input(at)); });
+ private:
+  // A row's values, for norm_spread().
+  template <class Value>
+  struct Summed {
+    const Team& team;
+    const Value& value;
+
+    template <class Map>
+    [[nodiscard]] DW_INLINE float sum(const Map& map) const {
+      return team.sum([&](auto at) { return map(value(at)); });
+    }
+  };
+
+  template <class Value>
+  [[nodiscard]] DW_INLINE auto held(const Value& value) const {
+    if constexpr (requires { Team::kKeepsMany; }) {
+      return team_.keep(value);
+    } else {
+      return value;
+    }
   }
 
- private:
   template <class At>
   [[nodiscard]] DW_INLINE auto input(At at) const {
     const auto value = at.load(call_.input, start_);
@@ -98,19 +123,29 @@ class BackwardRow {
     store(at, value);
   }
 
+  DW_INLINE void through_softmax() const {
+    const auto share = held([&](auto at) { return at.load(call_.input, start_); });
+    const auto given = team_.keep([&](auto at) { return gradient(at); });
+    const float dot = team_.sum([&](auto at) { return given(at) * share(at); });
+    team_.each([&](auto at) { at.store(call_.output, start_, (given(at) - dot) * share(at)); });
+  }
+
   // Runs layer norm's backward pass, and adds to the task's sums for the shift and the gain.
   DW_INLINE void through_norm() const {
-    const Spread spread = norm_spread(*this, call_.width, Function::kLayerNorm, call_.eps);
+    const auto x = held([&](auto at) { return input(at); });
+    const auto given = held([&](auto at) { return gradient(at); });
+    const auto scaled = held([&](auto at) { return given(at) * at.load(call_.gain, 0); });
+    const Summed<decltype(x)> row{.team = team_, .value = x};
+    const Spread spread = norm_spread(row, call_.width, Function::kLayerNorm, call_.eps);
     const auto count = static_cast<float>(call_.width);
-    const auto scaled = [&](auto at) { return gradient(at) * at.load(call_.gain, 0); };
     const float mean = team_.sum(scaled) / count;
     const float slope =
-        team_.sum([&](auto at) { return scaled(at) * normalized(spread, input(at)); }) / count;
+        team_.sum([&](auto at) { return scaled(at) * normalized(spread, x(at)); }) / count;
     team_.each([&](auto at) {
-      const auto unit = normalized(spread, input(at));
+      const auto unit = normalized(spread, x(at));
       if (call_.sums != nullptr) {
-        at.add(call_.sums, sums_, gradient(at), is_first_);
-        at.add(call_.sums, sums_ + call_.width, gradient(at) * unit, is_first_);
+        at.add(call_.sums, sums_, given(at), is_first_);
+        at.add(call_.sums, sums_ + call_.width, given(at) * unit, is_first_);
       }
       store(at, (scaled(at) - mean - (unit * slope)) * spread.factor);
     });

@@ -45,9 +45,14 @@ struct Rowwise {
 
   [[nodiscard]] DW_INLINE int64_t rows() const { return shape.outer * shape.middle * shape.inner; }
 
-  [[nodiscard]] DW_INLINE RowIndex index_of(int64_t row) const {
-    const int64_t above = row / shape.inner;
-    return {above / shape.middle, above % shape.middle, row % shape.inner};
+  // Index must hold rows(). A GPU divides 32-bit integers much faster than 64-bit ones.
+  template <class Index>
+  [[nodiscard]] DW_INLINE RowIndex index_of(Index row) const {
+    const auto inner = static_cast<Index>(shape.inner);
+    const auto middle = static_cast<Index>(shape.middle);
+    if (row < inner) return {.outer = 0, .middle = 0, .inner = row};
+    const Index above = row / inner;
+    return {.outer = above / middle, .middle = above % middle, .inner = row % inner};
   }
 
   // Applies the gain and the shift. sum_of(role) adds up a role's terms, for the columns of

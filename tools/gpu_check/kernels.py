@@ -45,6 +45,7 @@ def _optimizer(name: str) -> Case:
 
 
 _OPS = "inference/test_op_functions.py"
+_LAYOUTS = "layers/test_row_layouts.py"
 
 GROUPS = (
     Group("inference", ("matmul_row",), Case(_OPS, "test_matmuls", r"-1-\d+-(transposed|int8)")),
@@ -83,13 +84,23 @@ GROUPS = (
         ("quantize_groups", "dequantize_groups"),
         Case("quantization/test_integers.py", "test_round_trips"),
     ),
+    # These cases call no matmul. With a kernel filter, racecheck itself faults in a float16 matmul
+    # of cuBLAS, even in a program that has only torch (CUDA 13.0 on an H100).
+    Group("layers", ("map_rows", "map_octets"), Case(_LAYOUTS, "test_any_terms_and_width", "SILU")),
     Group(
-        "layers", ("map_rows",), Case("layers/test_core_ops.py", "test_norms_agree_with_float64")
+        "layers",
+        tuple(f"map_held_rows_{octets}" for octets in (1, 2, 3, 4)),
+        Case(_LAYOUTS, "test_any_terms_and_width", "(LAYER_NORM|SOFTMAX)"),
     ),
     Group(
         "layers",
-        ("backward_rows",),
-        Case("layers/test_transformer.py", "test_values_and_gradients_agree_with_float64", "0.3"),
+        ("backward_rows", "backward_octets"),
+        Case(_LAYOUTS, "test_gradients_of_any_width", "GELU_TANH"),
+    ),
+    Group(
+        "layers",
+        ("backward_held_rows",),
+        Case(_LAYOUTS, "test_gradients_of_any_width", "(LAYER_NORM|SOFTMAX)"),
     ),
 )
 

@@ -10,7 +10,20 @@ from .abi import Function
 from .rowwise import NO_DROPOUT, Dropout
 
 _MOST_ROWS_PER_TASK = 32
-_BLOCKS_TO_FILL_A_GPU = 1024
+_WIDEST_HELD_ROW = 4096
+_KINDS_OF_SUMS = {Function.SOFTMAX: 0, Function.LAYER_NORM: 2}
+
+
+def _rows_per_task(gradient: Tensor, function: Function, rows: int, width: int) -> int:
+    """Makes enough tasks to fill the device, and no more, since each adds a row of sums."""
+    if gradient.is_cpu:
+        return _MOST_ROWS_PER_TASK
+    # src/cuda/rowwise.cpp chooses among these three kernels.
+    is_element_wise = function < Function.LAYER_NORM
+    if width % 8 == 0 and is_element_wise:  # A block takes 16 rows of 128 columns at a time.
+        return 16 * min(max(rows * width // (16 * 128 * 384), 1), 4)
+    blocks = 256 if width % 8 == 0 and width <= _WIDEST_HELD_ROW else 1024
+    return min(max(rows // blocks, 1), _MOST_ROWS_PER_TASK)
 
 
 def backward_rows(
@@ -32,10 +45,10 @@ def backward_rows(
     """
     width = gradient.shape[-1]
     rows = gradient.numel() // width
-    per_task = _MOST_ROWS_PER_TASK if gradient.is_cpu else rows // _BLOCKS_TO_FILL_A_GPU
-    per_task = min(max(per_task, 1), _MOST_ROWS_PER_TASK)
-    kinds = {Function.SOFTMAX: 0, Function.LAYER_NORM: 2}.get(function, 1)
-    sums = gradient.new_empty((-(-rows // per_task), kinds, width), dtype=torch.float32)
+    per_task = _rows_per_task(gradient, function, rows, width)
+    kinds = _KINDS_OF_SUMS.get(function, 1)
+    shape = -(-rows // per_task), kinds, width
+    sums = gradient.new_empty(shape, dtype=torch.float32) if kinds else None
     out = gradient if in_place else torch.empty_like(gradient)
     if rows:
         job = abi.BACKWARD.pack(
@@ -52,7 +65,7 @@ def backward_rows(
             gain=arguments.address(gain),
             carried=arguments.address(carried),
             output=out.data_ptr(),
-            sums=sums.data_ptr() if kinds else 0,
+            sums=arguments.address(sums),
         )
         arguments.call("dw_backward_rows", job, gradient.device)
-    return (out, *sums.sum(0).to(gradient.dtype)) if kinds else (out,)
+    return (out,) if sums is None else (out, *sums.sum(0).to(gradient.dtype).unbind())

@@ -64,7 +64,8 @@ def _shares_memory(tensor: Tensor, other: Tensor) -> bool:
 def _readable(term: Term, out: Tensor) -> Tensor:
     tensor = broadcast(term.name, term.tensor, out.shape)
     is_out = (tensor.data_ptr(), tensor.stride()) == (out.data_ptr(), out.stride())
-    if tensor.stride(-1) > 1 or (not is_out and _shares_memory(tensor, out)):
+    longest_stride = 1 if out.is_cpu else 2  # A GPU reads interleaved gates and values in place.
+    if tensor.stride(-1) > longest_stride or (not is_out and _shares_memory(tensor, out)):
         tensor = term.tensor.clone(memory_format=torch.contiguous_format).expand(out.shape)
     return _in_four_dimensions(tensor)
 
@@ -117,10 +118,11 @@ def map_rows(
         raise ValueError(f"{name} has no dimensions, but needs at least one.")
     if out is None:
         out = torch.empty(first.shape, dtype=first.dtype, device=first.device)
-    check_dense(name, out)
-    check_writable(name, out)
+    else:
+        check_dense(name, out)
+        check_writable(name, out)
     terms = [*inputs, *gain, *shift, *shift_gain]
-    for each in terms:
+    for each in terms[1:]:
         check_beside(each.name, each.tensor, first, also=torch.int8)
 
     shape: tuple[int, ...]
