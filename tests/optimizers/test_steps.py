@@ -34,12 +34,25 @@ def test_several_steps_with_a_changing_rate(kind):
 @pytest.mark.parametrize("grad_dtype", DTYPES)
 @pytest.mark.by_system
 def test_every_type_in_one_step(kind, grad_dtype):
-    params = [parameter(size, dtype=dtype) for size in (1, 33, 300) for dtype in DTYPES]
+    params = [parameter(size, dtype=dtype) for size in (1, 33, 304) for dtype in DTYPES]
     for param in params:
         param.grad.data = param.grad.to(grad_dtype)
     pair = Pair(kind, params)
     pair.step()
     pair.check()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_tensors_of_any_size_and_alignment(kind, dtype):
+    """A GPU takes 4,096 values to a block, and eight at a time if they are aligned."""
+    params = [parameter(size, dtype=dtype) for size in (8, 2056, 4096 + 24, 4096 + 21)]
+    for offset in (1, 4, 8):
+        params.append(torch.nn.Parameter(parameter(72, dtype=dtype).data[offset : offset + 64]))
+        params[-1].grad = torch.randn_like(params[-1])
+    pair = Pair(kind, params)
+    pair.step()
+    pair.step()
+    pair.check(roundings=3)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

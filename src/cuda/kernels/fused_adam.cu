@@ -5,7 +5,14 @@
 namespace dw::cuda {
 
 DW_KERNEL(adam_update, Tensors<Adam>) {
-  update(arguments.rule, this_blocks_chunk(arguments).operands);
+  const Operands at = this_blocks_chunk(arguments).operands;
+  if (are_octets_of(Dtype::kBfloat16, at)) {
+    update_octets<Dtype::kBfloat16>(arguments.rule, at);
+  } else if (are_octets_of(Dtype::kFloat16, at)) {
+    update_octets<Dtype::kFloat16>(arguments.rule, at);
+  } else {
+    update(arguments.rule, at);
+  }
 }
 
 }  // namespace dw::cuda

@@ -1,7 +1,7 @@
 // The loop that every optimizer kernel runs. A block takes one chunk of one tensor.
 #pragma once
 
-#include "cuda/kernels/device.h"
+#include "cuda/kernels/octets.h"
 #include "cuda/kernels/optimizer_arguments.h"
 #include "math/element.h"
 
@@ -95,6 +95,31 @@ DW_INLINE void update(const Rule rule, const Operands& at) {
     }
     store<Rule>(at, index, values);
   });
+}
+
+// Whether the arrays all have this type and hold whole, aligned octets, with no copy to make.
+DW_INLINE bool are_octets_of(Dtype type, const Operands& at) {
+  return at.param_type == type && at.grad_type == type && at.state_type == type &&
+         at.copy == nullptr && at.size % kOctet == 0 && starts_an_octet(at.param) &&
+         starts_an_octet(at.grad) && starts_an_octet(at.mean) && starts_an_octet(at.square);
+}
+
+// Applies a rule with two moments to a chunk for which are_octets_of(kType) holds. With 16-bit
+// types, update() has too few bytes in flight and too many branches to reach the memory's limit.
+template <Dtype kType, class Rule>
+DW_INLINE void update_octets(const Rule rule, const Operands& at) {
+  DW_ROLLED
+  for (int index = this_thread() * kOctet; index < at.size; index += kThreads * kOctet) {
+    const Octets<1> octet = octet_at(index);
+    Element<Octets<1>::Floats> element{.param = octet.load(at.param, kType),
+                                       .grad = octet.load(at.grad, kType),
+                                       .mean = octet.load(at.mean, kType),
+                                       .square = octet.load(at.square, kType)};
+    const auto step = rule.advance(element);
+    octet.store(at.mean, kType, element.mean);
+    octet.store(at.square, kType, element.square);
+    octet.store(at.param, kType, rule.moved(element.param, step));
+  }
 }
 
 }  // namespace dw::cuda

@@ -7,8 +7,9 @@
 
 namespace dw::cuda {
 
-// The number of values that one block of threads takes.
-constexpr int64_t kChunkSize = 8192;
+// The number of values that one block of threads takes. Larger chunks leave the GPU partly idle for
+// longer at the end of a launch.
+constexpr int64_t kChunkSize = 4096;
 
 // The most tensors in one launch, whose argument must fit kMaxArgumentBytes.
 constexpr int kSlots = 62;
