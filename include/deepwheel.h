@@ -24,7 +24,7 @@
 extern "C" {
 #endif
 
-enum { DW_ABI_VERSION = 9 };
+enum { DW_ABI_VERSION = 10 };
 
 /* After any status but DW_OK, dw_last_error() gives the cause. */
 typedef int32_t dw_status;
@@ -35,6 +35,9 @@ enum { DW_FLOAT32, DW_FLOAT16, DW_BFLOAT16, DW_INT8, DW_BOOL };
 
 /* The CPU instruction sets. DW_ISA_DEFAULT picks the widest that this machine has. */
 enum { DW_ISA_DEFAULT, DW_ISA_SSE2, DW_ISA_AVX2, DW_ISA_AVX512, DW_ISA_NEON };
+
+/* Added to an instruction set, this turns off its optional extensions, such as VNNI. */
+enum { DW_ISA_PLAIN = 16 };
 
 /* The thread pool that runs a CPU call: the library's own, or an OpenMP runtime. */
 enum {
@@ -290,20 +293,6 @@ typedef struct dw_unpacking {
 } dw_unpacking;
 
 DW_API dw_status dw_unpack(const dw_unpacking* unpacking, const dw_executor* executor);
-
-/* A matmul with packed minifloat weights, meant for few rows. The weights are [outputs, inputs], or
- * [inputs, outputs] if transposed, and the last of the two is a multiple of 4. */
-typedef struct dw_packed_matmul_job {
-  dw_packed weights;
-  dw_values input;
-  dw_values output;
-  int64_t rows;
-  int64_t inputs;
-  int64_t outputs;
-  int64_t is_transposed;
-} dw_packed_matmul_job;
-
-DW_API dw_status dw_packed_matmul(const dw_packed_matmul_job* job, const dw_executor* executor);
 
 /* The flags of dw_integers. */
 enum { DW_ASYMMETRIC = 1, DW_UNSIGNED = 2 };

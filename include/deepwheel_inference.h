@@ -9,17 +9,34 @@
 extern "C" {
 #endif
 
-/* The weights of a linear layer. */
+/* The formats of weights, besides the types of floats and DW_INT8.
+ *   DW_INT4: each code is its value plus 8, and fills a byte from the lowest bit up. A row is padded
+ *     to a multiple of DW_GROUP_UNIT columns.
+ *   DW_MINIFLOATS: as in dw_packed, with rows of a multiple of 4. A group may span rows. */
+enum { DW_INT4 = DW_BOOL + 1, DW_MINIFLOATS };
+
+/* A group of integers is a whole row, or divides it and is a multiple of this. */
+enum { DW_GROUP_UNIT = 32 };
+
+/* The weights of a linear layer. A quantized weight is its code times the scale of its group. */
 typedef struct dw_matrix {
-  dw_values weights; /* [outputs, inputs]; may be int8 */
-  dw_values scales;  /* optional: [outputs] */
+  dw_values weights; /* [outputs, inputs]; the type is their format */
+  dw_values scales;  /* one for each group */
   dw_values bias;    /* optional: [outputs] */
   int64_t outputs;
   int64_t inputs;
+  int64_t group_size;
+  int64_t code_stride; /* This and the rest are only for minifloats. */
+  int64_t scale_stride;
+  int64_t exponent_bits;
+  int64_t mantissa_bits;
+  int64_t has_zero;
 } dw_matrix;
 
 /* A matmul. On a GPU it is meant for few rows.
- *   output[rows, outputs] = input[rows, inputs] * transpose(weights) * scales + bias */
+ *   output[rows, outputs] = input[rows, inputs] * transpose(weights) + bias
+ * A CPU rounds each row of the input to 16 bits for int8 weights, and each DW_GROUP_UNIT values to
+ * 8 bits for int4 weights. */
 typedef struct dw_matmul_job {
   dw_matrix matrix;
   dw_values input;
@@ -28,6 +45,18 @@ typedef struct dw_matmul_job {
 } dw_matmul_job;
 
 DW_API dw_status dw_matmul(const dw_matmul_job* job, const dw_executor* executor);
+
+/* The backward pass of dw_matmul(), for minifloats and few rows:
+ *   output[rows, inputs] = input[rows, outputs] * weights */
+DW_API dw_status dw_transposed_matmul(const dw_matmul_job* job, const dw_executor* executor);
+
+/* Dequantization of a matrix's weights. */
+typedef struct dw_expansion {
+  dw_matrix matrix;
+  dw_values output; /* [outputs, inputs] */
+} dw_expansion;
+
+DW_API dw_status dw_expand_matrix(const dw_expansion* job, const dw_executor* executor);
 
 /* A layer norm or an RMS norm, or DW_IDENTITY for none:
  *   output = function(input) * (gain + gain_offset) + shift */
@@ -113,7 +142,7 @@ typedef struct dw_program_step {
   int64_t is_output; /* its result is the program's next output, and as wide as its input */
   dw_norm norm;
   dw_matrix matrices[3]; /* their outputs lie end to end; one that is absent has none */
-  dw_matrix linear;      /* for a gated MLP, beside one matrix of the same shape and type */
+  dw_matrix linear;      /* for a gated MLP, beside one matrix of the same shape and format */
   int64_t activation;
   dw_heads heads;
 } dw_program_step;

@@ -43,6 +43,32 @@ Values required_values(const char* name, const dw_values& given, Holds holds) {
   return optional_values(name, given, holds);
 }
 
+void require_equal(const char* name, const char* what, int64_t given, int64_t needed) {
+  if (given == needed) return;
+  refuse(std::string(name) + " has " + std::to_string(given) + " " + what +
+         ", but the step needs " + std::to_string(needed));
+}
+
+void check_multiple(const char* name, int64_t count, int64_t unit) {
+  if (count % unit == 0) return;
+  refuse(std::string(name) + " is " + std::to_string(count) + ", but must be a multiple of " +
+         std::to_string(unit));
+}
+
+char* aligned(const char* name, void* address, int64_t unit) {
+  if (address == nullptr) refuse(std::string(name) + " has no memory");
+  if (reinterpret_cast<int64_t>(address) % unit != 0) {
+    refuse(std::string(name) + " is not aligned to " + std::to_string(unit) + " bytes");
+  }
+  return static_cast<char*>(address);
+}
+
+Values in_quads(const char* name, const dw_values& given) {
+  const Values values = required_values(name, given);
+  aligned(name, values.data, 4 * bytes_of(values.type));
+  return values;
+}
+
 View optional_view(const char* name, const dw_view& given, Holds holds) {
   if (given.values.data == nullptr) return {};
   for (const int64_t stride : given.strides) checked_count("a stride", stride, 0, kMaxSize);

@@ -24,6 +24,13 @@ Dtype checked_dtype(const char* name, int64_t type, Holds holds = Holds::kFloats
 Values optional_values(const char* name, const dw_values& given, Holds holds = Holds::kFloats);
 Values required_values(const char* name, const dw_values& given, Holds holds = Holds::kFloats);
 
+void require_equal(const char* name, const char* what, int64_t given, int64_t needed);
+void check_multiple(const char* name, int64_t count, int64_t unit);
+char* aligned(const char* name, void* address, int64_t unit);
+
+// Checks an array that must be aligned to four values.
+Values in_quads(const char* name, const dw_values& given);
+
 // Checks a view that may be absent. An absent one comes back with all strides 0.
 View optional_view(const char* name, const dw_view& given, Holds holds = Holds::kFloats);
 // As optional_view(), but each row must be contiguous.

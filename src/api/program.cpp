@@ -1,6 +1,8 @@
 // The entry points for programs.
 #include "math/program.h"
 
+#include <array>
+#include <memory_resource>
 #include <vector>
 
 #include "api/arrays.h"
@@ -10,11 +12,11 @@
 #include "cpu/inference.h"
 #include "cuda/inference.h"
 
-// A workspace holds what a CUDA graph reads of a run, then the buffers, then the CPU's scratch.
+// A workspace holds what a GPU stores of a run, then the buffers, then the CPU's scratch.
 struct dw_program {
   explicit dw_program(const dw_program_source& source)
       : program(dw::checked_steps(source), source.width),
-        stored_bytes(dw::divide_up(dw::cuda::Replays::stored_bytes(program), kLine) * kLine),
+        stored_bytes(dw::divide_up(dw::cuda::stored_bytes(program), kLine) * kLine),
         floats_per_row(program.floats_per_row() + dw::cpu::scratch_per_row(program)) {}
 
   [[nodiscard]] int64_t workspace_bytes(int64_t rows) const {
@@ -33,9 +35,10 @@ struct dw_program {
 namespace dw {
 namespace {
 
-std::vector<Tokens> checked_tokens(const dw_run& given) {
+std::pmr::vector<Tokens> checked_tokens(const dw_run& given, std::pmr::memory_resource& memory) {
   checked_count("token_count", given.token_count, 1, given.cache_count);
-  std::vector<Tokens> all;
+  std::pmr::vector<Tokens> all(&memory);
+  all.reserve(static_cast<size_t>(given.token_count));
   for (int64_t i = 0; i < given.token_count; ++i) {
     const Tokens& tokens = all.emplace_back(dw::checked_tokens(given.tokens[i]));
     if (tokens.batch != all[0].batch || tokens.count != all[0].count) {
@@ -45,8 +48,8 @@ std::vector<Tokens> checked_tokens(const dw_run& given) {
   return all;
 }
 
-std::vector<KvCache> checked_caches(const dw_run& given, const std::vector<Tokens>& tokens) {
-  std::vector<KvCache> all;
+std::pmr::vector<KvCache> checked_caches(const dw_run& given, const std::pmr::vector<Tokens>& tokens) {
+  std::pmr::vector<KvCache> all(tokens.get_allocator());
   all.reserve(static_cast<size_t>(given.cache_count));
   for (const Step& step : given.program->program.steps()) {
     if (step.kind != StepKind::kAttend) continue;
@@ -64,8 +67,10 @@ void run_program(const dw_run& given, const dw_executor& executor) {
   dw_program& owner = *given.program;
   const Program& program = owner.program;
   checked_count("cache_count", given.cache_count, program.cache_count(), program.cache_count());
-  const std::vector<Tokens> tokens = checked_tokens(given);
-  const std::vector<KvCache> caches = checked_caches(given, tokens);
+  std::array<std::byte, 8192> stack;  // NOLINT(*-member-init): enough for 128 layers
+  std::pmr::monotonic_buffer_resource memory(stack.data(), stack.size());
+  const std::pmr::vector<Tokens> tokens = checked_tokens(given, memory);
+  const std::pmr::vector<KvCache> caches = checked_caches(given, tokens);
   auto* const workspace = static_cast<char*>(given.workspace);
   if (workspace == nullptr || reinterpret_cast<uintptr_t>(workspace) % dw_program::kLine != 0) {
     refuse("workspace is null, or not aligned to 64 bytes");
@@ -85,7 +90,7 @@ void run_program(const dw_run& given, const dw_executor& executor) {
   } else if (given.may_replay != 0 && owner.replays.run(program, run, workspace, executor)) {
     ++graph_replays;
   } else {
-    cuda::run_program(program, run, executor);
+    cuda::run_program(program, run, workspace, executor);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "api/arrays.h"
+#include "api/matrices.h"
 #include "core/error.h"
 #include "core/sizes.h"
 
@@ -18,12 +19,6 @@ static_assert(kMaxHeadSize == DW_MAX_HEAD_SIZE && kNoBuffer == DW_NO_BUFFER &&
 
 constexpr int64_t kMaxHeads = 1 << 16;
 constexpr int64_t kMaxSteps = 1 << 16;
-
-void require_equal(const char* name, const char* what, int64_t given, int64_t needed) {
-  if (given == needed) return;
-  refuse(std::string(name) + " has " + std::to_string(given) + " " + what +
-         ", but the step needs " + std::to_string(needed));
-}
 
 Matrix optional_matrix(const char* name, const dw_matrix& given, int64_t inputs) {
   return given.outputs == 0 ? Matrix{} : required_matrix(name, given, inputs);
@@ -47,13 +42,14 @@ Matmul checked_matmul(const dw_program_step& given, int64_t inputs) {
   for (int i = 1; i < kMatrices; ++i) {
     job.matrices[i] = optional_matrix("a matrix", given.matrices[i], inputs);
   }
+  job.stride = job.outputs();
   job.linear = optional_matrix("linear", given.linear, inputs);
   job.activation = static_cast<Function>(checked_count("activation", given.activation, 0, DW_SILU));
   if (job.linear.outputs == 0) return job;
   require_equal("linear", "outputs", job.linear.outputs, job.outputs());
   if (job.matrices[0].outputs != job.outputs() ||
-      job.linear.weights.type != job.matrices[0].weights.type) {
-    refuse("linear needs one matrix of its own type beside it");
+      !job.linear.weights.is_like(job.matrices[0].weights)) {
+    refuse("linear needs one matrix of its own format beside it");
   }
   return job;
 }
@@ -94,16 +90,6 @@ float checked_eps(double eps) {
   if (!std::isfinite(eps) || eps < 0)
     refuse("eps is " + std::to_string(eps) + ", but must be 0 or more");
   return static_cast<float>(eps);
-}
-
-Matrix required_matrix(const char* name, const dw_matrix& given, int64_t inputs) {
-  checked_size(name, checked_count("outputs", given.outputs),
-               checked_count("inputs", given.inputs));
-  require_equal(name, "inputs", given.inputs, inputs);
-  return {.weights = required_values(name, given.weights, Holds::kFloatsOrInt8),
-          .scales = optional_values("scales", given.scales),
-          .bias = optional_values("bias", given.bias),
-          .outputs = given.outputs};
 }
 
 Heads checked_heads(const dw_heads& given) {

@@ -10,7 +10,6 @@
 namespace dw {
 
 float checked_eps(double eps);
-Matrix required_matrix(const char* name, const dw_matrix& given, int64_t inputs);
 Heads checked_heads(const dw_heads& given);
 Tokens checked_tokens(const dw_tokens& given);
 KvCache checked_kv_cache(const dw_kv_cache& given, const Heads& heads, const Tokens& tokens);

@@ -1,4 +1,4 @@
-// Spreads row-wise operations, matmuls and attention over threads. No result depends on the split.
+// Spreads row-wise operations, attention and programs over threads. No result depends on the split.
 #include "cpu/inference.h"
 
 #include <algorithm>
@@ -6,23 +6,16 @@
 
 #include "core/sizes.h"
 #include "cpu/kernels/attention.h"
-#include "cpu/kernels/matmul.h"
 #include "cpu/kernels/rowwise.h"
-#include "cpu/matmul_input.h"
+#include "cpu/matmul.h"
 #include "platform/memory.h"
 #include "platform/threads.h"
 
 namespace dw::cpu {
 namespace {
 
-// Below this many multiplications, it costs more to wake a thread, or to hand it a step, than the
-// thread saves.
-constexpr int64_t kSmallCall = 1 << 17;
+// Below this many multiplications, it costs more to hand a thread a step than the thread saves.
 constexpr int64_t kSmallStep = 1 << 14;
-
-// From so many rows on, copying the weights into panels pays.
-constexpr int64_t kRowsForPanels = 32;
-constexpr int64_t kRowsForPairs = 12;
 
 // Copies one head's old keys or values into the KV cache.
 void copy_past(const View& old, Values to, RowIndex head, int64_t past, int64_t size) {
@@ -55,46 +48,23 @@ void fill_kv_cache(const Attention& attention, const Tokens& tokens, const KvCac
 // The kernels of one instruction set.
 struct Kernels {
   void (*map_rows)(const Rowwise&, int64_t, int64_t);
-  void (*matmul)(const Matmul&, const InputRows&, int64_t, int64_t);
   void (*attend)(const Attention&, const Tokens&, const KvCache&, RowIndex);
   void (*attend_block)(const Attention&, const Tokens&, const KvCache&, RowIndex);
-  bool multiplies_pairs;
 };
 
 Kernels kernels_for(const dw_executor& executor) {
   return with_isa(executor, [](auto isa) {
     return Kernels{.map_rows = &map_row_range<isa.value>,
-                   .matmul = &matmul_columns<isa.value>,
                    .attend = &attend_query<isa.value>,
-                   .attend_block = &attend_block<isa.value>,
-                   .multiplies_pairs = multiplies_pairs(isa.value)};
+                   .attend_block = &attend_block<isa.value>};
   });
-}
-
-// `model_type` is that of the caller's activations. Only if it is bfloat16 may inputs be rounded.
-Method method_for(const Matmul& job, Dtype model_type, const Kernels& kernels) {
-  const bool is_bfloat16 =
-      model_type == Dtype::kBfloat16 && std::ranges::all_of(job.matrices, [](const Matrix& each) {
-        return each.outputs == 0 || each.weights.type == Dtype::kBfloat16;
-      });
-  if (kernels.multiplies_pairs && is_bfloat16 && job.inputs % 2 == 0 && job.rows >= kRowsForPairs) {
-    return Method::kPanelsOfPairs;
-  }
-  return job.rows >= kRowsForPanels ? Method::kPanels : Method::kDots;
-}
-
-MatmulInput input_of(const Matmul& job, Method method) {
-  return {.values = job.input,
-          .rows = job.rows,
-          .width = job.inputs,
-          .norm = job.norm,
-          .method = method};
 }
 
 // One thread's back end for Program::run_steps().
 struct BackEnd {
   platform::Team& team;
   const Kernels& kernels;
+  const Multiplier* multiplier = nullptr;
   float* scratch = nullptr;
   const Run* run = nullptr;
 
@@ -103,21 +73,7 @@ struct BackEnd {
                [&](int64_t first, int64_t last) { kernels.map_rows(job, first, last); });
   }
 
-  void matmul(const Matmul& job) const {
-    const Dtype model_type = run != nullptr ? run->input.type : job.input.type;
-    const MatmulInput input = input_of(job, method_for(job, model_type, kernels));
-    const int64_t grain =
-        input.method != Method::kDots ? kPanelGrain : divide_up(grain_for(job.inputs), 4) * 4;
-    input.for_each_pass(scratch, [&](InputRows rows, const Rowwise& conversion) {
-      if (input.is_ready()) {
-        rows.data = reinterpret_cast<float*>(job.input.data) + (rows.first * rows.stride);
-      } else {
-        convert(conversion, rows);
-      }
-      team.share(job.outputs(), grain,
-                 [&](int64_t first, int64_t last) { kernels.matmul(job, rows, first, last); });
-    });
-  }
+  void matmul(const Matmul& job) const { multiplier->run(job, team, scratch); }
 
   void attend(const Attention& attention, size_t number) const {
     const KvCache& cache = run->caches[number];
@@ -165,16 +121,6 @@ struct BackEnd {
       for (int64_t index = first; index < last; ++index) task(index);
     });
   }
-
-  void convert(const Rowwise& conversion, const InputRows& rows) const {
-    team.share(rows.count, grain_for(rows.stride), [&](int64_t first, int64_t last) {
-      kernels.map_rows(conversion, first, last);
-      for (int64_t row = first; row < last && rows.method == Method::kDots; ++row) {
-        float* const start = rows.data + (row * rows.stride);
-        std::fill(start + conversion.width, start + rows.stride, 0.0F);
-      }
-    });
-  }
 };
 
 }  // namespace
@@ -194,15 +140,6 @@ void backward_rows(const Backward& call, const dw_executor& executor) {
   });
 }
 
-void matmul(const Matmul& job, const dw_executor& executor) {
-  const Kernels kernels = kernels_for(executor);
-  Scratch scratch(input_of(job, method_for(job, job.input.type, kernels)).scratch_floats());
-  const bool is_small = job.inputs * job.outputs() < kSmallCall / job.rows;
-  platform::as_team(executor, is_small, [&](platform::Team& team) {
-    BackEnd{.team = team, .kernels = kernels, .scratch = scratch.data()}.matmul(job);
-  });
-}
-
 void attend(const Attention& attention, const Tokens& tokens, const KvCache& cache,
             const dw_executor& executor) {
   const Kernels kernels = kernels_for(executor);
@@ -214,7 +151,8 @@ void attend(const Attention& attention, const Tokens& tokens, const KvCache& cac
 int64_t scratch_per_row(const Program& program) {
   int64_t most = 0;
   for (const Step& step : program.steps()) {
-    most = std::max(most, input_of(step.matmul, Method::kDots).stride());
+    const MatmulInput widest{.width = step.matmul.inputs, .method = Method::kIntegerDots};
+    most = std::max(most, widest.stride());
   }
   return most;
 }
@@ -229,9 +167,10 @@ void run_program(const Program& program, const Run& run, float* scratch,
         is_attention ? run.tokens[0].past + run.tokens[0].count : step.matmul.inputs;
     return depth * step.width < kSmallStep / run.rows();
   });
+  const Multiplier multiplier(executor, run.input.type);
   platform::prefer_huge_pages(run.buffers.data, program.floats_per_row() * run.rows() * 4);
   platform::as_team(executor, is_small, [&](platform::Team& team) {
-    const BackEnd back_end{.team = team, .kernels = kernels, .scratch = scratch, .run = &run};
+    const BackEnd back_end{.team = team, .kernels = kernels, .multiplier = &multiplier, .scratch = scratch, .run = &run};
     back_end.map_rows(program.copy_in(run));
     program.run_steps(back_end, run);
     back_end.map_rows(program.copy_out(run));

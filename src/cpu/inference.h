@@ -1,4 +1,4 @@
-// The CPU back end for row-wise operations, matmul, attention and programs.
+// The CPU back end for row-wise operations, attention and programs.
 #pragma once
 
 #include "deepwheel.h"
@@ -9,7 +9,6 @@ namespace dw::cpu {
 
 void map_rows(const Rowwise& rowwise, const dw_executor& executor);
 void backward_rows(const Backward& call, const dw_executor& executor);
-void matmul(const Matmul& job, const dw_executor& executor);
 void attend(const Attention& attention, const Tokens& tokens, const KvCache& cache,
             const dw_executor& executor);
 

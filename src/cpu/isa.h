@@ -24,8 +24,15 @@ Isa default_isa();
 // Returns the executor's instruction set, and refuses one that this processor lacks.
 Isa chosen_isa(const dw_executor& executor);
 
-// Whether that instruction set, on this processor, multiplies pairs of bfloat16 values.
-bool multiplies_pairs(Isa isa);
+// The instructions that only some processors with an instruction set have.
+struct Extensions {
+  bool dot_products;    // of small integers: VNNI, or Arm's dotprod
+  bool bfloat16_pairs;  // AVX-512 BF16
+  bool byte_tables;     // AVX-512 VBMI
+};
+
+// Returns the extensions that the executor may use.
+Extensions extensions_of(const dw_executor& executor);
 
 // Returns pick(tag), where decltype(tag)::value is the chosen instruction set.
 template <class Pick>

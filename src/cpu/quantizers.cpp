@@ -1,10 +1,8 @@
-// Spreads the quantizers and the packed matmul over threads. No result depends on the split.
+// Spreads the quantizers over threads. No result depends on the split.
 #include "cpu/quantizers.h"
 
 #include "core/sizes.h"
-#include "cpu/inference.h"
 #include "cpu/kernels/quantizers.h"
-#include "cpu/matmul_input.h"
 #include "platform/memory.h"
 #include "platform/threads.h"
 
@@ -21,21 +19,6 @@ void share(const Job& job, Kernel kernel, int64_t count, int64_t values_each,
                             [&](int64_t first, int64_t last) { kernel(job, first, last); });
 }
 
-// Returns whether the FP8 fast path, e4m3_matmul(), can run this job.
-bool has_short_cut(const PackedMatmul& job) {
-  return !job.is_transposed && job.rows <= InterleavedRows::kMost && job.weights.format.is_e4m3() &&
-         job.inputs % InterleavedRows::kUnit == 0 &&
-         job.weights.group_size % InterleavedRows::kUnit == 0;
-}
-
-void take_short_cut(const PackedMatmul& job, const InputRows& input, const dw_executor& executor) {
-  InterleavedRows rows{.data = input.data, .count = input.count};
-  with_isa(executor, [](auto isa) { return &interleave<isa.value>; })(job, rows);
-  const auto kernel = with_isa(executor, [](auto isa) { return &e4m3_matmul<isa.value>; });
-  platform::parallel_ranges(executor, job.outputs, grain_for(job.inputs / 4),
-                            [&](int64_t first, int64_t last) { kernel(job, rows, first, last); });
-}
-
 }  // namespace
 
 void run(const Packing& job, const dw_executor& executor) {
@@ -48,24 +31,6 @@ void run(const Unpacking& job, const dw_executor& executor) {
   const auto kernel = with_isa(executor, [](auto isa) { return &unpack_values<isa.value>; });
   platform::prefer_huge_pages(job.output.data, job.rows * job.width * bytes_of(job.output.type));
   share(job, kernel, job.rows * job.width, 1, executor);
-}
-
-void run(const PackedMatmul& job, const dw_executor& executor) {
-  const auto kernel = with_isa(executor, [](auto isa) { return &packed_matmul<isa.value>; });
-  // If transposed, a thread reads a piece of every row of weights, and short pieces load slowly.
-  const int64_t grain = job.is_transposed ? 512 : divide_up(grain_for(job.inputs), 4) * 4;
-  const MatmulInput input{
-      .values = job.input, .rows = job.rows, .width = job.inputs, .method = Method::kDots};
-  Scratch scratch(input.scratch_floats());
-  input.for_each_pass(scratch.data(), [&](const InputRows& rows, const Rowwise& conversion) {
-    map_rows(conversion, executor);
-    if (has_short_cut(job)) {
-      take_short_cut(job, rows, executor);
-      return;
-    }
-    platform::parallel_ranges(executor, job.outputs, grain,
-                              [&](int64_t first, int64_t last) { kernel(job, rows, first, last); });
-  });
 }
 
 void run(const Quantizing& job, const dw_executor& executor) {

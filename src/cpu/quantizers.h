@@ -1,4 +1,4 @@
-// The CPU back end for the quantizers and the matmul with packed weights.
+// The CPU back end for the quantizers.
 #pragma once
 
 #include "deepwheel.h"
@@ -9,7 +9,6 @@ namespace dw::cpu {
 
 void run(const Packing& job, const dw_executor& executor);
 void run(const Unpacking& job, const dw_executor& executor);
-void run(const PackedMatmul& job, const dw_executor& executor);
 void run(const Quantizing& job, const dw_executor& executor);
 void run(const Dequantizing& job, const dw_executor& executor);
 

@@ -77,6 +77,8 @@ Driver load() {
   find(library, "cuLaunchKernel", found.launch);
   find(library, "cuGraphCreate", found.create_graph);
   find(library, "cuGraphAddKernelNode", found.add_kernel_node);
+  found.add_edges = reinterpret_cast<decltype(found.add_edges)>(
+      platform::find_function(library, "cuGraphAddDependencies_v2"));
   find(library, "cuGraphInstantiateWithFlags", found.instantiate_graph);
   find(library, "cuGraphLaunch", found.launch_graph);
   find(library, "cuGraphDestroy", found.destroy_graph);

@@ -1,4 +1,4 @@
-// The CUDA driver API, loaded when it is first needed. Every function here is in driver 525.
+// The CUDA driver API, loaded when it is first needed. All but one function is in driver 525.
 #pragma once
 
 #include <cstddef>
@@ -15,6 +15,12 @@ struct KernelNode {
   unsigned shared_bytes;
   void** parameters;
   void** extra;
+};
+
+// CUgraphEdgeData
+struct Edge {
+  unsigned char from_port, to_port, type;
+  unsigned char reserved[5];  // NOLINT(*-avoid-c-arrays)
 };
 
 struct Driver {
@@ -40,6 +46,9 @@ struct Driver {
   Result (*create_graph)(void** graph, unsigned flags);
   Result (*add_kernel_node)(void** node, void* graph, void* const* after, size_t count,
                             const KernelNode* kernel);
+  // Null before driver 545.
+  Result (*add_edges)(void* graph, void* const* from, void* const* to, const Edge* edges,
+                      size_t count);
   Result (*instantiate_graph)(void** executable, void* graph, unsigned long long flags);
   Result (*launch_graph)(void* executable, void* stream);
   Result (*destroy_graph)(void* graph);

@@ -12,10 +12,22 @@ namespace dw::cuda {
 
 struct LoadedGpu {
   void* context = nullptr;
+  int multiprocessors = 0;
+  int cache_bytes = 0;
+  int image_capability = 0;
   std::map<std::string_view, void*> kernels;
 };
 
 namespace {
+
+// CUdevice_attribute
+enum Attribute : uint8_t { kMultiprocessors = 16, kL2Bytes = 38, kMajor = 75, kMinor = 76 };
+
+int attribute_of(int handle, Attribute attribute) {
+  int value = 0;
+  driver().check(driver().get_attribute(&value, attribute, handle), "query the GPU");
+  return value;
+}
 
 bool is_jetson(int capability) {
   return capability == 62 || capability == 72 || capability == 87 || capability == 101;
@@ -67,6 +79,9 @@ LoadedGpu load(int ordinal, void* stream) {
   const Gpu found = find_gpu(ordinal);
   if (found.image == nullptr) refuse_gpu(found);
   LoadedGpu gpu;
+  gpu.multiprocessors = attribute_of(found.handle, kMultiprocessors);
+  gpu.cache_bytes = attribute_of(found.handle, kL2Bytes);
+  gpu.image_capability = found.image->capability;
   gpu.context = primary_context(found);
   const CurrentContext current(gpu.context);
   load_kernels(*found.image, stream, gpu);
@@ -89,18 +104,12 @@ const LoadedGpu& loaded(int ordinal, void* stream) {
 }  // namespace
 
 Gpu find_gpu(int ordinal) {
-  constexpr int kMajorAttribute = 75;
-  constexpr int kMinorAttribute = 76;
   const Driver& cuda = driver();
   int handle = 0;
-  int major = 0;
-  int minor = 0;
   std::array<char, 256> name{};
   cuda.check(cuda.get_device(&handle, ordinal), "find the GPU");
-  cuda.check(cuda.get_attribute(&major, kMajorAttribute, handle), "query the GPU");
-  cuda.check(cuda.get_attribute(&minor, kMinorAttribute, handle), "query the GPU");
   cuda.check(cuda.get_name(name.data(), name.size() - 1, handle), "query the GPU");
-  const int capability = (10 * major) + minor;
+  const int capability = (10 * attribute_of(handle, kMajor)) + attribute_of(handle, kMinor);
   return {.handle = handle,
           .capability = capability,
           .name = name.data(),
@@ -135,6 +144,14 @@ CurrentContext::~CurrentContext() {
 
 Launcher::Launcher(int ordinal, void* stream)
     : gpu_(&loaded(ordinal, stream)), stream_(stream), current_(gpu_->context) {}
+
+int Launcher::multiprocessors() const { return gpu_->multiprocessors; }
+
+int64_t Launcher::cache_bytes() const { return gpu_->cache_bytes; }
+
+bool Launcher::can_start_early() const {
+  return gpu_->image_capability >= 90 && driver().add_edges != nullptr;
+}
 
 void* Launcher::function(const char* kernel) const {
   const auto found = gpu_->kernels.find(kernel);

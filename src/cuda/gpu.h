@@ -55,6 +55,11 @@ class Launcher {
   // Returns a kernel's handle, for a node of a graph.
   [[nodiscard]] void* function(const char* kernel) const;
   [[nodiscard]] void* stream() const { return stream_; }
+  [[nodiscard]] int multiprocessors() const;
+  [[nodiscard]] int64_t cache_bytes() const;  // of the L2 cache
+
+  // Whether a graph's kernel may start before the last has ended (programmatic dependent launch).
+  [[nodiscard]] bool can_start_early() const;
 
  private:
   void launch_bytes(const char* kernel, int32_t blocks, const void* arguments, size_t size) const;

@@ -4,7 +4,7 @@
 
 namespace dw::cuda {
 
-Graph::Graph(const Launcher& gpu) : builder_(&gpu) {
+Graph::Graph(const Launcher& gpu, bool overlaps) : builder_(&gpu), overlaps_(overlaps) {
   driver().check(driver().create_graph(&graph_, 0), "build a graph");
 }
 
@@ -14,7 +14,7 @@ Graph::~Graph() {
   driver().destroy_graph(graph_);
 }
 
-void Graph::add(const char* kernel, int32_t blocks, const void* arguments) {
+void Graph::add(const char* kernel, int32_t blocks, const void* arguments, bool starts_early) {
   void* parameter = const_cast<void*>(arguments);
   const KernelNode node{.function = builder_->function(kernel),
                         .grid_x = static_cast<unsigned>(blocks),
@@ -27,9 +27,13 @@ void Graph::add(const char* kernel, int32_t blocks, const void* arguments) {
                         .parameters = &parameter,
                         .extra = nullptr};
   void* const before = last_node_;
-  const bool is_first = before == nullptr;
-  driver().check(driver().add_kernel_node(&last_node_, graph_, is_first ? nullptr : &before,
-                                          is_first ? 0 : 1, &node),
+  const bool follows = before != nullptr && !starts_early;
+  driver().check(driver().add_kernel_node(&last_node_, graph_, follows ? &before : nullptr,
+                                          follows ? 1 : 0, &node),
+                 "build a graph");
+  if (before == nullptr || follows) return;
+  constexpr Edge kProgrammatic{.from_port = 1, .type = 1};
+  driver().check(driver().add_edges(graph_, &before, &last_node_, &kProgrammatic, 1),
                  "build a graph");
 }
 

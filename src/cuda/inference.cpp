@@ -2,116 +2,148 @@
 #include "cuda/inference.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
-#include <vector>
+#include <span>
 
 #include "core/error.h"
 #include "cuda/kernels/inference_arguments.h"
+#include "cuda/matmul.h"
 #include "cuda/rowwise.h"
 
 namespace dw::cuda {
 namespace {
 
-// The stored part of a run is its caches, and then its tokens.
-const KvCache* caches_in(const char* stored) { return reinterpret_cast<const KvCache*>(stored); }
+// What a program keeps on the GPU besides its buffers. The tokens and the caches are for a graph.
+class Stored {
+ public:
+  static constexpr size_t kArrivalBytes = Parts::kMostInAll / 2 * sizeof(uint32_t);
+
+  Stored(const Program& program, char* start)
+      : start_(start), caches_(static_cast<size_t>(program.cache_count())) {}
+
+  [[nodiscard]] uint32_t* arrivals() const { return reinterpret_cast<uint32_t*>(start_); }
+  [[nodiscard]] KvCache* caches() const { return reinterpret_cast<KvCache*>(start_ + kArrivalBytes); }
+  [[nodiscard]] Tokens* tokens() const { return reinterpret_cast<Tokens*>(caches() + caches_); }
+  [[nodiscard]] float* results() const { return reinterpret_cast<float*>(tokens() + caches_); }
+
+  // Clears the arrivals and sends the rest, in pieces that fit a kernel's arguments.
+  void send(std::span<const KvCache> caches, std::span<const Tokens> tokens,
+            const Launcher& gpu) const {
+    static_assert(sizeof(KvCache) % sizeof(uint64_t) == 0 && sizeof(Tokens) % sizeof(uint64_t) == 0);
+    Words piece{.destination = reinterpret_cast<uint64_t*>(start_),
+                .count = kArrivalBytes / sizeof(uint64_t)};
+    for (const auto bytes : {std::as_bytes(caches), std::as_bytes(tokens)}) {
+      for (size_t first = 0; first < bytes.size(); first += sizeof(uint64_t)) {
+        if (piece.count == Words::kMost) {
+          gpu.launch("store_words", 1, piece);
+          piece.destination += std::exchange(piece.count, 0);
+        }
+        std::memcpy(&piece.words[piece.count++], &bytes[first], sizeof(uint64_t));
+      }
+    }
+    gpu.launch("store_words", 1, piece);
+  }
+
+ private:
+  char* start_;
+  size_t caches_;
+};
+
+int64_t queries_of(const AttentionLaunch& launch) {
+  return launch.tokens.rows() * launch.attention.heads.queries;
+}
 
 // The back end for Program::run_steps(). It sends the kernels to a Launcher or a Graph.
 template <class Target>
 struct BackEnd {
   Target& target;
-  const Run* run = nullptr;
-  const char* stored = nullptr;
+  const Launcher& gpu;
+  const Run& run;
+  Stored stored;
 
   void map_rows(const Rowwise& job) const { launch_map_rows(target, job); }
 
   void matmul(const Matmul& job) const {
-    int64_t tiles = 0;
-    for (const Matrix& matrix : job.matrices) {
-      tiles += divide_up(matrix.outputs, columns_per_block(job));
-    }
-    target.launch(job.rows == 1 ? "matmul_row" : "matmul_rows",
-                  as_grid(tiles * divide_up(job.rows, kBatchRows)), job);
+    const MatmulPlan plan = plan_matmul(job, gpu);
+    target.launch(plan.kernel, plan.blocks, plan.arguments);
   }
 
   void attend(const Attention& attention, size_t number) const {
-    const KvCache& cache = run->caches[number];
+    const KvCache& cache = run.caches[number];
     AttentionLaunch launch{.attention = attention,
-                           .tokens = run->tokens[static_cast<size_t>(cache.tokens)],
-                           .cache = cache};
-    if (stored != nullptr) {
-      launch.stored_cache = caches_in(stored) + number;
-      launch.stored_tokens =
-          reinterpret_cast<const Tokens*>(caches_in(stored) + run->caches.size());
+                           .tokens = run.tokens[static_cast<size_t>(cache.tokens)],
+                           .cache = cache,
+                           .parts = {.arrivals = stored.arrivals(), .results = stored.results()}};
+    // A graph's grid is fixed, so it has the blocks that a long cache needs.
+    const char* knob = std::getenv("DW_PARTS");  // KNOB
+    const int64_t blocks = std::min(knob ? std::atoi(knob) : 2 * gpu.multiprocessors(), Parts::kMostInAll);
+    launch.parts.count = static_cast<int32_t>(
+        std::clamp<int64_t>(blocks / queries_of(launch), 1, Parts::kMostOfAQuery));
+    if (std::getenv("DW_LEAST")) launch.least = std::atoi(std::getenv("DW_LEAST"));  // KNOB
+    if constexpr (std::is_same_v<Target, Graph>) {
+      launch.stored_cache = stored.caches() + number;
+      launch.stored_tokens = stored.tokens();
     }
-    attend(launch);
-  }
-
-  void attend(const AttentionLaunch& launch) const {
-    target.launch("attend_heads", as_grid(launch.tokens.batch * launch.attention.heads.queries),
-                  launch);
+    target.launch("attend_heads", as_grid(queries_of(launch) * launch.parts.count), launch);
   }
 };
 
-using Direct = BackEnd<const Launcher>;
-
-// Sends a run's caches and tokens to the GPU, in pieces that fit a kernel's arguments.
-// NOLINTNEXTLINE(readability-non-const-parameter): the kernel writes to it.
-void store(const Run& run, char* stored, const Launcher& gpu) {
-  static_assert(sizeof(KvCache) % sizeof(uint64_t) == 0 && sizeof(Tokens) % sizeof(uint64_t) == 0);
-  const auto caches = std::as_bytes(run.caches);
-  const auto tokens = std::as_bytes(run.tokens);
-  std::vector<std::byte> bytes(caches.begin(), caches.end());
-  bytes.insert(bytes.end(), tokens.begin(), tokens.end());
-  Words piece{};
-  for (size_t first = 0; first < bytes.size(); first += sizeof piece.words) {
-    const size_t size = std::min(sizeof piece.words, bytes.size() - first);
-    piece.destination = reinterpret_cast<uint64_t*>(stored + first);
-    piece.count = static_cast<int64_t>(size / sizeof(uint64_t));
-    std::memcpy(piece.words, &bytes[first], size);
-    gpu.launch("store_words", 1, piece);
+// Returns a graph of the program's steps, or null if the driver fails to build it.
+std::unique_ptr<Graph> graph_of(const Program& program, const Run& run, Stored stored,
+                                const Launcher& gpu, bool overlaps) {
+  try {
+    auto graph = std::make_unique<Graph>(gpu, overlaps);
+    const BackEnd<Graph> back_end{
+        .target = *graph, .gpu = gpu, .run = run, .stored = stored};
+    program.run_steps(back_end, run);
+    graph->finish();
+    return graph;
+  } catch (const Error&) {
+    return nullptr;  // Plain launches need less memory, and report any real fault.
   }
 }
 
 }  // namespace
 
-void matmul(const Matmul& job, const dw_executor& executor) {
-  const Launcher gpu(executor.gpu, executor.stream);
-  Direct{.target = gpu}.matmul(job);
-}
-
 void attend(const Attention& attention, const Tokens& tokens, const KvCache& cache,
             const dw_executor& executor) {
-  const Launcher gpu(executor.gpu, executor.stream);
-  Direct{.target = gpu}.attend({.attention = attention, .tokens = tokens, .cache = cache});
+  const AttentionLaunch launch{
+      .attention = attention, .tokens = tokens, .cache = cache, .parts = {.count = 1}};
+  Launcher(executor.gpu, executor.stream).launch("attend_heads", as_grid(queries_of(launch)), launch);
 }
 
-void run_program(const Program& program, const Run& run, const dw_executor& executor) {
+int64_t stored_bytes(const Program& program) {
+  int32_t head_size = 0;
+  for (const Step& step : program.steps()) head_size = std::max(head_size, step.heads.size);
+  return int64_t{Stored::kArrivalBytes} +
+         (program.cache_count() * int64_t{sizeof(KvCache) + sizeof(Tokens)}) +
+         (Parts::kMostInAll * Parts::floats_of_each(head_size) * int64_t{sizeof(float)});
+}
+
+void run_program(const Program& program, const Run& run, char* stored,
+                 const dw_executor& executor) {
   const Launcher gpu(executor.gpu, executor.stream);
-  const Direct back_end{.target = gpu, .run = &run};
+  const BackEnd<const Launcher> back_end{.target = gpu,
+                                         .gpu = gpu,
+                                         .run = run,
+                                         .stored = Stored(program, stored)};
+  back_end.stored.send({}, {}, gpu);
   back_end.map_rows(program.copy_in(run));
   program.run_steps(back_end, run);
   back_end.map_rows(program.copy_out(run));
 }
 
-int64_t Replays::stored_bytes(const Program& program) {
-  return program.cache_count() * static_cast<int64_t>(sizeof(KvCache) + sizeof(Tokens));
-}
-
-const Graph* Replays::find_graph(const Program& program, const Run& run, const char* stored,
+const Graph* Replays::find_graph(const Program& program, const Run& run, char* stored,
                                  const Launcher& gpu) {
   const auto [entry, is_new] = graphs_.try_emplace({run.tokens[0].batch, run.tokens[0].count});
   if (is_new) return nullptr;
   auto& found = entry->second;
   if (found) return found->get();
-  try {
-    auto graph = std::make_unique<Graph>(gpu);
-    const BackEnd<Graph> back_end{.target = *graph, .run = &run, .stored = stored};
-    program.run_steps(back_end, run);
-    graph->finish();
-    return found.emplace(std::move(graph)).get();
-  } catch (const Error&) {
-    return found.emplace().get();  // Plain launches need less memory, and report any real fault.
-  }
+  std::unique_ptr<Graph> graph;
+  if (gpu.can_start_early() && !std::getenv("DW_NO_PDL")) graph = graph_of(program, run, {program, stored}, gpu, true);
+  if (!graph) graph = graph_of(program, run, {program, stored}, gpu, false);
+  return found.emplace(std::move(graph)).get();
 }
 
 bool Replays::run(const Program& program, const Run& run, char* stored,
@@ -124,11 +156,10 @@ bool Replays::run(const Program& program, const Run& run, char* stored,
   }
   const Graph* const graph = find_graph(program, run, stored, gpu);
   if (graph == nullptr) return false;
-  const Direct back_end{.target = gpu};
-  store(run, stored, gpu);
-  back_end.map_rows(program.copy_in(run));
+  Stored(program, stored).send(run.caches, run.tokens, gpu);
+  launch_map_rows(gpu, program.copy_in(run));
   graph->replay(gpu);
-  back_end.map_rows(program.copy_out(run));
+  launch_map_rows(gpu, program.copy_out(run));
   return true;
 }
 

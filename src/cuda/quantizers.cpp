@@ -1,4 +1,4 @@
-// Launches the CUDA kernels of the quantizers and of the matmul with packed weights.
+// Launches the CUDA kernels of the quantizers.
 #include "cuda/quantizers.h"
 
 #include "core/sizes.h"
@@ -21,15 +21,6 @@ void run(const Packing& job, const dw_executor& executor) {
 
 void run(const Unpacking& job, const dw_executor& executor) {
   launch("unpack_values", job.rows * divide_up(job.width, kValuesPerBlock), job, executor);
-}
-
-void run(const PackedMatmul& job, const dw_executor& executor) {
-  const int64_t blocks =
-      divide_up(job.rows, kPackedRows) *
-      divide_up(job.outputs, job.is_transposed ? kTransposedOutputs : kGroupsPerBlock);
-  const char* const plain = job.rows == 1 ? "packed_matmul_row" : "packed_matmul_rows";
-  const char* const transposed = job.rows == 1 ? "transposed_matmul_row" : "transposed_matmul_rows";
-  launch(job.is_transposed ? transposed : plain, blocks, job, executor);
 }
 
 void run(const Quantizing& job, const dw_executor& executor) {

@@ -129,8 +129,9 @@ struct NewEntry {
   Values value_place;
 
   DW_INLINE void store(int32_t column) const {
+    const float own_value = value.at(column);  // Its load then overlaps the key's.
     key_place.set(column, key.at(column));
-    value_place.set(column, value.at(column));
+    value_place.set(column, own_value);
   }
 };
 

@@ -70,16 +70,4 @@ struct Unpacking {
   }
 };
 
-// A matmul with minifloat weights: dw_packed_matmul_job, checked.
-// The weights are [outputs, inputs], or [inputs, outputs] if transposed.
-struct PackedMatmul {
-  Packed weights;
-  bool is_transposed;
-  int64_t rows;
-  int64_t inputs;
-  int64_t outputs;
-  Values input;
-  Values output;
-};
-
 }  // namespace dw

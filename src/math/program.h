@@ -71,7 +71,7 @@ class Program {
         job.input = input;
         job.residual = residual;
         job.output = output;
-        back_end.matmul(job);
+        job.for_each_format([&](const Matmul& part) { back_end.matmul(part); });
       } else if (step.kind == StepKind::kAttend) {
         back_end.attend({.heads = step.heads, .input = input, .output = output}, cache++);
       } else {

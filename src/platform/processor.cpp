@@ -1,13 +1,20 @@
 #include "platform/processor.h"
 
+#include <atomic>
+#include <bit>
+#include <cstdint>
+
 #ifdef __x86_64__
 #include <cpuid.h>
-
-#include <atomic>
+#else
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
 
 namespace dw::platform {
 namespace {
 
+#ifdef __x86_64__
 struct Leaf {
   unsigned eax = 0;
   unsigned ebx = 0;
@@ -30,46 +37,44 @@ unsigned saved_registers() {
 
 bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
 
-}  // namespace
-
-X86Features x86_features() {
-  if (!has_all(cpuid(1).ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return {};
+Features detect() {
+  const unsigned basic = cpuid(1).ecx;
+  const bool crc = has_all(basic, bit_PCLMUL);
+  if (!has_all(basic, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return {.crc = crc};
   constexpr unsigned kYmm = 0x06;
   constexpr unsigned kZmm = 0xe6;
   constexpr unsigned kAvx512 =
       bit_AVX512F | bit_AVX512CD | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL;
   const unsigned saved = saved_registers();
-  const unsigned extended = cpuid(7).ebx;
-  const bool avx2 = has_all(saved, kYmm) && has_all(extended, bit_AVX2);
-  const bool avx512 = avx2 && has_all(saved, kZmm) && has_all(extended, kAvx512);
+  const Leaf extended = cpuid(7);
+  const unsigned newer = cpuid(7, 1).eax;
+  const bool avx2 = has_all(saved, kYmm) && has_all(extended.ebx, bit_AVX2);
+  const bool avx512 = avx2 && has_all(saved, kZmm) && has_all(extended.ebx, kAvx512);
   return {.avx2 = avx2,
           .avx512 = avx512,
-          .avx512_bf16 = avx512 && has_all(cpuid(7, 1).eax, bit_AVX512BF16)};
+          .avx512_bf16 = avx512 && has_all(newer, bit_AVX512BF16),
+          .avx512_vbmi = avx512 && has_all(extended.ecx, bit_AVX512VBMI),
+          .avx512_vnni = avx512 && has_all(extended.ecx, bit_AVX512VNNI),
+          .narrow_dots = avx2 && has_all(newer, bit_AVXVNNI),
+          .crc = crc,
+          .wide_crc = crc && avx2 && has_all(extended.ecx, bit_VPCLMULQDQ)};
 }
+#else
+Features detect() {
+  const auto bits = getauxval(AT_HWCAP);
+  return {.narrow_dots = (bits & HWCAP_ASIMDDP) != 0, .crc = (bits & HWCAP_CRC32) != 0};
+}
+#endif
 
-CrcFeatures crc_features() {
+}  // namespace
+
+Features features() {
   // Cached, since a virtual machine takes microseconds over CPUID. Not a guarded static: a fork
   // could leave its lock held.
-  static constinit std::atomic<int> level{-1};
-  if (level < 0) {
-    const bool wide = x86_features().avx2 && has_all(cpuid(7).ecx, bit_VPCLMULQDQ);
-    level = has_all(cpuid(1).ecx, bit_PCLMUL) ? 1 + static_cast<int>(wide) : 0;
-  }
-  return {.basic = level >= 1, .wide = level >= 2};
+  constexpr uint64_t kUnknown = UINT64_MAX;
+  static constinit std::atomic<uint64_t> known{kUnknown};
+  if (known == kUnknown) known = std::bit_cast<uint64_t>(detect());
+  return std::bit_cast<Features>(known.load());
 }
 
 }  // namespace dw::platform
-#else
-#include <asm/hwcap.h>
-#include <sys/auxv.h>
-
-namespace dw::platform {
-
-X86Features x86_features() { return {}; }
-
-CrcFeatures crc_features() {
-  return {.basic = (getauxval(AT_HWCAP) & HWCAP_CRC32) != 0, .wide = false};
-}
-
-}  // namespace dw::platform
-#endif

@@ -11,7 +11,7 @@
 #define threadIdx (::emulator::thread_index())
 #define blockIdx (::emulator::block_index())
 
-#define DW_KERNEL(name, Arguments)                                                        \
+#define DW_KERNEL(name, Arguments, ...)                                                   \
   namespace {                                                                             \
   struct name##_kernel {                                                                  \
     static void run(const Arguments& arguments);                                          \
@@ -50,6 +50,17 @@ void __stwb(T* address, T value) {
   __stcs(address, value);
 }
 
+template <class T>
+T __ldcg(const T* address) {
+  return __ldcs(address);
+}
+
+inline unsigned atomicAdd(unsigned* address, unsigned value) {  // NOLINT(*-identifier-naming)
+  return (*address += value) - value;
+}
+
+inline void __threadfence() {}
+
 inline void __syncthreads() { emulator::wait_for_block(); }
 
 template <class T>
@@ -60,4 +71,6 @@ T __shfl_xor_sync(unsigned mask, T value, int distance) {
   std::memcpy(&value, &bits, sizeof(T));
   return value;
 }
+
+inline void __syncwarp() { __shfl_xor_sync(0xffffffffU, 0, 0); }
 // NOLINTEND(bugprone-reserved-identifier,bugprone-macro-parentheses)

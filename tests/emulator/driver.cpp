@@ -35,6 +35,8 @@ enum Result : std::int16_t {
 // Each GPU's compute capability. Its entry's address is its context.
 constexpr std::array kGpus{86, 61, 70, 75, 80, 89, 90, 100, 120, 130, 52, 86, 62, 72, 87, 101};
 
+constexpr int kMultiprocessors = 6;  // few, so that a test's matrices can fill them
+
 struct Handle {  // of a module, or of a function in it
   const int* context;
   const Kernel* kernel;
@@ -60,6 +62,7 @@ struct KernelNode {
 struct Graph {
   std::deque<Launch> nodes;
   const int* context;
+  bool lacks_an_edge = false;  // to its last node
 };
 
 struct Driver {
@@ -189,7 +192,12 @@ EMULATOR_API int cuDeviceGet(int* device, int ordinal) {
 
 EMULATOR_API int cuDeviceGetAttribute(int* value, int attribute, int device) {
   return call("cuDeviceGetAttribute", [&]() -> int {
-    if (!is_gpu(device) || (attribute != 75 && attribute != 76)) return kInvalidValue;
+    if (!is_gpu(device)) return kInvalidValue;
+    if (attribute == 16 || attribute == 38) {
+      *value = attribute == 16 ? kMultiprocessors : 1 << 20;  // the L2 cache's bytes
+      return kSuccess;
+    }
+    if (attribute != 75 && attribute != 76) return kInvalidValue;
     const int capability = kGpus[static_cast<size_t>(device)];
     *value = attribute == 75 ? capability / 10 : capability % 10;
     return kSuccess;
@@ -319,10 +327,24 @@ EMULATOR_API int cuGraphAddKernelNode(const Launch** added, Graph* graph,
                                       const KernelNode* node) {
   return call("cuGraphAddKernelNode", [&]() -> int {
     if (const Result result = check_launch(*node); result != kSuccess) return result;
-    const bool follows = graph->nodes.empty() ? count == 0 && after == nullptr
-                                              : count == 1 && *after == &graph->nodes.back();
-    if (!follows || node->extra != nullptr) return kInvalidValue;
+    const bool follows = count == 1 && !graph->nodes.empty() && *after == &graph->nodes.back();
+    if (!follows && (count != 0 || after != nullptr)) return kInvalidValue;
+    if (graph->lacks_an_edge || node->extra != nullptr) return kInvalidValue;
+    graph->lacks_an_edge = !follows && !graph->nodes.empty();
     *added = &graph->nodes.emplace_back(copied(*node, *node->parameters));
+    return kSuccess;
+  });
+}
+
+// Only a programmatic edge between the last two nodes. The kernels still run in turn.
+EMULATOR_API int cuGraphAddDependencies_v2(Graph* graph, const Launch* const* from,
+                                           const Launch* const* to, const char* edge,
+                                           size_t count) {
+  return call("cuGraphAddDependencies_v2", [&]() -> int {
+    if (!graph->lacks_an_edge || count != 1 || *graph->context < 90) return kInvalidValue;
+    const bool is_last = *from == &graph->nodes.end()[-2] && *to == &graph->nodes.back();
+    if (!is_last || std::memcmp(edge, "\1\0\1\0\0\0\0", 8) != 0) return kInvalidValue;
+    graph->lacks_an_edge = false;
     return kSuccess;
   });
 }
@@ -330,7 +352,7 @@ EMULATOR_API int cuGraphAddKernelNode(const Launch** added, Graph* graph,
 EMULATOR_API int cuGraphInstantiateWithFlags(Graph** executable, const Graph* graph,
                                              unsigned long long flags) {
   return call("cuGraphInstantiateWithFlags", [&]() -> int {
-    if (flags != 0 || current() != graph->context) return kInvalidValue;
+    if (flags != 0 || current() != graph->context || graph->lacks_an_edge) return kInvalidValue;
     *executable = new Graph(*graph);
     ++driver().live_graphs;
     return kSuccess;

@@ -1,4 +1,4 @@
-// Tests of the row-wise and matmul kernels against double precision.
+// Tests of the row-wise kernels against double precision.
 #include <array>
 
 #include "harness.h"
@@ -97,38 +97,6 @@ const Case kGradients("the gradient of rows, with its sums", [](const auto& exec
     }
   }
   expect(store.stayed_in_bounds(), "no stray writes");
-});
-
-const Case kMatmuls("matmuls of ragged sizes", [](const auto& executor) {
-  struct Shape {
-    int64_t rows, inputs, outputs;
-  };
-  for (const int64_t weights :
-       std::array<int64_t, 4>{DW_FLOAT32, DW_FLOAT16, DW_BFLOAT16, DW_INT8}) {
-    for (const Shape shape : {Shape{.rows = 1, .inputs = 1, .outputs = 1},
-                              {.rows = 1, .inputs = 1040, .outputs = 41},
-                              {.rows = 2, .inputs = 33, .outputs = 130},
-                              {.rows = 5, .inputs = 9000, .outputs = 3},
-                              {.rows = 50, .inputs = 7, .outputs = 6},
-                              {.rows = 20, .inputs = 4000, .outputs = 2},
-                              {.rows = 11, .inputs = 70, .outputs = 67},
-                              {.rows = 35, .inputs = 531, .outputs = 35},
-                              {.rows = 15, .inputs = 550, .outputs = 35},  // in pairs
-                              {.rows = 198, .inputs = 64, .outputs = 3},
-                              {.rows = 203, .inputs = 19, .outputs = 131}}) {
-      Store store(2);
-      const uint8_t type = kFloats.at(static_cast<size_t>((weights + shape.rows) % 3));
-      const dw_matmul_job call{
-          .matrix = store.matrix(weights, shape.outputs, shape.inputs, shape.rows != 2),
-          .input = store.random(type, shape.rows * shape.inputs, 1),
-          .output = store.random(type, shape.rows * shape.outputs, 0),
-          .rows = shape.rows};
-      expect(dw_matmul(&call, &executor) == DW_OK && store.stayed_in_bounds(), "success");
-      expect_close(store.read(call.output),
-                   expected_matmul(store, call.matrix, store.read(call.input)),
-                   1e-5 + spacing(1, type));
-    }
-  }
 });
 
 }  // namespace

@@ -1,6 +1,7 @@
-// Runs the native tests on each usable instruction set, and then on the emulated GPU.
+// Runs the native tests on each usable instruction set, with its extensions and without, and then on the emulated GPU.
 #include <array>
 #include <cstdio>
+#include <string>
 
 #include "../emulator/emulator.h"
 #include "harness.h"
@@ -20,6 +21,10 @@ int main(int argc, char** /*argv*/) {
     executor.threads = 3;
     executor.gpu = DW_CPU;
     failures += test::failures_on(kIsaNames[static_cast<size_t>(isa)], test::Where::kCpu, executor);
+    if (isa == DW_ISA_SSE2) continue;
+    executor.isa |= DW_ISA_PLAIN;
+    const std::string name = std::string(kIsaNames[static_cast<size_t>(isa)]) + "-plain";
+    failures += test::failures_on(name.c_str(), test::Where::kCpu, executor);
   }
   if (argc == 1) {
     const dw_executor first_gpu{};

@@ -74,7 +74,7 @@ const Case kBadSteps("a bad program is refused", Where::kOnceAtStart, [](const a
            Fault{"input is 3", 2, [](auto& step) { step.input = 3; }},
            Fault{"a residual has 32", 2, [](auto& step) { step.residual = 1; }},
            Fault{"linear has 36", 3, [](auto& step) { --step.linear.outputs; }},
-           Fault{"its own type", 3, [](auto& step) { step.linear.weights.type = DW_INT8; }},
+           Fault{"its own format", 3, [](auto& step) { step.linear.weights.type = DW_FLOAT16; }},
            Fault{"36 inputs", 4, [](auto& step) { --step.matrices[0].inputs; }},
            Fault{"no step is an output", 4, [](auto& step) { step.is_output = 0; }},
        }) {
@@ -124,8 +124,8 @@ int64_t launches(Stack& stack, int64_t count, const dw_executor& executor) {
 }
 
 const Case kReplay("runs replay a graph, or do without", Where::kGpu, [](const auto& executor) {
-  constexpr int64_t kAround = 2;  // the copies in and out
-  constexpr int64_t kReplayed = kAround + 2;
+  constexpr int64_t kAround = 3;  // the store, and the copies in and out
+  constexpr int64_t kReplayed = kAround + 1;
   for (const char* failing :
        {"", "cuGraphCreate", "cuGraphAddKernelNode", "cuGraphInstantiateWithFlags"}) {
     Stack stack({.style = Style::kWhisper});

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "arrays.h"
+#include "deepwheel_inference.h"
 #include "harness.h"
 
 namespace test {
@@ -53,6 +54,19 @@ struct PackedArray {
                .exponent_bits = widths.exponent,
                .mantissa_bits = widths.mantissa,
                .has_zero = has_zero ? 1 : 0} {}
+
+  [[nodiscard]] dw_matrix matrix(int64_t outputs, int64_t inputs) const {
+    return {.weights = {packed.codes, DW_MINIFLOATS},
+            .scales = {packed.scales, DW_FLOAT32},
+            .outputs = outputs,
+            .inputs = inputs,
+            .group_size = packed.group_size,
+            .code_stride = stride,
+            .scale_stride = stride,
+            .exponent_bits = packed.exponent_bits,
+            .mantissa_bits = packed.mantissa_bits,
+            .has_zero = packed.has_zero};
+  }
 
   [[nodiscard]] double scale_at(int64_t index) const {
     float scale = 0;
@@ -133,22 +147,32 @@ const Case kIndexes("an index out of range reads nothing", [](const auto& execut
   }
 });
 
-void check_matmul(const PackedArray& weights, dw_packed_matmul_job call,
+void check_matmul(const PackedArray& weights, dw_matmul_job call, bool is_transposed,
                   const dw_executor& executor) {
-  Array input = random_array(call.rows, call.rows * call.inputs);
-  Array output = random_array(DW_FLOAT32, call.rows * call.outputs);
+  const int64_t inputs = is_transposed ? call.matrix.outputs : call.matrix.inputs;
+  const int64_t outputs = is_transposed ? call.matrix.inputs : call.matrix.outputs;
+  Array input = random_array(call.rows, call.rows * inputs);
+  Array output = random_array(DW_FLOAT32, call.rows * outputs);
   call.input = values_of(input);
   call.output = values_of(output);
-  expect(dw_packed_matmul(&call, &executor) == DW_OK, "success");
-  for (int64_t i = 0; i < call.rows * call.outputs; ++i) {
-    const int64_t column = i % call.outputs;
+  expect((is_transposed ? dw_transposed_matmul : dw_matmul)(&call, &executor) == DW_OK, "success");
+  for (int64_t i = 0; i < call.rows * outputs; ++i) {
+    const int64_t column = i % outputs;
     double sum = 0;
-    for (int64_t k = 0; k < call.inputs; ++k) {
-      const int64_t at =
-          call.is_transposed != 0 ? (k * call.outputs) + column : (column * call.inputs) + k;
-      sum += input.at(as_size((i / call.outputs * call.inputs) + k)) * weights.at(at);
+    for (int64_t k = 0; k < inputs; ++k) {
+      const int64_t at = is_transposed ? (k * outputs) + column : (column * inputs) + k;
+      sum += input.at(as_size((i / outputs * inputs) + k)) * weights.at(at);
     }
     expect(std::abs(output.at(as_size(i)) - sum) < 1e-4, "the matmul");
+  }
+}
+
+void check_expansion(const PackedArray& weights, const dw_matrix& matrix, const dw_executor& executor) {
+  Array output(DW_FLOAT32, as_size(matrix.outputs * matrix.inputs));
+  const dw_expansion call{.matrix = matrix, .output = values_of(output)};
+  expect(dw_expand_matrix(&call, &executor) == DW_OK, "success");
+  for (size_t i = 0; i < output.size(); ++i) {
+    expect(output.at(i) == static_cast<float>(weights.at(static_cast<int64_t>(i))), "a weight");
   }
 }
 
@@ -161,21 +185,17 @@ const Case kMatmuls("matmuls with packed weights", [](const auto& executor) {
                               {.rows = 2, .height = 10, .width = 1028, .group_size = 40},
                               {.rows = 50, .height = 2, .width = 4, .group_size = 8},
                               {.rows = 3, .height = 4, .width = 192, .group_size = 256},
+                              {.rows = 1, .height = 13, .width = 1152, .group_size = 192},
+                              {.rows = 11, .height = 6, .width = 320, .group_size = 128},
                               {.rows = 2, .height = 3, .width = 64, .group_size = 64}}) {
       const PackedArray weights(widths, shape.rows != 2,
                                 shape.height * shape.width / shape.group_size, shape.group_size);
       fill(weights, DW_FLOAT32, -1, executor);
       const auto [rows, height, width, group_size] = shape;
-      check_matmul(weights,
-                   {.weights = weights.packed, .rows = rows, .inputs = width, .outputs = height},
-                   executor);
-      check_matmul(weights,
-                   {.weights = weights.packed,
-                    .rows = rows,
-                    .inputs = height,
-                    .outputs = width,
-                    .is_transposed = 1},
-                   executor);
+      const dw_matmul_job call{.matrix = weights.matrix(height, width), .rows = rows};
+      check_matmul(weights, call, /*is_transposed=*/false, executor);
+      check_matmul(weights, call, /*is_transposed=*/true, executor);
+      check_expansion(weights, call.matrix, executor);
     }
   }
 });
@@ -219,30 +239,29 @@ const Case kIntegers("integer codes, and the sum of their parts", [](const auto&
 const Case kRefusals("bad packed weights are refused", [](const auto& executor) {
   struct Fault {
     const char* message;
-    void (*make)(dw_packed_matmul_job& call);
+    void (*make)(dw_matrix& matrix);
   };
   for (const Fault& fault : {
-           Fault{"none of", [](auto& call) { call.weights.mantissa_bits = 4; }},
-           Fault{"multiple of 8", [](auto& call) { call.weights.group_size = 4; }},
-           Fault{"groups is", [](auto& call) { call.weights.groups = INT64_MAX; }},
-           Fault{"code_stride", [](auto& call) { call.weights.code_stride = 4; }},
-           Fault{"no memory", [](auto& call) { call.weights.scales = nullptr; }},
+           Fault{"none of", [](auto& matrix) { matrix.mantissa_bits = 4; }},
+           Fault{"multiple of 8", [](auto& matrix) { matrix.group_size = 4; }},
+           Fault{"outputs is", [](auto& matrix) { matrix.outputs = INT64_MAX; }},
+           Fault{"code_stride", [](auto& matrix) { matrix.code_stride = 4; }},
+           Fault{"no memory", [](auto& matrix) { matrix.scales = {}; }},
            Fault{"aligned",
-                 [](auto& call) { call.input.data = static_cast<char*>(call.input.data) + 4; }},
-           Fault{"number of weights", [](auto& call) { ++call.outputs; }},
-           Fault{"multiple of 4", [](auto& call) { --call.inputs; }},
+                 [](auto& matrix) { matrix.weights.data = static_cast<char*>(matrix.weights.data) + 1; }},
+           Fault{"multiple of 4", [](auto& matrix) { --matrix.inputs; }},
+           Fault{"only minifloats", [](auto& matrix) { matrix.weights.type = DW_INT8; }},
+           Fault{"multiple of 32", [](auto& matrix) { matrix.weights.type = DW_INT4; }},
+           Fault{"only quantized", [](auto& matrix) { matrix.weights.type = DW_FLOAT16; }},
        }) {
     const PackedArray weights({.exponent = 4, .mantissa = 3}, true, 2, 8);
     Array values(DW_FLOAT32, 8);
-    // NOLINTNEXTLINE(misc-const-correctness): a fault changes it
-    dw_packed_matmul_job call{.weights = weights.packed,
-                              .input = values_of(values),
-                              .output = values_of(values),
-                              .rows = 1,
-                              .inputs = 8,
-                              .outputs = 2};
-    fault.make(call);
-    expect(dw_packed_matmul(&call, &executor) == DW_BAD_ARGUMENT, fault.message);
+    dw_matmul_job call{.matrix = weights.matrix(2, 8),
+                       .input = values_of(values),
+                       .output = values_of(values),
+                       .rows = 1};
+    fault.make(call.matrix);
+    expect(dw_transposed_matmul(&call, &executor) == DW_BAD_ARGUMENT, fault.message);
     expect(std::string(dw_last_error()).find(fault.message) != std::string::npos, dw_last_error());
   }
 });

@@ -6,6 +6,7 @@
 #include <numbers>
 #include <numeric>
 #include <string>
+#include <utility>
 
 #include "harness.h"
 
@@ -18,6 +19,10 @@ double activated(int64_t function, double x) {
   if (function == DW_SILU) return x / (1 + std::exp(-x));
   const double inner = std::sqrt(2 / std::numbers::pi) * (x + (0.044715 * x * x * x));
   return function == DW_GELU_TANH ? x * (1 + std::tanh(inner)) / 2 : x;
+}
+
+int64_t padded_width(int64_t type, int64_t inputs) {
+  return type == DW_INT4 ? (inputs + 31) / 32 * 32 : inputs;
 }
 
 }  // namespace
@@ -34,24 +39,33 @@ dw_values Store::random(int64_t type, int64_t size, double spread, double centre
   const auto draw = [&] { return (static_cast<double>(random_() % 2001) / 1000) - 1; };
   if (type == DW_INT8) {
     auto& codes = codes_.emplace_back(static_cast<size_t>(size));
-    for (int8_t& code : codes) code = static_cast<int8_t>(127 * draw());
+    for (int8_t& code : codes) code = static_cast<int8_t>(random_());
     return {codes.data(), type};
   }
-  // A random shift keeps kernels from counting on more than a value's own alignment.
-  Array& array = floats_.emplace_back(static_cast<uint8_t>(type), size, random_() % 2);
+  Array& array = floats_.emplace_back(static_cast<uint8_t>(type), size, is_aligned_ ? 0 : random_() % 2);
   for (size_t i = 0; i < array.size(); ++i) array.set(i, centre + (spread * draw()));
   return {array.data(), type};
 }
 
-dw_matrix Store::matrix(int64_t type, int64_t outputs, int64_t inputs, bool has_bias) {
+dw_matrix Store::matrix(int64_t type, int64_t outputs, int64_t inputs, bool has_bias, int64_t group_size) {
   const double spread = 2 / std::sqrt(inputs);
-  const bool is_int8 = type == DW_INT8;
-  return {
-      .weights = random(type, outputs * inputs, spread),
-      .scales = is_int8 ? random(DW_FLOAT16, outputs, spread / 500, spread / 127) : dw_values{},
-      .bias = has_bias ? random(is_int8 ? int64_t{DW_FLOAT16} : type, outputs, 0.3) : dw_values{},
-      .outputs = outputs,
-      .inputs = inputs};
+  dw_matrix made{.outputs = outputs, .inputs = inputs};
+  if (has_bias) made.bias = random(type < DW_INT8 ? type : int64_t{DW_FLOAT16}, outputs, 0.3);
+  if (type < DW_INT8) {
+    made.weights = random(type, outputs * inputs, spread);
+    return made;
+  }
+  const int64_t row = padded_width(type, inputs);
+  made.weights = {random(DW_INT8, outputs * row / (type == DW_INT4 ? 2 : 1), 0).data, type};
+  made.group_size = group_size == 0 ? row : group_size;
+  made.scales = random((outputs + 1) % 3, outputs * row / made.group_size, spread / (type == DW_INT4 ? 8 : 128));
+  return made;
+}
+
+void Store::write(dw_values values, const Doubles& given) {
+  for (Array& array : floats_) {
+    for (size_t i = 0; array.data() == values.data && i < array.size(); ++i) array.set(i, given.at(i));
+  }
 }
 
 Doubles Store::read(dw_values values) {
@@ -71,16 +85,33 @@ bool Store::stayed_in_bounds() const {
   return std::ranges::all_of(floats_, &Array::neighbours_untouched);
 }
 
+Doubles expected_weights(Store& store, const dw_matrix& matrix) {
+  Doubles codes = store.read(matrix.weights);
+  const Doubles scales = store.read(matrix.scales);
+  if (scales.empty()) return codes;
+  if (matrix.weights.type == DW_INT4) {
+    for (const double byte : std::exchange(codes, {})) {
+      const double both = byte < 0 ? byte + 256 : byte;
+      codes.insert(codes.end(), {std::fmod(both, 16) - 8, std::floor(both / 16) - 8});
+    }
+  }
+  Doubles weights;
+  for (int64_t i = 0; i < std::ssize(codes); ++i) {
+    if (i % padded_width(matrix.weights.type, matrix.inputs) >= matrix.inputs) continue;
+    weights.push_back(codes[static_cast<size_t>(i)] * scales.at(static_cast<size_t>(i / matrix.group_size)));
+  }
+  return weights;
+}
+
 Doubles expected_matmul(Store& store, const dw_matrix& matrix, const Doubles& input) {
-  const Doubles weights = store.read(matrix.weights);
+  const Doubles weights = expected_weights(store, matrix);
   Doubles sums;
   for (int64_t row = 0; matrix.outputs != 0 && row < std::ssize(input) / matrix.inputs; ++row) {
     for (int64_t output = 0; output < matrix.outputs; ++output) {
       sums.push_back(dot(slice(input, row, matrix.inputs), slice(weights, output, matrix.inputs)));
     }
   }
-  return combine(combine(sums, store.read(matrix.scales), std::multiplies()),
-                 store.read(matrix.bias), std::plus());
+  return combine(sums, store.read(matrix.bias), std::plus());
 }
 
 Doubles expected_function(int64_t function, double eps, Doubles row) {

@@ -29,11 +29,16 @@ Doubles combine(Doubles left, const Doubles& right, Operation operation) {
 // A set of random test arrays, which owns them and reads back their exact values.
 class Store {
  public:
-  explicit Store(uint32_t seed) : random_(seed) {}
+  // Unless `is_aligned`, an array of floats may have no more than a value's own alignment.
+  explicit Store(uint32_t seed, bool is_aligned = false) : random_(seed), is_aligned_(is_aligned) {}
 
-  // Makes an array of values within `spread` of `centre`. DW_INT8 gives codes from -127 to 127.
+  // Makes an array of values within `spread` of `centre`. DW_INT8 gives codes from -128 to 127.
   dw_values random(int64_t type, int64_t size, double spread, double centre = 0);
-  dw_matrix matrix(int64_t type, int64_t outputs, int64_t inputs, bool has_bias);
+
+  // Makes weights of a float type, DW_INT8 or DW_INT4. A `group_size` of 0 means a whole row.
+  dw_matrix matrix(int64_t type, int64_t outputs, int64_t inputs, bool has_bias, int64_t group_size = 0);
+
+  void write(dw_values values, const Doubles& given);
 
   // Returns what an array holds now, or nothing for one that is absent.
   [[nodiscard]] Doubles read(dw_values values);
@@ -41,10 +46,12 @@ class Store {
 
  private:
   std::mt19937 random_;
+  bool is_aligned_;
   std::deque<Array> floats_;
   std::deque<std::vector<int8_t>> codes_;
 };
 
+Doubles expected_weights(Store& store, const dw_matrix& matrix);
 Doubles expected_matmul(Store& store, const dw_matrix& matrix, const Doubles& input);
 Doubles expected_function(int64_t function, double eps, Doubles row);
 void expect_close(const Doubles& actual, const Doubles& expected, double tolerance);

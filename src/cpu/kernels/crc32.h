@@ -6,7 +6,7 @@
 namespace dw::cpu {
 
 // Consumes all the input, and returns the remainder. It needs instructions beyond its set's:
-// CrcFeatures::wide for AVX2 and AVX-512, and CrcFeatures::basic for the others.
+// Features::wide_crc for AVX2 and AVX-512, and Features::crc for the others.
 template <Isa kIsa>
 std::uint32_t crc_by_instructions(CrcCursor cursor);
 

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/dots.h"
 #include "cpu/kernels/panels.h"
+#include "cpu/kernels/sums.h"
 #include "cpu/kernels/wide.h"
 
 namespace dw::cpu {
@@ -16,12 +17,6 @@ using Sums = std::array<float, kSums>;
 DW_INLINE int64_t columns_for(const InputRows& rows) {
   return kSums / rows.count / kPanelGrain * kPanelGrain;
 }
-
-// A range of one matrix's outputs.
-struct Piece {
-  int64_t first;  // in its matrix
-  int64_t count;
-};
 
 // Fetches a patch of weights a few cache lines at a time, while the one before it is multiplied.
 class Prefetcher {
@@ -69,12 +64,10 @@ DW_FLATTEN void multiply_by_panels(const Patch& weights, const InputRows& rows, 
   }
 }
 
-// Computes the dot products of a piece's rows of weights with all input rows.
-void find_sums(const Matmul& job, const Matrix& matrix, const InputRows& rows, Piece piece,
-               Sums& sums) {
-  const int64_t inputs = job.inputs;
-  const Values weights = matrix.weights.from(piece.first * inputs);
-  const FloatRows all_sums{.data = sums.data(), .stride = columns_for(rows)};
+void float_sums(const Piece& piece, const InputRows& rows) {
+  const int64_t inputs = piece.weights.width;
+  const Values weights = piece.weights.values_from(piece.first);
+  const FloatRows all_sums{.data = piece.sums, .stride = piece.stride};
   if (rows.method == Method::kPanels) {
     multiply_by_panels<false>(
         {.values = weights, .height = piece.count, .width = inputs, .stride = inputs}, rows,
@@ -95,30 +88,45 @@ void find_sums(const Matmul& job, const Matrix& matrix, const InputRows& rows, P
                          .inputs = rows.data,
                          .input_count = rows.count,
                          .input_stride = rows.stride,
-                         .sums = sums.data(),
-                         .sum_stride = columns_for(rows)});
+                         .sums = piece.sums,
+                         .sum_stride = piece.stride});
 }
 
-// Computes and stores a piece's outputs, which start at `first_column` of the job's output.
-void matmul_piece(const Matmul& job, const Matrix& matrix, const InputRows& rows, Piece piece,
-                  int64_t first_column) {
+// Computes the dot products of a piece's rows of weights with all input rows.
+void find_sums(const Piece& piece, const InputRows& rows) {
+  if (piece.weights.is_float()) {
+    float_sums(piece, rows);
+  } else if (piece.weights.format != Format::kMinifloats) {
+    integer_sums(piece, rows);
+  } else {
+    (is_encoded(rows.method) ? fp8_sums : minifloat_sums)(piece, rows);
+  }
+}
+
+// Computes and stores `count` of a matrix's outputs, which start at `first_column` of the job's.
+void matmul_piece(const Matmul& job, const Matrix& matrix, const InputRows& rows, int64_t first,
+                  int64_t count, int64_t first_column) {
   // NOLINTBEGIN(cppcoreguidelines-pro-type-member-init): only what was written is read.
   alignas(64) Sums sums;
   alignas(64) Sums linear;
   // NOLINTEND(cppcoreguidelines-pro-type-member-init)
   const bool is_gated = job.linear.outputs != 0;
-  find_sums(job, matrix, rows, piece, sums);
-  if (is_gated) find_sums(job, job.linear, rows, piece, linear);
+  const int64_t stride = columns_for(rows);
+  const auto piece = [&](const Matrix& of, Sums& to) {
+    return Piece{.weights = of.weights, .first = first, .count = count, .sums = to.data(), .stride = stride};
+  };
+  find_sums(piece(matrix, sums), rows);
+  if (is_gated) find_sums(piece(job.linear, linear), rows);
 
   for (int64_t row = 0; row < rows.count; ++row) {
-    for_each_block(piece.count, [&](int64_t column, auto extent) {
+    for_each_block(count, [&](int64_t column, auto extent) {
       const auto load = [&](Values values) -> Wide {
         return extent.load(AnyFormat{values.type}, values.data, 0);
       };
       const auto finished = [&](const Matrix& weights, const Sums& found) {
         const auto* const start = reinterpret_cast<const char*>(found.data());
-        const Wide sum = extent.load(Float32{}, start, (row * columns_for(rows)) + column);
-        return weights.finish(sum, piece.first + column, load);
+        const Wide sum = extent.load(Float32{}, start, (row * stride) + column);
+        return weights.plus_bias(sum, first + column, load);
       };
       Wide value =
           finished(matrix, sums).map([&](Floats x) { return activate(job.activation, x); });
@@ -133,15 +141,23 @@ void matmul_piece(const Matmul& job, const Matrix& matrix, const InputRows& rows
 }  // namespace
 
 template <>
+void encode_row<kThisIsa>(const Weights& weights, const InputRows& rows, int64_t row,
+                          const float* values) {
+  if (weights.format == Format::kMinifloats) {
+    encode_for_fp8(weights, rows.method, values, rows.row(row));
+  } else {
+    encode_for_integers(weights, values, rows.row(row));
+  }
+}
+
+template <>
 void matmul_columns<kThisIsa>(const Matmul& job, const InputRows& rows, int64_t first,
                               int64_t last) {
   int64_t start = 0;
   for (const Matrix& matrix : job.matrices) {
     const int64_t end = lesser(last, start + matrix.outputs);
     for (int64_t column = greater(first, start); column < end; column += columns_for(rows)) {
-      matmul_piece(job, matrix, rows,
-                   {.first = column - start, .count = lesser(columns_for(rows), end - column)},
-                   column);
+      matmul_piece(job, matrix, rows, column - start, lesser(columns_for(rows), end - column), column);
     }
     start += matrix.outputs;
   }

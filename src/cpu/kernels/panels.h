@@ -15,7 +15,7 @@ constexpr int64_t kPanelDepth = 256;
 
 // The rows of a register tile. More than eight would fit in 32 registers, but rows at a stride of
 // 4 KiB share one set of the L1 cache, which has eight ways.
-constexpr size_t kTileHeight = kThisIsa == Isa::kAvx512 || kThisIsa == Isa::kNeon ? 8 : 6;
+constexpr size_t kTileHeight = kHasManyRegisters ? 8 : 6;
 
 using Square = std::array<Floats, kLanes>;
 
@@ -89,7 +89,7 @@ class Panel {  // NOLINT(*-member-init): only what was filled is read.
   // Takes a patch's transpose. Columns past its height repeat the last.
   DW_INLINE void fill_transposed(const Patch& patch) {
     depth_ = patch.width;
-    with_format<true>(patch.values.type, [&](auto format) {
+    with_format<false>(patch.values.type, [&](auto format) {
       for (size_t half = 0; half < 2; ++half) fill_half(format, patch, half);
     });
   }

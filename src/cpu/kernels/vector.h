@@ -40,6 +40,9 @@ using Bits = xsimd::batch<uint32_t, DW_XSIMD_ARCH>;
 
 constexpr int64_t kLanes = Floats::size;
 
+// Whether there are 32 vector registers, and not 16.
+constexpr bool kHasManyRegisters = kThisIsa == Isa::kAvx512 || kThisIsa == Isa::kNeon;
+
 }  // namespace dw::cpu::inline DW_ISA
 
 template <>

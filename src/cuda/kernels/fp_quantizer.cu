@@ -1,5 +1,6 @@
 // The FP quantizer's CUDA kernels: packing, unpacking, and matmuls with packed weights.
-#include "cuda/kernels/packed_matmul.h"
+#include "cuda/kernels/matmul.h"
+#include "cuda/kernels/transposed_matmul.h"
 
 namespace dw::cuda {
 namespace {
@@ -88,12 +89,12 @@ DW_KERNEL(unpack_values, Unpacking) {
                  [&](const Packed& packed, Dtype type) { unpack_piece(arguments, packed, type); });
 }
 
-DW_KERNEL(packed_matmul_row, PackedMatmul) { packed_matmul<1>(arguments); }
+DW_KERNEL(matmul_row_e4m3, MatmulLaunch, 2) { matmul<E4m3Loader, 1>(arguments); }
+DW_KERNEL(matmul_rows_e4m3, MatmulLaunch, 2) { matmul<E4m3Loader, kBatchRows>(arguments); }
+DW_KERNEL(matmul_row_minifloats, MatmulLaunch, 2) { matmul<MinifloatLoader, 1>(arguments); }
+DW_KERNEL(matmul_rows_minifloats, MatmulLaunch, 2) { matmul<MinifloatLoader, kBatchRows>(arguments); }
 
-DW_KERNEL(packed_matmul_rows, PackedMatmul) { packed_matmul<kPackedRows>(arguments); }
-
-DW_KERNEL(transposed_matmul_row, PackedMatmul) { transposed_matmul<1>(arguments); }
-
-DW_KERNEL(transposed_matmul_rows, PackedMatmul) { transposed_matmul<kPackedRows>(arguments); }
+DW_KERNEL(transposed_matmul_row, TransposedMatmul) { transposed_matmul<1>(arguments); }
+DW_KERNEL(transposed_matmul_rows, TransposedMatmul) { transposed_matmul<kTransposedRows>(arguments); }
 
 }  // namespace dw::cuda

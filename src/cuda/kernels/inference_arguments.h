@@ -1,20 +1,9 @@
-// The argument structs and tile sizes that the inference kernels and their launchers share.
+// The argument structs that attention and store_words share with their launchers.
 #pragma once
 
-#include "core/sizes.h"
 #include "math/attention.h"
-#include "math/matmul.h"
 
 namespace dw::cuda {
-
-// A matmul block reads kWeightRows rows of weights, for one row of input or for kBatchRows.
-constexpr int kWeightRows = 8;
-constexpr int kBatchRows = 4;
-
-// Returns the outputs that one block computes. A gated matmul needs two rows of weights for each.
-DW_INLINE int columns_per_block(const Matmul& job) {
-  return job.linear.outputs == 0 ? kWeightRows : kWeightRows / 2;
-}
 
 // The argument of the store_words kernel: a piece of host memory, and its place on the GPU.
 struct Words {
@@ -25,12 +14,28 @@ struct Words {
   uint64_t words[kMost];  // NOLINT(*-avoid-c-arrays)
 };
 
+// Where blocks that split one query's positions leave their results.
+struct Parts {
+  static constexpr int kMostOfAQuery = 32;
+  static constexpr int kMostInAll = 256;
+
+  int32_t count;       // for each query
+  uint32_t* arrivals;  // for each query, how many blocks are done. It is 0 between kernels.
+  float* results;      // for each block: its maximum, its sum and its context
+
+  DW_INLINE static constexpr int64_t floats_of_each(int head_size) { return head_size + 2; }
+};
+
 // The argument of the attend_heads kernel.
 struct AttentionLaunch {
+  static constexpr bool kStartsEarly = true;
+
   Attention attention;
   Tokens tokens;
   KvCache cache;
-  // In a CUDA graph these replace the two above, which change from run to run.
+  Parts parts;
+  int least = 8;  // KNOB
+  // In a CUDA graph these replace the tokens and the cache, which change from run to run.
   const Tokens* stored_tokens;
   const KvCache* stored_cache;
 };

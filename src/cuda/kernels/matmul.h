@@ -1,120 +1,13 @@
 // The CUDA matmul kernel for few rows (GEMV), with its fused norm, activation, gate and residual.
 //
-// A block takes kWeightRows rows of weights, and its threads split their columns. So a thread keeps
-// its share of the input in registers, and has a load from every row in flight at once.
+// A warp takes kWeightRows rows of weights, or a slice of them where a matrix has too few rows to
+// fill the GPU. It loads weights ahead of their use, and the first before the input is ready.
 #pragma once
 
-#include "cuda/kernels/inference_arguments.h"
-#include "cuda/kernels/shared_row.h"
+#include "cuda/kernels/overlap.h"
+#include "cuda/kernels/staged_input.h"
 
 namespace dw::cuda {
-
-// This block's part of a matmul.
-template <int kRows>
-struct Tile {
-  Matrix matrix;
-  int64_t first_output;  // in the matrix
-  int64_t first_column;  // in the matmul's output
-  int64_t first_row;
-  // Rows past the end repeat the last one, and their sums are dropped.
-  Array<const char*, kWeightRows> weights;
-  Array<Values, kRows> inputs;
-  Array<Spread, kRows> spreads;
-};
-
-// Returns this block's tile. Blocks that share weights are neighbours, so that the later ones find
-// them in the cache.
-template <int kRows>
-DW_INLINE Tile<kRows> this_tile(const Matmul& job) {
-  const auto row_groups = static_cast<int>(divide_up(job.rows, kRows));
-  const int columns = columns_per_block(job);
-  Tile<kRows> tile{};
-  tile.matrix = job.matrices[0];
-  tile.first_row = int64_t{this_block() % row_groups} * kRows;
-  tile.first_output = int64_t{this_block() / row_groups} * columns;
-  DW_UNROLL
-  for (int next = 1; next < kMatrices; ++next) {
-    if (tile.first_output < tile.matrix.outputs) break;
-    tile.first_output -= divide_up(tile.matrix.outputs, kWeightRows) * kWeightRows;
-    tile.first_column += tile.matrix.outputs;
-    tile.matrix = job.matrices[next];
-  }
-  tile.first_column += tile.first_output;
-
-  DW_UNROLL
-  for (int i = 0; i < kWeightRows; ++i) {
-    const bool is_linear = i >= columns;
-    const int64_t output = tile.first_output + (is_linear ? i - columns : i);
-    const Values weights = select(is_linear, job.linear.weights, tile.matrix.weights);
-    tile.weights[i] = weights.from(lesser(output, tile.matrix.outputs - 1) * job.inputs).data;
-  }
-  DW_UNROLL
-  for (int i = 0; i < kRows; ++i) {
-    const Values input = job.input.from(lesser(tile.first_row + i, job.rows - 1) * job.inputs);
-    tile.inputs[i] = input;
-    if (job.norm.gain) {
-      const auto row =
-          WholeBlockRow{}(job.inputs, [&](int64_t column) { return input.at(column); });
-      tile.spreads[i] = norm_spread(row, job.inputs, job.norm.function, job.norm.eps);
-    }
-  }
-  return tile;
-}
-
-// Loads input values at `column`, and applies the norm if there is one.
-template <class Width>
-DW_INLINE Array<float, Width::kCount> normed_input(const Norm& norm, Values input, Spread spread,
-                                                   int64_t column) {
-  auto x = load_floats<Width>(input, column);
-  if (!norm.gain) return x;
-  const auto gain = load_floats<Width>(norm.gain, column);
-  const auto shift = norm.shift ? load_floats<Width>(norm.shift, column) : decltype(x){};
-  DW_UNROLL
-  for (int lane = 0; lane < Width::kCount; ++lane) {
-    x[lane] = norm.apply(spread, x[lane], gain[lane], shift[lane]);
-  }
-  return x;
-}
-
-// A thread's partial dot products, indexed by input row * kWeightRows + the row of weights.
-template <int kRows>
-using Sums = Array<float, kRows * kWeightRows>;
-
-// Accumulates this thread's columns of the tile's dot products.
-template <class Width, int kRows, class Load, class Unpack>
-DW_INLINE void add_up(const Matmul& job, const Tile<kRows>& tile, Sums<kRows>& sums,
-                      const Load& load, const Unpack& unpack) {
-  constexpr int64_t kStride = int64_t{kThreads} * Width::kCount;
-  for (int64_t column = int64_t{this_thread()} * Width::kCount; column < job.inputs;
-       column += kStride) {
-    Array<decltype(load(nullptr, 0)), kWeightRows> raw{};
-    DW_UNROLL
-    for (int i = 0; i < kWeightRows; ++i) raw[i] = load(tile.weights[i], column);
-    DW_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      const auto x = normed_input<Width>(job.norm, tile.inputs[row], tile.spreads[row], column);
-      DW_UNROLL
-      for (int i = 0; i < kWeightRows * Width::kCount; ++i) {
-        float& sum = sums[(row * kWeightRows) + (i / Width::kCount)];
-        sum = fma(unpack(raw[i / Width::kCount], i % Width::kCount), x[i % Width::kCount], sum);
-      }
-    }
-  }
-}
-
-// As above, for weights of the given type. A constant type leaves the loop with no branch on it.
-template <class Width, int kRows>
-DW_INLINE void add_up(const Matmul& job, const Tile<kRows>& tile, Sums<kRows>& sums, Dtype type) {
-  if (type == Dtype::kInt8) {
-    add_up<Width>(
-        job, tile, sums, [](const char* row, int64_t at) { return Width::load_int8(row, at); },
-        [](uint32_t raw, int lane) { return unpack_int8(raw, lane); });
-  } else {
-    add_up<Width>(
-        job, tile, sums, [&](const char* row, int64_t at) { return Width::load(row, type, at); },
-        [&](const auto& raw, int lane) { return Width::unpack(raw, type, lane); });
-  }
-}
 
 // Warp reduction of kCount values at once. Partners swap halves, so the work halves at each
 // distance. Lane L ends with the sum of value L * kCount / kWarpSize.
@@ -138,56 +31,231 @@ DW_INLINE float warp_sums(Array<float, kSize>& values) {
   }
 }
 
-// Reduces the sums over the block, applies scale, bias, activation, gate and residual, and stores.
-template <int kRows>
-DW_INLINE void store_sums(const Matmul& job, const Tile<kRows>& tile, Sums<kRows>& sums) {
-  constexpr int kCount = kRows * kWeightRows;
-  constexpr int kLanesPerSum = kWarpSize / kCount;
-  __shared__ Array<float, kWarps * kCount> of_warps;
-  const float own = warp_sums<kCount, kWarpSize / 2>(sums);
-  if (this_thread() % kLanesPerSum == 0) of_warps[this_thread() / kLanesPerSum] = own;
-  __syncthreads();
+// A warp's part of a tile.
+struct Tile {
+  int matrix;
+  int first_output;  // in the matrix
+  int first_column;  // in the matmul's output
+};
 
-  const int columns = columns_per_block(job);
-  const int column = this_thread() % kWeightRows;
-  const int64_t row = tile.first_row + (this_thread() / kWeightRows);
-  const int64_t output = tile.first_output + column;
-  if (this_thread() >= kCount || column >= columns) return;
-  if (row >= job.rows || output >= tile.matrix.outputs) return;
-  const auto total = [&](int index) {
-    float sum = 0;
-    for (int warp = 0; warp < kWarps; ++warp) sum += of_warps[(warp * kCount) + index];
-    return sum;
-  };
-  const auto one = [](Values values) { return values.at(0); };
-  float value = activate(job.activation, tile.matrix.finish(total(this_thread()), output, one));
-  if (columns < kWeightRows) {
-    value *= job.linear.finish(total(this_thread() + columns), output, one);
-  }
-  const int64_t index = job.index_of(row, tile.first_column + column);
-  job.output.set(index, job.plus_residual(value, index, one));
+DW_INLINE int slice_of(const MatmulLaunch& launch) {
+  return this_thread() / kWarpSize & ((1 << launch.slice_bits) - 1);
 }
 
-template <int kRows>
-DW_INLINE void matmul(const Matmul& job) {
-  const Tile<kRows> tile = this_tile<kRows>(job);
-  const Dtype type = tile.matrix.weights.type;
-  const bool fits =
-      job.inputs % FourValues::kCount == 0 &&
-      all_fit(tile.matrix.weights, job.linear.weights, job.input, job.norm.gain, job.norm.shift);
-  Sums<kRows> sums{};
-  if (!fits) {
-    add_up<OneValue>(job, tile, sums, type);
-  } else if (type == Dtype::kFloat32) {
-    add_up<FourValues>(job, tile, sums, Dtype::kFloat32);
-  } else if (type == Dtype::kFloat16) {
-    add_up<FourValues>(job, tile, sums, Dtype::kFloat16);
-  } else if (type == Dtype::kBfloat16) {
-    add_up<FourValues>(job, tile, sums, Dtype::kBfloat16);
-  } else {
-    add_up<FourValues>(job, tile, sums, Dtype::kInt8);
+DW_INLINE Tile tile_at(const MatmulLaunch& launch, int index) {
+  const int per_tile = launch.outputs_per_tile();
+  Tile tile{.first_output = index * per_tile};
+  DW_UNROLL
+  for (int i = 0; i < kMatrices - 1; ++i) {
+    const auto outputs = static_cast<int>(launch.job.matrices[i].outputs);
+    if (tile.first_output < outputs) break;
+    tile.first_output -= (outputs + per_tile - 1) & -per_tile;
+    tile.first_column += outputs;
+    ++tile.matrix;
   }
-  store_sums(job, tile, sums);
+  tile.first_output += (this_thread() / kWarpSize >> launch.slice_bits) * launch.outputs_per_warp();
+  tile.first_column += tile.first_output;
+  return tile;
+}
+
+// Returns one of a warp's rows of weights. Rows past the end repeat the last, and are not stored.
+template <class Loader>
+DW_INLINE WeightRow row_of(const MatmulLaunch& launch, const Tile& tile, int index) {
+  const bool is_linear = index >= launch.outputs_per_warp();
+  const Matrix& matrix = launch.job.matrices[tile.matrix];
+  Weights weights = launch.job.matrices[0].weights;
+  if constexpr (Loader::kIsAligned) weights.format = Loader::kFormat;
+  weights.codes = is_linear ? launch.job.linear.weights.codes : matrix.weights.codes;
+  weights.scales = is_linear ? launch.job.linear.weights.scales : matrix.weights.scales;
+  return weights.row(lesser(tile.first_output + (is_linear ? index % 2 : index),
+                            static_cast<int>(matrix.outputs) - 1));
+}
+
+// The output that one thread finishes and stores. Its bias and residual are loaded early.
+template <int kRows>
+class Result {
+ public:
+  static constexpr int kSums = kRows * kWeightRows;  // by input row, and then by row of weights
+
+  DW_INLINE explicit Result(const MatmulLaunch& launch) : launch_(launch) {}
+
+  DW_INLINE void start(const Tile& tile, int first_row) {
+    const Matmul& job = launch_.job;
+    index_ = -1;
+    const Matrix& matrix = job.matrices[tile.matrix];
+    const int row = first_row + (this_lane() / kWeightRows);
+    const int column = this_lane() % kWeightRows;
+    const int output = tile.first_output + column;
+    if (slice_of(launch_) != 0 || this_lane() >= kSums || column >= launch_.outputs_per_warp()) return;
+    if (row >= job.rows || output >= matrix.outputs) return;
+    index_ = job.index_of(row, tile.first_column + column);
+    bias_ = matrix.plus_bias(0.0F, output, first_of);
+    linear_bias_ = job.linear.plus_bias(0.0F, output, first_of);
+  }
+
+  DW_INLINE void load_residual() {
+    if (index_ >= 0) residual_ = launch_.job.plus_residual(0.0F, index_, first_of);
+  }
+
+  // Reduces the sums over the slices, and stores the output. Every thread must call it.
+  DW_INLINE void store(Array<float, kSums>& sums) const {
+    __shared__ Array<float, kWarps * kSums> of_warps;
+    constexpr int kLanesPerSum = kWarpSize / kSums;
+    const float own = warp_sums<kSums, kWarpSize / 2>(sums);
+    const auto wait = [&] { launch_.slice_bits == 0 ? __syncwarp() : __syncthreads(); };
+    wait();  // The last tile's sums may still be in use.
+    if (this_thread() % kLanesPerSum == 0) of_warps[this_thread() / kLanesPerSum] = own;
+    wait();
+    if (index_ < 0) return;
+    const auto total = [&](int index, float sum) {
+      const int warp = this_thread() / kWarpSize;
+      DW_NO_UNROLL
+      for (int i = 0; i < 1 << launch_.slice_bits; ++i) sum += of_warps[((warp + i) * kSums) + index];
+      return sum;
+    };
+    const Matmul& job = launch_.job;
+    float value = activate(job.activation, total(this_lane(), bias_));
+    if (job.linear.outputs != 0) value *= total(this_lane() + (kWeightRows / 2), linear_bias_);
+    job.output.set(index_, value + residual_);
+  }
+
+ private:
+  DW_INLINE static float first_of(Values values) { return values.at(0); }
+
+  const MatmulLaunch& launch_;
+  int64_t index_ = -1;  // in the output, if this thread has one
+  float bias_ = 0;
+  float linear_bias_ = 0;
+  float residual_ = 0;
+};
+
+template <class Loader>
+using Loads = Array<typename Loader::Raw, kWeightRows>;
+
+// Adds the products of one step's weights with the input at `column`.
+template <class Loader, int kRows>
+DW_INLINE void add_products(const Weights& weights, Loads<Loader> loads, int column,
+                            Array<float, kRows * kWeightRows>& sums) {
+  // Scaling the sums and not the weights saves instructions, but takes registers.
+  constexpr bool kScalesSums = Loader::kIsScaled && kRows == 1;
+  Array<float, kWeightRows> scales{};
+  if constexpr (Loader::kIsScaled) {
+    DW_UNROLL
+    for (int i = 0; i < kWeightRows; ++i) scales[i] = Loader::scale(weights, loads[i]);
+  }
+  Array<float, kRows * kWeightRows> unscaled{};
+  auto& totals = kScalesSums ? unscaled : sums;
+  DW_NO_UNROLL
+  for (int first = 0; first < Loader::kColumns; first += Loader::kQuads * kQuad) {
+    DW_UNROLL
+    for (int quad = 0; quad < Loader::kQuads; ++quad) {
+      Array<Quad, kRows> x{};
+      DW_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        x[row] = StagedInput<Loader, kRows>::at(row, column + first + (quad * kQuad));
+      }
+      DW_UNROLL
+      for (int output = 0; output < kWeightRows; ++output) {
+        const Quad values = Loader::quad(weights, loads[output], quad);
+        DW_UNROLL
+        for (int i = 0; i < kRows * kQuad; ++i) {
+          const float value = values[i % kQuad];
+          float& total = totals[(i / kQuad * kWeightRows) + output];
+          total = fma(Loader::kIsScaled && !kScalesSums ? value * scales[output] : value,
+                      x[i / kQuad][i % kQuad], total);
+        }
+      }
+    }
+    if constexpr (Loader::kQuads * kQuad < Loader::kColumns) {
+      DW_UNROLL
+      for (int output = 0; output < kWeightRows; ++output) Loader::advance(loads[output]);
+    }
+  }
+  DW_UNROLL
+  for (int i = 0; kScalesSums && i < kWeightRows; ++i) sums[i] = fma(unscaled[i], scales[i], sums[i]);
+}
+
+// Starts to bring the rest of a warp's first rows of weights into the L2 cache.
+template <class Loader>
+DW_INLINE void prefetch_rows(const MatmulLaunch& launch, const Tile& tile) {
+  if (launch.prefetch_bytes == 0 || slice_of(launch) != 0 || this_lane() >= kWeightRows) return;
+  prefetch_in_bulk(row_of<Loader>(launch, tile, this_lane()).codes, launch.prefetch_bytes);
+}
+
+// Blocks that share weights are neighbours, so that the later ones find them in the cache.
+template <class Loader, int kRows>
+DW_INLINE void matmul(const MatmulLaunch& launch) {
+  using Input = StagedInput<Loader, kRows>;
+  constexpr int kStepsInFlight = steps_in_flight(kRows, Loader::kIsScaled);
+  let_next_kernel_start();
+  const Matmul& job = launch.job;
+  const Weights& format = job.matrices[0].weights;
+  const int first_row = kRows == 1 ? 0 : this_block() % launch.row_groups * kRows;
+  const int first_tile = kRows == 1 ? this_block() : this_block() / launch.row_groups;
+  const int stride = (kWarpSize * Loader::kColumns) << launch.slice_bits;
+  Input input(job, first_row);
+  Result<kRows> result(launch);
+  Array<float, kRows * kWeightRows> sums{};
+  DW_NO_UNROLL
+  for (int index = first_tile;; index += launch.tile_stride) {
+    const Tile tile = tile_at(launch, lesser(index, launch.tiles - 1));
+    int column = ((slice_of(launch) * kWarpSize) + this_lane()) * Loader::kColumns;
+    Array<WeightRow, kWeightRows> rows{};
+    Array<Loads<Loader>, kStepsInFlight> loads{};
+    const auto load = [&](int step, int at) {
+      if (at >= format.width) return;
+      DW_UNROLL
+      for (int i = 0; i < kWeightRows; ++i) loads[step][i] = Loader::load(format, rows[i], at);
+    };
+    if (index < launch.tiles) {
+      DW_UNROLL
+      for (int i = 0; i < kWeightRows; ++i) rows[i] = row_of<Loader>(launch, tile, i);
+      DW_UNROLL
+      for (int step = 0; step < kStepsInFlight; ++step) load(step, column + (step * stride));
+    }
+    if (index != first_tile) result.store(sums);  // of the last tile, while this one loads
+    if (index >= launch.tiles) return;
+    result.start(tile, first_row);
+    if (index == first_tile) {
+      prefetch_rows<Loader>(launch, tile);
+      prefetch(job.norm.gain, job.inputs);
+      prefetch(job.norm.shift, job.inputs);
+      wait_for_last_kernel();
+    }
+    result.load_residual();
+    sums = {};
+    DW_NO_UNROLL
+    for (int first = 0; first < format.width; first += Input::kChunk) {
+      if (index == first_tile || format.width > Input::kChunk) input.stage(first);
+      DW_NO_UNROLL
+      while (column < lesser(first + Input::kChunk, format.width)) {
+        DW_UNROLL
+        for (int step = 0; step < kStepsInFlight; ++step, column += stride) {
+          if (column < format.width) add_products<Loader, kRows>(format, loads[step], column, sums);
+          load(step, column + (kStepsInFlight * stride));
+        }
+      }
+    }
+  }
+}
+
+// Writes this block's piece of a row of weights as floats.
+DW_INLINE void expand(const Expansion& job) {
+  const int width = job.weights.width;
+  const auto pieces = static_cast<int>(divide_up(width, kExpandedPerBlock));
+  const int64_t output = this_block() / pieces;
+  const WeightRow row = job.weights.row(output);
+  const int first = (this_block() % pieces * kExpandedPerBlock) + this_thread();
+  Array<float, kExpandedPerBlock / kThreads> values{};
+  DW_UNROLL
+  for (int i = 0; i < kExpandedPerBlock / kThreads; ++i) {
+    values[i] = job.weights.at(row, lesser(first + (i * kThreads), width - 1));
+  }
+  DW_UNROLL
+  for (int i = 0; i < kExpandedPerBlock / kThreads; ++i) {
+    const int column = first + (i * kThreads);
+    if (column < width) job.output.set((output * width) + column, values[i]);
+  }
 }
 
 }  // namespace dw::cuda

@@ -81,6 +81,26 @@ struct LoadedQuad {
   }
 };
 
+// Calls use(step, quad) for `count` quads, which lie `stride` values apart.
+template <class Use>
+DW_INLINE void for_each_quad(const Packed& packed, int64_t first, int64_t stride, int count,
+                             const Use& use) {
+  const Place jump = packed.place_of(stride);
+  Place place = packed.place_of(first);
+  for (int step = 0; step < count; step += kInFlight) {
+    Array<LoadedQuad, kInFlight> loaded{};
+    DW_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      if (step + i < count) loaded[i] = LoadedQuad::from(packed, place);
+      place = packed.after(place, jump);
+    }
+    DW_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      if (step + i < count) use(step + i, loaded[i]);
+    }
+  }
+}
+
 // Calls run(packed, type). For E4M3 with a 16-bit type, the format and the type are compile-time
 // constants, so that loops do not branch on them.
 template <class Run>

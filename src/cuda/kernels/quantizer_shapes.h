@@ -9,9 +9,9 @@ namespace dw::cuda {
 // The number of loads that a thread starts before it waits for one.
 constexpr int kInFlight = 4;
 
-constexpr int kGroupsPerBlock = kThreads / kWarpSize;  // one warp per group, or per matmul output
+constexpr int kGroupsPerBlock = kThreads / kWarpSize;  // one warp per group
 constexpr int kValuesPerBlock = kThreads * kQuad * kInFlight;  // when unpacking
-constexpr int kPackedRows = 4;                                 // input rows per block of a matmul
+constexpr int kTransposedRows = 4;  // input rows per block of a transposed matmul
 
 // The outputs per block of a transposed matmul. That is one memory sector of each row of weights,
 // so that a small matrix still makes many blocks.

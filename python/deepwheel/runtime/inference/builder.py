@@ -223,9 +223,9 @@ class Builder:
 
     def _matrix(self, linear: Part | Half) -> Matrix:
         if isinstance(linear, Half):
-            whole: Any = self._matrix(linear.linear)
-            half = [each if each is None else each.chunk(2)[linear.is_second] for each in whole]
-            return Matrix._make(half)
+            whole = self._matrix(linear.linear)
+            halves = (each if each is None else each.chunk(2) for each in whole.tensors)
+            return Matrix._make((*(each and each[linear.is_second] for each in halves), whole[-1]))
         module = linear.module
         if not isinstance(module, Projection) or "weight" not in module._parameters:
             raise Unfit(f"{linear.path} is a {linear.class_name}, not a plain linear layer")

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..native import arguments, executor
+from ..native import executor
 from ..native.attention import Heads
+from ..native.matmul import FORMATS
 from ..native.program import Program, Step
 from ..native.tensors import DTYPE_CODES, is_plain
 from .builder import Buffer, Builder, Sight
@@ -78,12 +79,13 @@ def _check_weights(steps: list[Step], width: int) -> Tensor:
         widths.append(heads.queries * heads.size if heads else outputs or inputs)
     gains = [(each, size) for each, size in vectors if each is not None]
     first = gains[0][0]
-    for weight in (*(each for each, _ in gains), *(each for matrix in matrices for each in matrix)):
+    tensors = (each for matrix in matrices for each in matrix.tensors)
+    for weight in (*(each for each, _ in gains), *tensors):
         if weight is None:
             continue
         if weight.device != first.device:
             raise Unfit(f"its weights are on {first.device} and on {weight.device}")
-        if not executor.is_supported(weight.device) or weight.dtype not in arguments.CODES:
+        if not executor.is_supported(weight.device) or weight.dtype not in FORMATS:
             raise Unfit(f"it has {weight.dtype} weights on {weight.device}")
         if not is_plain(weight, "A weight of an injected layer"):
             raise Unfit(f"it has a weight that is a {type(weight).__name__}, or has no memory")
@@ -105,7 +107,7 @@ def plan_for(stack: nn.Module, family: Family, watch: Watch) -> Plan:
     if any(isinstance(each, Projection) and each.is_shard for each in stack.modules()):
         raise Routine("ranks exchange sums within its layers, for tensor parallelism")
     builder, layers = describe(stack, family, watch), tuple(layer_list(stack)[1])
-    width = builder.steps[0].matrices[0].weight.shape[-1]
+    width = builder.steps[0].matrices[0].inputs
     first = _check_weights(builder.steps, width)
     crosses = {*builder.crosses}
     builder.require(len(crosses) < 2, "its layers' cross-attentions differ")

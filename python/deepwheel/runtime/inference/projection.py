@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..native import arguments, matmul
+from ..native import matmul
 from ..native.matmul import Matrix
 from ..native.tensors import check_if_dense
 from .classes import Injected, autocast_dtype, can_read, is_traced
@@ -18,7 +18,7 @@ HALVES = (torch.float16, torch.bfloat16)
 
 
 def _is_native(x: Tensor, matrix: Matrix) -> bool:
-    return can_read(x, *matrix) and matrix.is_packable() and matrix.weight.dtype in arguments.CODES
+    return can_read(x, *matrix.tensors) and matrix.is_packable()
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:
@@ -150,7 +150,7 @@ class Projection(Injected):
         is_narrow = self.is_narrow
         if is_narrow and self.weight.requires_grad:  # 16 bits would round its updates away.
             self.weight.data = self.weight.data.float()
-        weight, _, scales = matrix = self.matrix()
+        weight, _, scales, _ = matrix = self.matrix()
         is_native = _is_native(input, matrix)
         if is_native and input.shape[-1:] == weight.shape[1:]:
             own_dtype = torch.float32 if is_narrow else (weight if scales is None else scales).dtype

@@ -12,10 +12,15 @@ from collections.abc import Iterable
 from operator import itemgetter
 from typing import Any
 
-ABI_VERSION = 9
+ABI_VERSION = 10
 CPU = -1  # in place of a GPU's ordinal
 MAX_HEAD_SIZE = 256
 NO_BUFFER = -1
+
+# Formats of weights besides those of Dtype, and what a group of integers is a multiple of
+INT4 = 5
+MINIFLOATS = 6
+GROUP_UNIT = 32
 
 # Flags of an optimizer's options
 BIAS_CORRECTION = 1
@@ -275,7 +280,21 @@ BACKWARD = Layout(
 
 # Decoding
 
-MATRIX = Layout("dw_matrix", weights=VALUES, scales=VALUES, bias=VALUES, outputs=I64, inputs=I64)
+MATRIX = Layout(
+    "dw_matrix",
+    weights=VALUES,
+    scales=VALUES,
+    bias=VALUES,
+    outputs=I64,
+    inputs=I64,
+    group_size=I64,
+    code_stride=I64,
+    scale_stride=I64,
+    exponent_bits=I64,
+    mantissa_bits=I64,
+    has_zero=I64,
+)
+EXPANSION = Layout("dw_expansion", matrix=MATRIX, output=VALUES)
 MATMUL_JOB = Layout("dw_matmul_job", matrix=MATRIX, input=VALUES, output=VALUES, rows=I64)
 NORM = Layout("dw_norm", function=I64, eps=F64, gain_offset=F64, gain=VALUES, shift=VALUES)
 HEADS = Layout(
@@ -368,16 +387,6 @@ PACKED = Layout(
 PACKING = Layout("dw_packing", input=VALUES, output=PACKED, seed=I64)
 UNPACKING = Layout(
     "dw_unpacking", input=PACKED, output=VALUES, indexes=POINTER, rows=I64, width=I64
-)
-PACKED_MATMUL_JOB = Layout(
-    "dw_packed_matmul_job",
-    weights=PACKED,
-    input=VALUES,
-    output=VALUES,
-    rows=I64,
-    inputs=I64,
-    outputs=I64,
-    is_transposed=I64,
 )
 INTEGERS = Layout(
     "dw_integers",

@@ -57,24 +57,33 @@ class Packed(NamedTuple):
         apart = None if self.scales_apart is None else self.scales_apart[first:last]
         return Packed(self.data[first:last], self.format, apart)
 
+    def _layout(self) -> dict[str, int]:
+        data, format, apart = self
+        stride, codes = data.shape[1], data.data_ptr()
+        return {
+            "codes": codes,
+            "scales": codes + stride - SCALE_BYTES if apart is None else apart.data_ptr(),
+            "code_stride": stride,
+            "scale_stride": stride if apart is None else SCALE_BYTES,
+            "group_size": format.group_size,
+            "exponent_bits": format.exponent_bits,
+            "mantissa_bits": format.mantissa_bits,
+            "has_zero": format.has_zero,
+        }
+
     def described(self) -> bytes:
         """Returns the bytes of the dw_packed struct that points to this data."""
-        data, format, apart = self
-        (groups, stride), codes = data.shape, data.data_ptr()
-        if apart is None:
-            scales, scale_stride = codes + stride - SCALE_BYTES, stride
-        else:
-            scales, scale_stride = apart.data_ptr(), SCALE_BYTES
-        return abi.PACKED.pack(
-            codes=codes,
-            scales=scales,
-            code_stride=stride,
-            scale_stride=scale_stride,
-            groups=groups,
-            group_size=format.group_size,
-            exponent_bits=format.exponent_bits,
-            mantissa_bits=format.mantissa_bits,
-            has_zero=format.has_zero,
+        return abi.PACKED.pack(groups=self.data.shape[0], **self._layout())
+
+    def as_matrix(self, outputs: int, inputs: int) -> bytes:
+        """Returns the bytes of the dw_matrix struct whose weights are this data."""
+        if outputs * inputs > self.size:
+            raise ValueError(f"{self.size} values are too few for {outputs} x {inputs} weights.")
+        fields = self._layout()
+        weights = abi.VALUES.pack(data=fields.pop("codes"), type=abi.MINIFLOATS)
+        scales = abi.VALUES.pack(data=fields.pop("scales"), type=abi.Dtype.FLOAT32)
+        return abi.MATRIX.pack(
+            weights=weights, scales=scales, bias=b"", outputs=outputs, inputs=inputs, **fields
         )
 
 
@@ -106,19 +115,3 @@ def unpack_rows(packed: Packed, indexes: Tensor, out: Tensor) -> None:
     `out` has one row for each index, and its width is a multiple of QUAD.
     """
     _unpack(packed, out, indexes, rows=out.shape[0], width=out.shape[1])
-
-
-def matmul(x: Tensor, weights: Packed, outputs: int, is_transposed: bool) -> Tensor:
-    *outer, inputs = x.shape
-    out = x.new_empty(*outer, outputs)
-    job = abi.PACKED_MATMUL_JOB.pack(
-        weights=weights.described(),
-        input=arguments.values(x),
-        output=arguments.values(out),
-        rows=x.numel() // inputs,
-        inputs=inputs,
-        outputs=outputs,
-        is_transposed=is_transposed,
-    )
-    arguments.call("dw_packed_matmul", job, x.device)
-    return out

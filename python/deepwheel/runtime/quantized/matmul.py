@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Union
 import torch
 from torch import Tensor
 
-from ..native import executor, minifloats
-from ..native.matmul import is_ours, working_dtype
+from ..native import executor
+from ..native.matmul import FEW_ROWS, multiply, working_dtype
 from ..native.minifloats import QUAD, Packed
 from ..native.tensors import check_dense, check_if_dense
 from . import codec
@@ -32,6 +32,13 @@ class PackedMatrix(NamedTuple):
 
 
 Fetch = Callable[[], Union[PackedMatrix, Tensor]]
+
+
+def _most_rows(x: Tensor, is_transposed: bool) -> int:
+    """Returns the most rows for our kernels, which decode the weights again for every few rows."""
+    if not x.is_cpu:
+        return FEW_ROWS["cuda"]
+    return 32 if working_dtype(x) == torch.float32 and not is_transposed else 16
 
 
 def _tile_values(x: Tensor) -> int:
@@ -86,9 +93,9 @@ def _matmul(x: Tensor, matrix: PackedMatrix | Tensor, is_transposed: bool) -> Te
         )
     if not (size := x.numel()) or not outputs:
         return x.new_zeros((*shape[:-1], outputs))
-    is_few = is_ours(size // inputs, x.dtype, packed.data, is_transposed)
+    is_few = size // inputs <= _most_rows(x, is_transposed)
     if is_few and width % QUAD == 0 and executor.is_supported(device):
-        return minifloats.matmul(codec.in_quads(x), packed, outputs, is_transposed)
+        return multiply(x, packed.as_matrix(height, width), outputs, x.dtype, is_transposed)
     with torch.autocast(device.type, enabled=False) if _is_autocasting(x) else nullcontext():
         out = _by_tiles(x.reshape(-1, inputs), matrix, is_transposed)
     return out.view(*shape[:-1], outputs)

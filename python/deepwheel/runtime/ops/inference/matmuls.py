@@ -25,7 +25,8 @@ def _quantized(weight: Tensor, scales: Tensor, groups: int) -> Matrix:
         raise ValueError(
             f"{groups} groups do not fit {len(weight)} rows of weights and {scales.numel()} scales."
         )
-    return Matrix(weight, scales=scales.flatten()[:groups].repeat_interleave(len(weight) // groups))
+    of_rows = scales.flatten()[:groups].repeat_interleave(len(weight) // groups)
+    return Matrix(weight.contiguous(), scales=of_rows)
 
 
 def dequantize(weight: Tensor, scales: Tensor, groups: int, *, dtype: torch.dtype) -> Tensor:
@@ -45,7 +46,7 @@ def _matrix(weight: Tensor, scales: Tensor | None, is_int8: bool, transposed: bo
 
 @torch.no_grad()
 def _matmul(x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-    weight, _, scales = matrix
+    weight, _, scales = matrix.tensors
     check_dense("input", x)
     gpu_of(x.device, "input")
     check_beside("weight", weight, x, also=torch.int8)

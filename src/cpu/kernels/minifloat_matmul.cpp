@@ -1,8 +1,8 @@
-// The CPU matmul with packed minifloat weights. It dequantizes four rows of weights at a time, into
-// a tile that stays in the L1 cache.
+// The CPU matmul's loader for any minifloats, and its transposed form. Both dequantize four rows of
+// weights at a time, into a tile that stays in the L1 cache.
 #include "cpu/kernels/dots.h"
 #include "cpu/kernels/minifloats.h"
-#include "cpu/kernels/quantizers.h"
+#include "cpu/kernels/sums.h"
 
 namespace dw::cpu {
 namespace {
@@ -25,14 +25,14 @@ struct Tile {
   }
 };
 
-// Computes `count` outputs, at most kTileRows, for weights of [outputs, inputs].
-void matmul_several(const PackedMatmul& job, const InputRows& rows, int64_t first, int64_t count) {
+// Computes `count` of a piece's outputs, at most kTileRows.
+void find_sums(const Piece& piece, const InputRows& rows, int64_t first, int64_t count) {
+  const int64_t inputs = piece.weights.width;
   Tile tile;
   std::array<float, kDotRows * kTileRows> sums;
-  std::array<float, kDotRows * kTileRows> totals{};
-  for (int64_t column = 0; column < job.inputs; column += kTileWidth) {
-    const int64_t width = lesser(kTileWidth, job.inputs - column);
-    tile.fill(job.weights, (first * job.inputs) + column, job.inputs, count, width);
+  for (int64_t column = 0; column < inputs; column += kTileWidth) {
+    const int64_t width = lesser(kTileWidth, inputs - column);
+    tile.fill(piece.weights.packed(), ((piece.first + first) * inputs) + column, inputs, count, width);
     dot_all<Float32>({.rows = {.data = reinterpret_cast<const char*>(tile.values.data()),
                                .count = kTileRows,
                                .width = width},
@@ -41,19 +41,16 @@ void matmul_several(const PackedMatmul& job, const InputRows& rows, int64_t firs
                       .input_stride = rows.stride,
                       .sums = sums.data(),
                       .sum_stride = kTileRows});
-    const auto used = static_cast<size_t>(rows.count * kTileRows);
-    for (size_t i = 0; i < used; ++i) totals[i] += sums[i];
-  }
-  for (int64_t row = 0; row < rows.count; ++row) {
-    const float* const each = totals.data() + (row * kTileRows);
-    const Values to = job.output.from(((rows.first + row) * job.outputs) + first);
-    for (int64_t i = 0; i < count; ++i) to.set(i, each[i]);
+    for (int64_t i = 0; i < rows.count * kTileRows; ++i) {
+      float& total = piece.sums[(i / kTileRows * piece.stride) + first + (i % kTileRows)];
+      total = (column == 0 ? 0 : total) + sums[static_cast<size_t>(i)];
+    }
   }
 }
 
 constexpr int64_t kTransposedSums = kDotRows * 256;
 
-// Returns the most outputs that one call of transposed_matmul() takes.
+// Returns the most outputs that one call of transposed_piece() takes.
 DW_INLINE int64_t transposed_width(const InputRows& rows) {
   return lesser(kTileWidth, kTransposedSums / rows.count / kBlockSize * kBlockSize);
 }
@@ -67,7 +64,7 @@ DW_INLINE void prefetch_row(const Packed& weights, int64_t first, int64_t width)
 }
 
 // Computes `width` outputs, for weights of [inputs, outputs].
-void transposed_matmul(const PackedMatmul& job, const InputRows& rows, int64_t first,
+void transposed_piece(const TransposedMatmul& job, const InputRows& rows, int64_t first,
                        int64_t width) {
   constexpr int64_t kRowsAhead = 8;
   const int64_t stride = transposed_width(rows);
@@ -105,13 +102,21 @@ void transposed_matmul(const PackedMatmul& job, const InputRows& rows, int64_t f
 
 }  // namespace
 
+inline namespace DW_ISA {
+
+void minifloat_sums(const Piece& piece, const InputRows& rows) {
+  for (int64_t first = 0; first < piece.count; first += kTileRows) {
+    find_sums(piece, rows, first, lesser(kTileRows, piece.count - first));
+  }
+}
+
+}  // namespace DW_ISA
+
 template <>
-void packed_matmul<kThisIsa>(const PackedMatmul& job, const InputRows& rows, int64_t first,
-                             int64_t last) {
-  const int64_t step = job.is_transposed ? transposed_width(rows) : kTileRows;
-  for (; first < last; first += step) {
-    (job.is_transposed ? transposed_matmul : matmul_several)(job, rows, first,
-                                                             lesser(step, last - first));
+void transposed_columns<kThisIsa>(const TransposedMatmul& job, const InputRows& rows, int64_t first,
+                                  int64_t last) {
+  for (; first < last; first += transposed_width(rows)) {
+    transposed_piece(job, rows, first, lesser(transposed_width(rows), last - first));
   }
 }
 

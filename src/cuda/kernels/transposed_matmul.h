@@ -1,91 +1,40 @@
-// CUDA matmuls of a few rows with packed minifloat weights. Blocks that share weights are
+// The CUDA matmul of a few rows with transposed minifloat weights. Blocks that share weights are
 // neighbours, so that the later ones find them in the cache.
 #pragma once
 
 #include "core/sizes.h"
 #include "cuda/kernels/minifloats.h"
+#include "math/matmul.h"
 
 namespace dw::cuda {
 
-// This block's part of a packed matmul: kRows input rows, and one tile of outputs.
+// This block's part of the matmul: kRows input rows, and one tile of outputs.
 template <int kRows>
 struct RowTile {
   int64_t first_row;
   int64_t column_tile;
 
-  DW_INLINE static RowTile of(const PackedMatmul& job) {
+  DW_INLINE static RowTile of(const TransposedMatmul& job) {
     const auto tiles = static_cast<int>(divide_up(job.rows, kRows));
     return {.first_row = int64_t{this_block() % tiles} * kRows,
             .column_tile = this_block() / tiles};
   }
 
   // Returns one input row. Rows past the end repeat the last one, and store() drops their sums.
-  [[nodiscard]] DW_INLINE Values input(const PackedMatmul& job, Dtype type, int row) const {
+  [[nodiscard]] DW_INLINE Values input(const TransposedMatmul& job, Dtype type, int row) const {
     return Values{job.input.data, type}.from(lesser(first_row + row, job.rows - 1) * job.inputs);
   }
 
-  DW_INLINE void store(const PackedMatmul& job, int row, int64_t output, float value) const {
+  DW_INLINE void store(const TransposedMatmul& job, int row, int64_t output, float value) const {
     if (first_row + row >= job.rows || output >= job.outputs) return;
     job.output.set(((first_row + row) * job.outputs) + output, value);
   }
 };
 
-// Calls use(step, quad) for `count` quads, which lie `stride` values apart.
-template <class Use>
-DW_INLINE void for_each_quad(const Packed& packed, int64_t first, int64_t stride, int count,
-                             const Use& use) {
-  const Place jump = packed.place_of(stride);
-  Place place = packed.place_of(first);
-  for (int step = 0; step < count; step += kInFlight) {
-    Array<LoadedQuad, kInFlight> loaded{};
-    DW_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      if (step + i < count) loaded[i] = LoadedQuad::from(packed, place);
-      place = packed.after(place, jump);
-    }
-    DW_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      if (step + i < count) use(step + i, loaded[i]);
-    }
-  }
-}
-
-// Runs a matmul with weights of [outputs, inputs]. A warp takes one row of weights.
-template <int kRows>
-DW_INLINE void packed_matmul(const PackedMatmul& job) {
-  constexpr int kStride = kWarpSize * kQuad;
-  const auto tile = RowTile<kRows>::of(job);
-  const int64_t output = (tile.column_tile * kGroupsPerBlock) + (this_thread() / kWarpSize);
-  const int64_t column = int64_t{this_lane()} * kQuad;
-  const auto count =
-      output < job.outputs ? static_cast<int>(divide_up(job.inputs - column, kStride)) : 0;
-  Array<float, kRows> sums{};
-  with_constants(job.weights, job.input.type, [&](const Packed& packed, Dtype type) {
-    const auto add = [&](int step, const LoadedQuad& quad) {
-      const Quad weights = quad.values(packed.format);
-      DW_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        const auto x =
-            load_floats<FourValues>(tile.input(job, type, row), column + (int64_t{step} * kStride));
-        float sum = 0;
-        DW_UNROLL
-        for (int i = 0; i < kQuad; ++i) sum = fma(weights[i], x[i], sum);
-        sums[row] = fma(sum, quad.factor(packed.format), sums[row]);
-      }
-    };
-    for_each_quad(packed, (output * job.inputs) + column, kStride, count, add);
-  });
-  DW_UNROLL
-  for (int row = 0; row < kRows; ++row) {
-    const float sum = warp_reduce(sums[row], [](float a, float b) { return a + b; });
-    if (this_lane() == 0) tile.store(job, row, output, sum);
-  }
-}
-
 // Runs a matmul with weights of [inputs, outputs]. A thread takes four outputs, and every
 // kSlices-th row of weights.
 template <int kRows>
-DW_INLINE void transposed_matmul(const PackedMatmul& job) {
+DW_INLINE void transposed_matmul(const TransposedMatmul& job) {
   constexpr int kAcross = kTransposedOutputs / kQuad;
   constexpr int kSlices = kThreads / kAcross;
   constexpr int kSums = kRows * kTransposedOutputs;
