@@ -26,9 +26,9 @@ def engine_of(model, is_injected=True, dtype=torch.float32, **options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"dtype": torch.int8, "quant": {"weight": {"num_bits": 4}}}, "num_bits is 4"),
+        ({"dtype": torch.int8, "quant": {"weight": {"num_bits": 3}}}, "num_bits is 3"),
         ({"dtype": torch.int8, "quant": {"weight": {"q_type": "asymmetric"}}}, "q_type is asym"),
-        ({"dtype": torch.int8, "quant": {"weight": {"q_groups": 8}}}, "q_groups is 8"),
+        ({"dtype": torch.int8, "quant": {"weight": {"q_groups": 0}}}, "q_groups is 0"),
         ({"dtype": torch.int8, "quant": {"enabled": False}}, "quant.enabled is false"),
         ({"dtype": torch.int8, "quant": {"qkv": {"enabled": False}}}, "qkv.enabled is false"),
         ({"dtype": torch.int8, "is_injected": False}, "int8 needs replace_with_kernel_inject"),

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..native.abi import Function
 from . import adapters, leaves, saving
 from .arithmetic import ACTIVATIONS, LINEARS, NORMS, stock_name
 from .classes import Injected, become
 from .generation import Generating
+from .head import Head
 from .projection import Projection, transpose_in_memory
 from .registry import family_of_layer, family_of_stack
+from .rounding import Scheme
 from .stack import Layer, Stack
 
 _HEADS = ("lm_head", "embed_out", "proj_out")
@@ -34,7 +36,7 @@ def _own_modules(root: nn.Module) -> Iterator[nn.Module]:
 def _inject_leaves(root: nn.Module) -> None:
     for module in _own_modules(root):
         name = stock_name(module)
-        if name in LINEARS and "weight" in module._parameters:
+        if name in LINEARS and "weight" in module._parameters and not isinstance(module, Head):
             become(module, Projection)
         elif name in NORMS and NORMS[name].function is Function.RMS_NORM:
             become(module, leaves.RmsNorm)
@@ -71,18 +73,44 @@ def inject(model: nn.Module, *marks: type) -> bool:
     return True
 
 
-def quantize(model: nn.Module) -> None:
-    """Rounds the matrices of the injected layers to int8."""
+def _final_gain(model: nn.Module, inputs: int) -> Tensor | None:
+    """Returns the gain of the norm that ends the model's last stack, if it has that width."""
+    stacks = filter(family_of_stack, model.modules())
+    norms = [child for each in stacks for child in each.children() if stock_name(child) in NORMS]
+    gain = getattr(norms[-1], "weight", None) if norms else None
+    if not isinstance(gain, Tensor) or gain.shape != (inputs,):
+        return None
+    return gain + NORMS[stock_name(norms[-1])].gain_offset
+
+
+def _quantize_heads(model: nn.Module) -> None:
+    embeddings = {each.weight: each for each in model.modules() if isinstance(each, nn.Embedding)}
+    for owner in [*model.modules()]:
+        # With more than 1, older models multiply by the head's weights themselves.
+        if getattr(vars(owner).get("config"), "pretraining_tp", 1) > 1:
+            continue
+        for child in map(owner._modules.get, _HEADS):
+            head: Any = child[-1] if isinstance(child, nn.Sequential) and len(child) else child
+            if isinstance(head, Projection) and isinstance(head, nn.Linear) and not head.bits:
+                become(head, Head)
+                if isinstance(head, Head):
+                    gain = _final_gain(owner, head.weight.shape[1])
+                    head.quantize_as_head(embeddings.get(head.weight), gain)
+
+
+def quantize(model: nn.Module, scheme: Scheme) -> None:
+    """Rounds the matrices of the injected layers and of the output head, one after another."""
     adapters.expect_adapters()
     for layer in known_layers(model):
         modules = [*_own_modules(layer)]
         wrappers = [*filter(adapters.is_adapter, modules)]
-        floats = [each.base_layer for each in wrappers if not adapters.allows_int8(each)]
+        floats = [each.base_layer for each in wrappers if not adapters.allows_quantized(each)]
         for wrapper in wrappers:
             adapters.teach(wrapper)
         for module in modules:
             if isinstance(module, Projection) and module not in floats:
-                module.quantize()
+                module.quantize(scheme)
+    _quantize_heads(model)
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,17 +12,27 @@ from torch import Tensor, nn
 from ..native import matmul
 from ..native.matmul import Matrix
 from ..native.tensors import check_if_dense
+from . import rounding
 from .classes import Injected, autocast_dtype, can_read, is_traced
+from .rounding import Scheme
 
 HALVES = (torch.float16, torch.bfloat16)
+
+# What a quantized layer may have in a state dict, besides its weight and bias
+QUANTIZED_KEYS = ("scale", "input_scale", "weight_format")
 
 
 def _is_native(x: Tensor, matrix: Matrix) -> bool:
     return can_read(x, *matrix.tensors) and matrix.is_packable()
 
 
-def _frozen(tensor: Tensor) -> nn.Parameter:
+def frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
+
+
+def _format_of(matrix: Matrix) -> list[int]:
+    """Returns what a state dict's weight_format holds for int4 weights."""
+    return [4, matrix.inputs, matrix.group_size]
 
 
 def transpose_in_memory(weight: Tensor) -> None:
@@ -40,19 +50,28 @@ class Projection(Injected):
     bias: nn.Parameter | None
     is_shard = False  # of a matrix that tensor parallelism has split
     _deepwheel_lent: Callable[[], object] | None = None  # a weak reference to a state dict's tensor
+    _deepwheel_inputs = 0  # once it has been quantized
 
     def by_outputs(self, weight: Tensor) -> Tensor:
         """Turns this layer's shape into [outputs, inputs], or back."""
         return weight if isinstance(self, nn.Linear) else weight.t()
 
-    def matrix(self) -> Matrix:
-        own: Any = self._parameters  # A module's attributes are slow to look up.
+    def matrix(self, own: Any = None) -> Matrix:
+        """Returns its own weights, or those of a state dict, by their names."""
+        own = own or self._parameters  # A module's attributes are slow to look up.
         bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
-        return Matrix(self.by_outputs(own["weight"]), bias, own.get("scale"))
+        weight = own["weight"]
+        int4_inputs = self._deepwheel_inputs if weight.dtype is torch.uint8 else 0
+        return Matrix(self.by_outputs(weight), bias, own.get("scale"), int4_inputs)
 
     @property
-    def is_int8(self) -> bool:
+    def is_quantized(self) -> bool:
         return "scale" in self._parameters
+
+    @property
+    def bits(self) -> int:
+        """The bits of a quantized weight, or 0."""
+        return 0 if not self.is_quantized else 4 if self.weight.dtype is torch.uint8 else 8
 
     @property
     def is_narrow(self) -> bool:
@@ -83,54 +102,116 @@ class Projection(Injected):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if weight is not None and not keep_vars:
             self._deepwheel_lent = weakref.ref(destination[f"{prefix}weight"])
+        if self.bits == 4:
+            format = torch.tensor(_format_of(self.matrix()), device=self.weight.device)
+            destination[f"{prefix}weight_format"] = format
 
-    def quantize(self) -> None:
-        """Rounds the weights to int8, with a scale of their own type for each output."""
-        if self.is_int8:
-            return
-        weight = self.by_outputs(self.weight.data)
-        peaks = weight.abs().amax(1).float()
-        scale = (peaks / 127).clamp(min=2.0**-24).to(weight.dtype)
-        codes = (weight.float() / scale.float()[:, None]).round().clamp(-127, 127).to(torch.int8)
-        self.weight, self.scale = _frozen(self.by_outputs(codes.contiguous())), _frozen(scale)
+    def quantize(self, scheme: Scheme, dtype: torch.dtype = torch.float32) -> None:
+        """Rounds the weights, with scales of that type."""
+        if not self.is_quantized:
+            self.adopt(rounding.quantized(self.by_outputs(self.weight.data), scheme), dtype)
+
+    def adopt(self, matrix: Matrix, dtype: torch.dtype) -> None:
+        """Takes quantized weights in place of its own."""
+        assert matrix.scales is not None
+        self._deepwheel_inputs = matrix.inputs
+        with torch.inference_mode(False):
+            self.weight = frozen(self.by_outputs(matrix.weight))
+            self.scale = frozen(matrix.scales.to(dtype))
 
     def dequantize(self) -> None:
-        self.weight = _frozen(self.plain_weight())
-        del self.scale
+        with torch.inference_mode(False):
+            self.weight = self.plain_weight()
 
-    def as_floats(self, weight: Tensor, scale: Tensor | None) -> Tensor:
-        """Returns this layer's weight and scale, or copies of them, as the plain layer's values."""
-        if scale is not None:
-            return self.by_outputs(self.by_outputs(weight) * scale[:, None])
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Drops the scales when it is given float weights, as by tie_weights()."""
+        super().register_parameter(name, param)
+        if name == "weight" and param is not None and param.is_floating_point():
+            for key in QUANTIZED_KEYS if self._deepwheel_inputs else ():
+                self._parameters.pop(key, None)
+
+    def as_floats(self, own: Mapping[str, Any]) -> Tensor:
+        """Returns this layer's weights, or copies of them, as the plain layer's values."""
+        if "scale" in own:
+            return self.by_outputs(rounding.as_floats(self.matrix(own)))
+        weight: Tensor = own["weight"]
         return weight.float() if self.is_narrow else weight
 
-    def plain_weight(self) -> Tensor:
-        return self.as_floats(self.weight, self._parameters.get("scale")).detach().contiguous()
+    def tied_weight(self) -> nn.Parameter | None:
+        """Returns the float weights of an embedding that these were rounded from."""
+        return None
+
+    def plain_weight(self) -> nn.Parameter:
+        if (tied := self.tied_weight()) is not None:
+            return tied
+        floats = self.as_floats(self._parameters).detach().contiguous()
+        return nn.Parameter(floats, self.weight.requires_grad)
+
+    def _make_room_for(self, given: dict[str, Tensor], prefix: str) -> None:
+        """Takes on the format of a state dict's quantized weights, or raises if they do not fit."""
+        own = self.matrix()
+        self._deepwheel_inputs = own.inputs
+        theirs = self.matrix({**given, "bias": None})
+        room = Matrix._make(
+            each.new_empty(each.shape, device="meta") if isinstance(each, Tensor) else each
+            for each in theirs
+        )
+        if not room.is_packable() or (len(room.weight), room.inputs) != (len(own.weight), own.inputs):
+            shapes = {f"{prefix}{key}": tuple(each.shape) for key, each in given.items()}
+            raise ValueError(
+                f"The state dict has {shapes}, which are not the quantized weights of a layer with "
+                f"{own.inputs} inputs and {len(own.weight)} outputs. Load the whole state dict, "
+                "into a model of the config that it came from."
+            )
+        format = given["weight_format"].tolist() if "weight_format" in given else None
+        if format != (_format_of(room) if room.int4_inputs else None):
+            raise ValueError(
+                f"{prefix}weight_format is {format} in the state dict, which does not describe its "
+                f"{room.weight.dtype} weights. Load the whole state dict, with the release of "
+                "deepwheel that saved it or a later one."
+            )
+        assert room.scales is not None
+        scales = own.weight if own.scales is None else own.scales
+        if (own.weight.dtype, scales.shape) != (room.weight.dtype, room.scales.shape):
+            with torch.inference_mode(False):
+                codes = torch.zeros_like(room.weight, device=scales.device)
+                empty = room._replace(weight=codes, scales=scales.new_zeros(room.scales.shape))
+                self.adopt(empty, scales.dtype)
+
+    def _prepare_to_load(self, given: dict[str, Tensor], prefix: str) -> None:
+        dtype, own = given["weight"].dtype, "int4" if self.bits == 4 else "int8"
+        if self.is_quantized and dtype.is_floating_point:
+            raise TypeError(
+                f"{prefix}weight is {own} here, but {dtype} in the state dict. Load those weights "
+                "before init_inference(), which quantizes them."
+            )
+        if self.is_quantized:
+            self._make_room_for(given, prefix)
+        elif not dtype.is_floating_point:
+            raise TypeError(
+                f"{prefix}weight is {'int4' if dtype == torch.uint8 else 'int8'} in the state dict, "
+                f"but {self.weight.dtype} here. Load it into a model that init_inference() was "
+                "given with dtype=torch.int8."
+            )
+        elif self.is_narrow and dtype != self.weight.dtype:
+            self.weight.data = self.weight.data.float()
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        given = getattr(state_dict.get(f"{prefix}weight"), "dtype", self.weight.dtype)
-        if self.is_int8 and given != torch.int8:
-            raise TypeError(
-                f"{prefix}weight is int8 here, but {given} in the state dict. Load those weights "
-                "before init_inference(), which quantizes them."
-            )
-        if given == torch.int8 and not self.is_int8:
-            raise TypeError(
-                f"{prefix}weight is int8 in the state dict, but {self.weight.dtype} here. Load it "
-                "into a model that init_inference() was given with dtype=torch.int8."
-            )
-        if self.is_narrow and given != self.weight.dtype:
-            self.weight.data = self.weight.data.float()
+        found = {key: state_dict.get(prefix + key) for key in ("weight", *QUANTIZED_KEYS)}
+        given = {key: each for key, each in found.items() if isinstance(each, Tensor)}
+        if "weight" in given:
+            self._prepare_to_load(given, prefix)
+        if self.bits == 4:
+            state_dict.pop(f"{prefix}weight_format", None)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def plain_state(self) -> dict[str, Any]:
         state = super().plain_state()
         own = self._parameters.get("weight")
-        if own is not None and (self.is_int8 or self.is_narrow or not own.is_contiguous()):
-            weight = nn.Parameter(self.plain_weight(), own.requires_grad)
-            state["_parameters"] = {"weight": weight, "bias": self.bias}
+        if own is not None and (self.is_quantized or self.is_narrow or not own.is_contiguous()):
+            state["_parameters"] = {"weight": self.plain_weight(), "bias": self.bias}
         return state
 
     def forward(self, input: Tensor) -> Any:
@@ -152,7 +233,7 @@ class Projection(Injected):
             self.weight.data = self.weight.data.float()
         weight, _, scales, _ = matrix = self.matrix()
         is_native = _is_native(input, matrix)
-        if is_native and input.shape[-1:] == weight.shape[1:]:
+        if is_native and input.shape[-1:] == (matrix.inputs,):
             own_dtype = torch.float32 if is_narrow else (weight if scales is None else scales).dtype
             cast = autocast_dtype(input.device)
             dtype, rows = cast or own_dtype, input.shape[:-1].numel()
@@ -164,7 +245,10 @@ class Projection(Injected):
         return self._by_torch(input)
 
     def _by_torch(self, input: Tensor) -> Tensor:
-        weight = self.as_floats(self.weight, self._parameters.get("scale"))
+        matrix = self.matrix()
+        if matrix.scales is not None:
+            return nn.functional.linear(input, rounding.as_floats(matrix), self.bias)
+        weight = self.as_floats(self._parameters)
         return nn.functional.linear(input, self.by_outputs(weight), self.bias)
 
 

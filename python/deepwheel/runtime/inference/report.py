@@ -40,11 +40,13 @@ class Report:
     stacks: list[StackReport]
     linear_layers: int  # that are injected
     int8_layers: int  # among those
+    int4_layers: int
     left_out: dict[str, str]  # the other lists of layers by name, each with its reason
 
     def __str__(self) -> str:
         lines = [*map(str, self.stacks), *(f"{name}: {why}" for name, why in self.left_out.items())]
-        lines += [f"Injected linear layers: {self.linear_layers} ({self.int8_layers} of int8)"]
+        int4 = f", {self.int4_layers} of int4" if self.int4_layers else ""
+        lines += [f"Injected linear layers: {self.linear_layers} ({self.int8_layers} of int8{int4})"]
         return "\n".join(lines)
 
 
@@ -86,5 +88,11 @@ def report_on(model: nn.Module) -> Report:
         else:
             continue
         covered.update(module.modules())
-    linears = [each for each in model.modules() if isinstance(each, Projection)]
-    return Report(stacks, len(linears), sum(each.is_int8 for each in linears), left_out)
+    bits = [each.bits for each in model.modules() if isinstance(each, Projection)]
+    return Report(
+        stacks=stacks,
+        linear_layers=len(bits),
+        int8_layers=bits.count(8),
+        int4_layers=bits.count(4),
+        left_out=left_out,
+    )

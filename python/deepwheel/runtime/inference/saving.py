@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .projection import Projection
+from .projection import QUANTIZED_KEYS, Projection
 
 
 def _projections(model: nn.Module) -> dict[str, Projection]:
@@ -30,9 +30,12 @@ def plain_state_dict(model: nn.Module, state: dict[str, Tensor] | None = None) -
     for name, module in projections.items():
         if (weight := state.get(f"{name}.weight")) is None:
             continue
-        if module.is_int8 or module.is_narrow:  # on the CPU, since a GPU may have no room
-            scale = state.pop(f"{name}.scale").cpu() if weight.dtype == torch.int8 else None
-            weight = module.as_floats(weight.cpu(), scale)
+        keys = (key for key in QUANTIZED_KEYS if module.is_quantized and f"{name}.{key}" in state)
+        own = {"weight": weight, **{key: state.pop(f"{name}.{key}") for key in keys}}
+        if (tied := module.tied_weight()) is not None:
+            weight = tied.detach()
+        elif module.is_quantized or module.is_narrow:  # on the CPU, since a GPU may have no room
+            weight = module.as_floats({key: each.cpu() for key, each in own.items()})
         state[f"{name}.weight"] = weight.contiguous()
     return state
 
@@ -46,7 +49,7 @@ def save_plainly() -> None:
     @functools.wraps(original)
     def save_pretrained(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         call, layers = signature.bind(model, *args, **kwargs), _projections(model).values()
-        if any(each.is_int8 or each.is_narrow or each.is_shard for each in layers):
+        if any(each.is_quantized or each.is_narrow or each.is_shard for each in layers):
             call.arguments["state_dict"] = plain_state_dict(model, call.arguments.get("state_dict"))
         return original(*call.args, **call.kwargs)
 

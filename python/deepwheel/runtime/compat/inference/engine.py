@@ -59,17 +59,18 @@ def injects_ours(model: object, config: Any) -> bool:
 
 def _inject(engine: Any, dtype: torch.dtype | None, group: Any, mark: type) -> None:
     """Runs once the process groups are made, and before the move to a GPU."""
-    from ...inference import models, precision, projection, sharding
+    from ...inference import models, precision, projection, rounding, sharding
 
     model = modules_of(engine.module)
     if models.inject(model, mark):
         model.requires_grad_(False).eval()
     if is_split(engine._config):
         sharding.shard(model, group or engine.mp_group)
+    if dtype == torch.int8:  # This comes first, so that no matrix is copied as float16.
+        given = engine._config.quant.weight
+        models.quantize(model, rounding.Scheme(bits=given.num_bits, groups=given.q_groups))
     if dtype:
         precision.convert(model, torch.float16 if dtype == torch.int8 else dtype)
-    if dtype == torch.int8:
-        models.quantize(model)
     projection.arrange(model)
 
 

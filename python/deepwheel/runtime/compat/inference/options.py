@@ -46,14 +46,15 @@ def _quant_refusals(quant: dict[str, Any], is_int8: bool) -> Iterator[str]:
         yield "quant.weight.quantized_initialization is for zero.Init"
     if is_int8 and weight.get("post_init_quant"):
         yield "quant.weight.post_init_quant needs dtype=torch.float16, not torch.int8"
-    for name, supported in {"num_bits": 8, "q_type": "symmetric", "q_groups": 1}.items():
+    for name in ("num_bits", "q_type", "q_groups"):
         if name in weight and not is_int8:
             yield f"quant.weight.{name} works only with dtype=torch.int8"
-        elif (value := weight.get(name, supported)) != supported:
-            yield (
-                f"quant.weight.{name} is {getattr(value, 'value', value)}, but int8 weights have 8 "
-                "bits, are symmetric, and have one scale for each output"
-            )
+    if (bits := weight.get("num_bits", 8)) not in (4, 8):
+        yield f"quant.weight.num_bits is {bits}, but must be 8 or 4"
+    if (kind := weight.get("q_type", "symmetric")) != "symmetric":
+        yield f"quant.weight.q_type is {getattr(kind, 'value', kind)}, but must be symmetric"
+    if (groups := weight.get("q_groups", 1)) < 1:
+        yield f"quant.weight.q_groups is {groups}, but must be 1 or more"
 
 
 def _refusals(model: nn.Module, config: Any, is_ours: bool) -> Iterator[str]:

@@ -31,7 +31,7 @@ def reach_every_match(module: ModuleType) -> None:
             if stock_name(each) == "Conv1D":
                 why = "DeepSpeed quantizes no Conv1D"
             elif isinstance(each, Injected) and "scale" in each._parameters:
-                why = "it is int8 already"
+                why = "it is quantized already"
             elif getattr(each, "is_shard", False):
                 why = "tensor parallelism has split it"
             else:
