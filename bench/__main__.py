@@ -20,7 +20,9 @@ def main() -> int:
         host,
         inference,
         layers,
+        llama,
         optimizers,
+        perplexity,
         prompts,
         quantizers,
         whisper,
@@ -28,6 +30,7 @@ def main() -> int:
 
     benchmarks = {**optimizers.BENCHMARKS, **inference.BENCHMARKS, **quantizers.BENCHMARKS}
     benchmarks.update(**prompts.BENCHMARKS, **whisper.BENCHMARKS)
+    benchmarks.update(**llama.BENCHMARKS, **perplexity.BENCHMARKS)
     benchmarks.update(**layers.BENCHMARKS, **checksums.BENCHMARKS)
     if sys.platform == "linux":
         benchmarks.update(**files.BENCHMARKS, **checkpoints.BENCHMARKS, **host.BENCHMARKS)

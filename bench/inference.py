@@ -40,7 +40,7 @@ def in_ctranslate2(model: Any, beams: int) -> Callable[[], list[int]]:
     return lambda: run()[0].sequences_ids[0]
 
 
-def decode(name: str, target: float | None = None) -> bool:
+def decode(name: str, target: float | None = None, share: float = 0) -> bool:
     shape = SHAPES[name]
     plain = shape.model()
     contenders: dict[str, Callable[[], object]] = {
@@ -59,11 +59,11 @@ def decode(name: str, target: float | None = None) -> bool:
     bandwidth = weights.nbytes * COUNT / median(times["limit"]) / 1e9
     is_ahead = ratios["CTranslate2"] >= 1 and ratios["eager"] >= (target or 1)
     return report(
-        is_ahead or ratios["limit"] >= NEAR_THE_LIMIT,
+        ratios["limit"] >= (share if is_ahead else NEAR_THE_LIMIT),
         f"decode-{name:9}{median(times['ours']) / COUNT * 1e3:6.1f} ms/token",
         f"{ratios['eager']:.2f}x eager" + (f" (target {target})" if target else ""),
         f"{ratios['CTranslate2']:.2f}x CTranslate2",
-        f"{ratios['limit']:.0%} of {bandwidth:.0f} GB/s",
+        f"{ratios['limit']:.0%} of {bandwidth:.0f} GB/s" + (f" (target {share:.0%})" if share else ""),
     )
 
 
@@ -117,7 +117,8 @@ def long_cache() -> bool:
 
 BENCHMARKS: dict[str, Callable[[], bool]] = {
     "decode-gpt2": partial(decode, "gpt2", 2.4),
-    **{f"decode-{name}": partial(decode, name) for name in ("xtts", "indextts", "smollm")},
+    **{f"decode-{name}": partial(decode, name, share=0.8) for name in ("xtts", "indextts")},
+    "decode-135m": partial(decode, "135m"),
     "decode-thin": partial(thin, 1, 6.0),
     "decode-thin-beams": partial(thin, 3, 3.3),
     "long-cache": long_cache,

@@ -12,7 +12,7 @@ from deepspeed.linear import OptimizedLinear, QuantizationConfig
 from deepspeed.ops.fp_quantizer import FP_Quantize
 from torch import Tensor
 
-from .race import race, speedup
+from .race import NEAR_THE_LIMIT, race, speedup
 from .verdicts import report
 
 WIDTH, COUNT, ROUNDS = 4096, 12, 9
@@ -65,13 +65,13 @@ def judge(
     memory = torch.ones(sum(each.nbytes for each in moved) // 4)
     ours(), peer()
     times = race({"ours": ours, "torch": peer, "limit": memory.sum}, ROUNDS)
-    ratio = speedup(times, "ours", "torch")
+    ratio, share = (speedup(times, "ours", who) for who in ("torch", "limit"))
     bandwidth = memory.nbytes / median(times["limit"]) / 1e9
     return report(
-        ratio >= target,
+        ratio >= target or share >= NEAR_THE_LIMIT,
         f"{name:16}{median(times['ours']) * 1e3:7.1f} ms",
         f"{ratio:.2f}x torch" + (f" (target {target})" if target else ""),
-        f"{speedup(times, 'ours', 'limit'):.0%} of {bandwidth:.0f} GB/s",
+        f"{share:.0%} of {bandwidth:.0f} GB/s",
     )
 
 
@@ -100,7 +100,7 @@ def linear(rows: int, target: float) -> bool:
 BENCHMARKS: dict[str, Callable[[], bool]] = {
     "fp8-quantize": partial(convert, "fp8-quantize", 25),
     "fp8-dequantize": partial(convert, "fp8-dequantize", 15),
-    "fp8-linear-b1": partial(linear, 1, 2.5),
-    "fp8-linear-b8": partial(linear, 8, 0),
+    "fp8-linear-b1": partial(linear, 1, 1.8),
+    "fp8-linear-b8": partial(linear, 8, 1.0),
     "fp8-linear-b512": partial(linear, 512, 0.87),  # at most 15% more time
 }

@@ -49,7 +49,7 @@ def lint(arguments: list[str]) -> None:
 def bench(arguments: list[str]) -> None:
     """time the ops beside their peers; further arguments name benchmarks"""
     environment = _with_our_wheels()
-    environment.install("--quiet", "ctranslate2==4.9.4")
+    environment.install("--quiet", "ctranslate2==4.9.4", "gguf==0.19.0", "matplotlib")
     environment.module("bench", *arguments)
 
 

@@ -2,7 +2,6 @@
 #include "cpu/matmul.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "core/sizes.h"
 #include "cpu/kernels/rowwise.h"
@@ -16,12 +15,13 @@ constexpr int64_t kSmallCall = 1 << 17;
 // From so many rows on, copying the weights into panels pays.
 constexpr int64_t kRowsForPanels = 32;
 constexpr int64_t kRowsForPairs = 12;
-const int64_t kRowsForIntegerPanels = getenv("DW_R") ? atoi(getenv("DW_R")) : 7;  // KNOB
+constexpr int64_t kRowsForInt4Panels = 5;
+constexpr int64_t kRowsForInt8Panels = 7;
 
 // Returns the fewest outputs that a thread takes at a time.
 int64_t grain_of(const Matmul& job, Method method) {
   if (has_panels(method)) return kPanelGrain;
-  return divide_up(grain_for(is_encoded(method) ? job.inputs / 4 : job.inputs), 4) * 4;
+  return divide_up(grain_for(is_encoded(method) ? job.inputs / 8 : job.inputs), 4) * 4;
 }
 
 }  // namespace
@@ -42,7 +42,8 @@ Method Multiplier::method_for(const Matmul& job) const {
     return job.rows >= kRowsForPanels ? Method::kPanels : Method::kDots;
   }
   if (weights.format != Format::kMinifloats) {
-    const bool is_few = job.rows < kRowsForIntegerPanels && job.inputs <= kMostForIntegerDots;
+    const int64_t many = weights.format == Format::kInt4 ? kRowsForInt4Panels : kRowsForInt8Panels;
+    const bool is_few = job.rows < many && job.inputs <= kMostForIntegerDots;
     return is_few ? Method::kIntegerDots : Method::kIntegerPanels;
   }
   if (weights.minifloat.bits() != 8 || (weights.width | weights.group_size) % kFp8Unit != 0) {

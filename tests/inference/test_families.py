@@ -75,7 +75,7 @@ def test_a_family_in_a_narrow_type(name, dtype, bound, place):
     assert calls.count("dw_program_run") == expected_calls(name), engine.injection_report()
     assert bool(engine.injection_report().int8_layers) == (dtype == torch.int8)
     assert relative_error(actual, logits_in_steps(plain, sequence, STEPS)) < bound
-    if place == "cpu":  # Its kernels for many rows are others.
+    if place == "host":  # Its kernels for many rows are others.
         prompt = tokens(1, 60)
         both = (logits_in_steps(each, prompt, [40, 20]) for each in (engine.module, plain))
         assert relative_error(*both) < bound

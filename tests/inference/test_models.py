@@ -201,4 +201,4 @@ def test_the_report(family):
         "  plain calls: 1, because it has over 1024 tokens, the most for one native call",
         f"Injected linear layers: {matrices + 1} (0 of int8)",
     ]
-    assert inject(plain_model(family), torch.int8).injection_report().int8_layers == matrices
+    assert inject(plain_model(family), torch.int8).injection_report().int8_layers == matrices + 1

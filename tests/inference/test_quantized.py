@@ -59,7 +59,8 @@ def test_results_are_those_of_the_stored_weights(family, bits, length, place):
     with models.native_calls() as calls:
         logits = ours(prompt).logits
     assert {"dw_program_run", "dw_expand_matrix"} & {*calls}
-    assert relative_error(logits, with_weights_of(ours, plain)(prompt).logits) < 3e-2
+    bound = 6e-2 if bits == 4 and place == "host" else 1e-2  # A CPU rounds to 8 bits for int4.
+    assert relative_error(logits, with_weights_of(ours, plain)(prompt).logits) < bound
     assert relative_error(logits, plain(prompt).logits) < (0.06 if bits == 8 else 0.6)
 
 

@@ -6,6 +6,13 @@
 #include "core/sizes.h"
 #include "cpu/kernels/formats.h"
 
+// DW_INLINE for a lambda. One that is called would keep the sums that it captures in memory.
+#ifdef __SANITIZE_ADDRESS__
+#define DW_INLINED
+#else
+#define DW_INLINED __attribute__((always_inline))
+#endif
+
 namespace dw::cpu::inline DW_ISA {
 
 // A row-major matrix, read as four streams that each cover a quarter of its rows. A core fetches
@@ -64,15 +71,6 @@ DW_INLINE std::array<float, kBlockVectors> lane_sums(const Block& block) {
   return {sums[0], sums[2], sums[1], sums[3]};
 }
 
-// Stores each block's horizontal sums, side by side, with a stride from one block to the next.
-template <size_t kCount>
-DW_INLINE void store_lane_sums(const std::array<Block, kCount>& blocks, float* to, int64_t stride) {
-  DW_UNROLL
-  for (size_t i = 0; i < kCount; ++i, to += stride) {
-    write(reinterpret_cast<char*>(to), lane_sums(blocks[i]));
-  }
-}
-
 // Covers the rows from `first` up to `count` with register tiles of at most kMost rows, and calls
 // tile<its height>(its first row) for each.
 template <size_t kMost, class Tile>
@@ -80,9 +78,6 @@ DW_INLINE void for_each_tile(int64_t count, const Tile& tile, int64_t first = 0)
   for (; first + int64_t{kMost} <= count; first += kMost) tile.template operator()<kMost>(first);
   if constexpr (kMost > 1) for_each_tile<(kMost > 4 ? kMost / 2 : kMost - 1)>(count, tile, first);
 }
-
-// How far ahead of its reads a single stream of weights is prefetched, in bytes.
-constexpr int64_t kStreamAhead = 2048;
 
 // The most inputs in a register tile. Twelve sums and their operands fill sixteen registers, and
 // twice as many fill thirty-two.
@@ -131,7 +126,7 @@ DW_INLINE void dot_tile(const Dots& dots, int64_t step, int64_t first_input) {
 template <class Format>
 DW_FLATTEN void dot_all(const Dots dots) {
   for (int64_t step = 0; step < dots.rows.steps(); ++step) {
-    for_each_tile<kMostInputs>(dots.input_count, [&]<size_t kInputs>(int64_t input) {
+    for_each_tile<kMostInputs>(dots.input_count, [&]<size_t kInputs>(int64_t input) DW_INLINED {
       dot_tile<Format, kInputs>(dots, step, input);
     });
   }

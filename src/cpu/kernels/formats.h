@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstring>
+#include <utility>
 
 #include "core/dtype.h"
 #include "cpu/kernels/vector.h"
@@ -25,6 +26,14 @@ template <class Make>
 DW_INLINE auto per_vector(const Make& make) {
   static_assert(kBlockVectors == 4);
   return std::array{make(size_t{0}), make(size_t{1}), make(size_t{2}), make(size_t{3})};
+}
+
+// Returns an array of copies. Unlike fill(), it lets the compiler keep them in registers.
+template <size_t kSize, class T>
+DW_INLINE std::array<T, kSize> filled(const T& value) {
+  return [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    return std::array<T, kSize>{(static_cast<void>(kIndex), value)...};
+  }(std::make_index_sequence<kSize>{});
 }
 
 using Bytes = int8_t __attribute__((vector_size(kLanes)));

@@ -113,12 +113,11 @@ DW_INLINE void add_up(const Decoder& decoder, const Packed& packed, int64_t widt
                       std::array<Block, kInputs>& totals) {
   for (int64_t start = 0; start < width; start += block) {
     const auto codes = per_vector([&](size_t i) { return packed.codes + (places[i].group * packed.code_stride) + places[i].column; });
-    std::array<Block, kInputs> sums{};
-    sums.fill(zero_block());
+    auto sums = filled<kInputs>(zero_block());
     for (int64_t column = 0; column < block; column += kBlockSize) {
       DW_UNROLL
       for (size_t output = 0; output < kBlockVectors; ++output) {
-        prefetch<kIntoL1>(codes[output], column + 1024);
+        prefetch<kStreamLevel>(codes[output], column + kStreamAhead);
         const auto weights = decoder.decode(codes[output] + column);
         DW_UNROLL
         for (size_t i = 0; i < kInputs * weights.size(); ++i) {
@@ -148,24 +147,22 @@ DW_FLATTEN void find_sums(const Decoder decoder, const Piece& piece, const Input
   const Packed packed = piece.weights.packed();
   const int64_t width = piece.weights.width;
   const int64_t block = std::gcd(width, int64_t{packed.group_size});
-  const Rows streams{.count = piece.count};
-  for (int64_t step = 0; step < streams.steps(); ++step) {
-    const auto places = per_vector([&](size_t i) {
-      return packed.place_of((piece.first + lesser(streams.index(i, step), piece.count - 1)) * width);
-    });
-    for_each_tile<Decoder::kMostInputs>(rows.count, [&]<size_t kInputs>(int64_t first) {
-      std::array<Block, kInputs> totals{};
-      totals.fill(zero_block());
+  const Streams streams(piece.count);
+  const Place row_step = packed.place_of(width);
+  auto places = per_vector([&](size_t i) { return packed.place_of((piece.first + streams.starts[i]) * width); });
+  for (int64_t step = 0; step < streams.steps; ++step) {
+    for_each_tile<Decoder::kMostInputs>(rows.count, [&]<size_t kInputs>(int64_t first) DW_INLINED {
+      auto totals = filled<kInputs>(zero_block());
       add_up(decoder, packed, width, block, places, rows, first, totals);
       for (size_t i = 0; i < kInputs; ++i) {
         const int64_t row = first + static_cast<int64_t>(i);
         const auto sums = lane_sums(totals[i]);
-        for (size_t stream = 0; stream < kBlockVectors; ++stream) {
-          piece.sums[(row * piece.stride) + streams.index(stream, step)] =
-              static_cast<float>(sums[stream] * read<double>(rows.row(row)));
-        }
+        const auto gain = read<double>(rows.row(row));
+        streams.store(per_vector([&](size_t own) { return static_cast<float>(sums[own] * gain); }),
+                      piece.sums + (row * piece.stride) + step);
       }
     });
+    places = per_vector([&](size_t i) { return packed.after(places[i], row_step); });
   }
 }
 

@@ -7,20 +7,21 @@
 
 namespace dw::cpu::inline DW_ISA {
 
-// Four neighbouring rows of weights. Rows past the end repeat the last.
+// The scales of a few rows' blocks as floats, and room for whole vectors.
+using StreamScales = std::array<float, (kMostForIntegerDots / kGroupUnit) + (2 * kLanes)>;
+
+// A row of each of four streams.
 struct FourRows {
   std::array<const char*, kBlockVectors> codes;
-  std::array<const float*, kBlockVectors> scales;  // of their blocks
-  int64_t bytes;                                   // of each
+  const std::array<StreamScales, kBlockVectors>& all_scales;
+  int64_t first_scale;
+  int64_t bytes;  // of each
 
-  // Reading four rows side by side defeats the hardware prefetcher. So for each vector that a row
-  // reads, this fetches four of the one stream that all rows make.
-  template <int64_t kRead>
+  [[nodiscard]] DW_INLINE const float* scales(size_t row) const { return all_scales[row].data() + first_scale; }
+
   DW_INLINE void prefetch_for(int64_t offset) const {
     DW_UNROLL
-    for (int64_t line = 0; line < 4 * kRead; line += 64) {
-      prefetch<kIntoL1>(codes[0], (4 * (offset + bytes)) + kStreamAhead + line);
-    }
+    for (const char* each : codes) prefetch<kStreamLevel>(each, offset + kStreamAhead);
   }
 };
 
@@ -31,12 +32,12 @@ template <bool kHasDots, size_t kInputs>
 DW_INLINE void add_up(Nibbles /*format*/, const FourRows& weights, const Blocks& /*blocks*/,
                       const std::array<const char*, kInputs>& inputs, DotSums<kInputs>& sums) {
   constexpr int64_t kBlocks = kLanes / Nibbles::kBlockLanes;
-  const auto add = [&](int64_t vector, int64_t bytes) {
-    weights.prefetch_for<kVectorBytes>(vector * kVectorBytes);
+  const auto add = [&](int64_t vector, int64_t bytes) DW_INLINED {
+    weights.prefetch_for(vector * kVectorBytes);
     DW_UNROLL
     for (size_t row = 0; row < kBlockVectors; ++row) {
       const Ints codes = read_first<Ints>(weights.codes[row] + (vector * kVectorBytes), bytes);
-      const float* const own = weights.scales[row] + (vector * kBlocks);
+      const float* const own = weights.scales(row) + (vector * kBlocks);
       const Floats scales = [&]<size_t... kLane>(std::index_sequence<kLane...>) {
         using Vector = float __attribute__((vector_size(kVectorBytes)));
         using Four = float __attribute__((vector_size(16)));
@@ -64,10 +65,9 @@ template <bool kHasDots, size_t kInputs>
 DW_INLINE void add_up(Octets /*format*/, const FourRows& weights, const Blocks& blocks,
                       const std::array<const char*, kInputs>& inputs, DotSums<kInputs>& sums) {
   for (int64_t block = 0, column = 0; column < weights.bytes; ++block) {
-    std::array<std::array<Ints, kBlockVectors>, kInputs> exact{};
-    for (auto& each : exact) each.fill(Ints(0));
-    const auto add = [&](int64_t count) {
-      weights.prefetch_for<Octets::kColumns>(column);
+    auto exact = filled<kInputs>(filled<kBlockVectors>(Ints(0)));
+    const auto add = [&](int64_t count) DW_INLINED {
+      weights.prefetch_for(column);
       DW_UNROLL
       for (size_t row = 0; row < kBlockVectors; ++row) {
         const Ints codes = Octets::load(weights.codes[row] + column, count);
@@ -87,51 +87,61 @@ DW_INLINE void add_up(Octets /*format*/, const FourRows& weights, const Blocks& 
       const size_t row = i % kBlockVectors;
       Floats& sum = sums[i / kBlockVectors][row];
       sum = xsimd::fma(xsimd::to_float(exact[i / kBlockVectors][row]),
-                       Floats(weights.scales[row][block]), sum);
+                       Floats(weights.scales(row)[block]), sum);
     }
   }
   DW_UNROLL
   for (size_t input = 0; input < kInputs; ++input) {
-    for (Floats& sum : sums[input]) sum *= Floats(read<float>(inputs[input]));
+    sums[input] = per_vector([&](size_t i) { return sums[input][i] * Floats(read<float>(inputs[input])); });
   }
 }
 
 // Computes all of a piece's dot products. Each row of weights comes from memory once.
 template <class Format, bool kHasDots>
-DW_FLATTEN void integer_dots(const Piece& piece, const InputRows& rows) {
-  constexpr int64_t kMostScales = 4 * kMostForIntegerDots / kGroupUnit;
+DW_FLATTEN void integer_dots(const Piece& piece, const InputRows rows) {
   constexpr bool kIsInt4 = std::is_same_v<Format, Nibbles>;
   const Weights weights = piece.weights;
   const Blocks blocks(weights, kIsInt4 ? kGroupUnit : Octets::kMostVectors * Octets::kColumns);
-  // Few scales at a time, so that their stream keeps pace with that of the codes.
-  const int64_t batch = 4 * divide_up(kLanes, blocks.per_row);
-  std::array<float, kMostScales + (2 * kLanes)> scales;  // NOLINT(*-member-init)
-  for (int64_t first = 0; first < piece.count; first += batch) {
-    const int64_t count = lesser(batch, piece.count - first);
-    const int64_t start = piece.first + first;
-    const int64_t scale_bytes = weights.groups_per_row * weights.scale_stride;
-    for (int64_t line = 0; line < count * scale_bytes; line += 64) {
-      prefetch<kIntoL1>(weights.scales, ((start + (2 * batch)) * scale_bytes) + 512 + line);
+  const Streams streams(piece.count);
+  std::array<StreamScales, kBlockVectors> scales;  // NOLINT(*-member-init)
+  FourRows four{.codes = per_vector([&](size_t i) -> const char* {
+                  return weights.row(piece.first + streams.starts[i]).codes;
+                }),
+                .all_scales = scales,
+                .bytes = weights.row_bytes()};
+  for (int64_t offset = -kStreamAhead; offset < 0; offset += 64) four.prefetch_for(offset);
+
+  // Few scales at a time, so that their streams keep pace with those of the codes.
+  const int64_t batch = divide_up(8 * kLanes, blocks.per_row);
+  const int64_t scale_bytes = weights.groups_per_row * weights.scale_stride;
+  for (int64_t first = 0; first < streams.steps; first += batch) {
+    const int64_t count = lesser(batch, streams.steps - first);
+    for (const int64_t start : streams.starts) {
+      const int64_t output = piece.first + start + first;
+      const int64_t end = (output + lesser(2 * batch, streams.steps - first)) * scale_bytes;
+      for (int64_t byte = (output + (first == 0 ? 0 : batch)) * scale_bytes; byte < end + 63; byte += 64) {
+        prefetch<kStreamLevel>(weights.scales, byte);
+      }
     }
-    blocks.load_scales(weights, start * blocks.per_row, count * blocks.per_row, scales.data());
-    Floats(0.0F).store_unaligned(scales.data() + (count * blocks.per_row));
-    for (int64_t output = 0; output < count; output += 4) {
-      const auto own = [&](size_t i) { return lesser(output + static_cast<int64_t>(i), count - 1); };
-      const FourRows four{
-          .codes = per_vector([&](size_t i) -> const char* {
-            return weights.codes + ((start + own(i)) * weights.row_bytes());
-          }),
-          .scales = per_vector(
-              [&](size_t i) -> const float* { return scales.data() + (own(i) * blocks.per_row); }),
-          .bytes = weights.row_bytes()};
-      for_each_tile<kHasManyRegisters ? 3 : 2>(rows.count, [&]<size_t kInputs>(int64_t row) {
+    for (size_t i = 0; i < kBlockVectors; ++i) {
+      const int64_t output = piece.first + streams.starts[i] + first;
+      blocks.load_scales(weights, output * blocks.per_row, count * blocks.per_row, scales[i].data());
+      Floats(0.0F).store_unaligned(scales[i].data() + (count * blocks.per_row));
+    }
+    four.first_scale = 0;
+    for (int64_t step = first; step < first + count; ++step) {
+      for_each_tile<kHasManyRegisters ? 3 : 2>(rows.count, [&]<size_t kInputs>(int64_t row) DW_INLINED {
         std::array<const char*, kInputs> inputs{};
-        DotSums<kInputs> sums{};
+        DotSums<kInputs> sums = filled<kInputs>(zero_block());
         for (size_t i = 0; i < kInputs; ++i) inputs[i] = rows.row(row + static_cast<int64_t>(i));
-        sums.fill(zero_block());
         add_up<kHasDots, kInputs>(Format{}, four, blocks, inputs, sums);
-        store_lane_sums(sums, piece.sums + (row * piece.stride) + first + output, piece.stride);
+        DW_UNROLL
+        for (size_t i = 0; i < kInputs; ++i) {
+          streams.store(lane_sums(sums[i]), piece.sums + ((row + static_cast<int64_t>(i)) * piece.stride) + step);
+        }
       });
+      four.codes = per_vector([&](size_t i) { return four.codes[i] + four.bytes; });
+      four.first_scale += blocks.per_row;
     }
   }
 }

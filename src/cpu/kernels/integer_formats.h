@@ -34,6 +34,10 @@ struct Octets {
   static constexpr int64_t kValuesAt = 64;         // in an encoded row, which starts with its scale
   static constexpr int64_t kMostVectors = 256;     // before a lane's sum could overflow
 
+  // For panels, which read each four values of the input as the even ones and then the odd ones
+  DW_INLINE static Ints evens(Ints codes) { return as_ints((as_shorts(codes) << 8) >> 8); }
+  DW_INLINE static Ints odds(Ints codes) { return as_ints(as_shorts(codes) >> 8); }
+
   // Loads up to `count` codes as 16-bit values.
   DW_INLINE static Ints load(const char* from, int64_t count = kColumns) {
     using Narrow = int8_t __attribute__((vector_size(kColumns)));

@@ -24,7 +24,7 @@ DW_INLINE Bits rounded(Floats values, GroupScale scale) {
   return xsimd::bitwise_cast<uint32_t>(xsimd::nearbyint_as_int(values * Floats(scale.factor)));
 }
 
-DW_FLATTEN void encode(Nibbles /*format*/, const float* values, int64_t width, char* to) {
+DW_FLATTEN void encode_to_8_bits(const float* values, int64_t width, char* to) {
   constexpr size_t kVectors = kGroupUnit / kLanes;
   using Half = int8_t __attribute__((vector_size(kGroupUnit / 2)));
   const int64_t padded = divide_up(width, Nibbles::kColumns) * Nibbles::kColumns;
@@ -57,7 +57,7 @@ DW_FLATTEN void encode(Nibbles /*format*/, const float* values, int64_t width, c
   }
 }
 
-DW_FLATTEN void encode(Octets /*format*/, const float* values, int64_t width, char* to) {
+DW_FLATTEN void encode_to_16_bits(const float* values, int64_t width, bool is_for_panels, char* to) {
   Bits largest(0);
   for (int64_t column = 0; column < width; column += kLanes) {
     largest = Lanes<Floats>::most(largest, magnitude_bits(floats_at(values, column, width)));
@@ -66,8 +66,11 @@ DW_FLATTEN void encode(Octets /*format*/, const float* values, int64_t width, ch
   write(to, scale.scale);
   const int64_t padded = divide_up(width, Octets::kColumns) * Octets::kColumns;
   for (int64_t column = 0; column < padded; column += kLanes) {
-    write(to + Octets::kValuesAt + (2 * column),
-          truncate(rounded(floats_at(values, column, width), scale)));
+    const Codes codes = truncate(rounded(floats_at(values, column, width), scale));
+    const Codes swapped = [&]<size_t... kLane>(std::index_sequence<kLane...>) {
+      return __builtin_shufflevector(codes, codes, ((kLane / 4 * 4) + (kLane % 2 * 2) + (kLane / 2 % 2))...);
+    }(std::make_index_sequence<kLanes>{});
+    write(to + Octets::kValuesAt + (2 * column), is_for_panels ? swapped : codes);
   }
 }
 
@@ -88,11 +91,11 @@ void find_sums(const Piece& piece, const InputRows& rows) {
 
 }  // namespace
 
-void encode_for_integers(const Weights& weights, const float* values, char* to) {
+void encode_for_integers(const Weights& weights, Method method, const float* values, char* to) {
   if (weights.format == Format::kInt4) {
-    encode(Nibbles{}, values, weights.width, to);
+    encode_to_8_bits(values, weights.width, to);
   } else {
-    encode(Octets{}, values, weights.width, to);
+    encode_to_16_bits(values, weights.width, has_panels(method), to);
   }
 }
 

@@ -49,7 +49,7 @@ class IntegerPanel {  // NOLINT(*-member-init): only what was filled is read.
         outputs[i] = first + lesser(static_cast<int64_t>((half * kLanes) + i), count - 1);
       }
       fill_codes(outputs, half);
-      fill_scales(outputs, half);
+      if (kIsInt4 || column == 0 || weights_.groups_per_row > 1) fill_scales(outputs, half);
     }
   }
 
@@ -59,7 +59,7 @@ class IntegerPanel {  // NOLINT(*-member-init): only what was filled is read.
                           Lookahead& ahead) const {
     for (int64_t block = 0, column = 0; column < width_; ++block, column += blocks_.columns) {
       ahead.advance();
-      const auto add = [&](int64_t row, size_t half, Ints exact, float scale) {
+      const auto add = [&](int64_t row, size_t half, Ints exact, float scale) DW_INLINED {
         float* const to = sums.row(first + row) + (half * kLanes);
         const Floats factor = scales_[static_cast<size_t>(block)][half] * Floats(scale);
         xsimd::fma(xsimd::to_float(exact), factor, Floats::load_unaligned(to)).store_unaligned(to);
@@ -74,15 +74,13 @@ class IntegerPanel {  // NOLINT(*-member-init): only what was filled is read.
 
   DW_INLINE void fill_codes(const std::array<int64_t, kLanes>& outputs, size_t half) {
     const int64_t row_bytes = weights_.row_bytes();
-    for (int64_t column = 0; column < width_; column += Format::kColumns) {
+    for (int64_t column = 0; column < width_; column += 2 * kLanes * kPerStep) {
       const int64_t offset = (column_ + column) / (kIsInt4 ? 2 : 1);
       Square square{};
-      const auto load = [&](int64_t bytes) {
+      const auto load = [&](int64_t bytes) DW_INLINED {
         DW_UNROLL
         for (size_t i = 0; i < kLanes; ++i) {
-          const char* const from = weights_.codes + (outputs[i] * row_bytes) + offset;
-          square[i] = xsimd::bitwise_cast<float>(kIsInt4 ? read_first<Ints>(from, bytes)
-                                                         : Octets::load(from, bytes));
+          square[i] = read_first<Floats>(weights_.codes + (outputs[i] * row_bytes) + offset, bytes);
         }
       };
       offset + kVectorBytes <= row_bytes ? load(kVectorBytes) : load(row_bytes - offset);
@@ -90,13 +88,8 @@ class IntegerPanel {  // NOLINT(*-member-init): only what was filled is read.
       Pair* const to = &codes_[static_cast<size_t>(column / kPerStep)];
       DW_UNROLL
       for (size_t i = 0; i < kLanes; ++i) {
-        const Ints codes = xsimd::bitwise_cast<int32_t>(square[i]);
-        if constexpr (kIsInt4) {
-          to[2 * i][half] = Nibbles::evens(codes);
-          to[(2 * i) + 1][half] = Nibbles::odds(codes);
-        } else {
-          to[i][half] = codes;
-        }
+        to[2 * i][half] = Format::evens(xsimd::bitwise_cast<int32_t>(square[i]));
+        to[(2 * i) + 1][half] = Format::odds(xsimd::bitwise_cast<int32_t>(square[i]));
       }
     }
   }
@@ -151,14 +144,14 @@ class IntegerPanel {  // NOLINT(*-member-init): only what was filled is read.
   template <size_t kHeight, class Input, class Add>
   DW_INLINE void add_block(Octets /*format*/, int64_t column, const Input& input,
                            const Add& add) const {
-    std::array<Pair, kHeight> sums{};
-    for (Pair& each : sums) each.fill(Ints(0));
-    for (const int64_t end = lesser(column + blocks_.columns, width_); column < end; column += 2) {
-      const auto [low, high] = codes_[static_cast<size_t>(column) / 2];
+    auto sums = filled<kHeight>(filled<2>(Ints(0)));
+    const int64_t end = divide_up(lesser(column + blocks_.columns, width_), 4) * 2;
+    for (int64_t step = column / 2; step < end; ++step) {
+      const auto [low, high] = codes_[static_cast<size_t>(step)];
       DW_UNROLL
       for (size_t row = 0; row < kHeight; ++row) {
         const char* const values = input(static_cast<int64_t>(row)) + Octets::kValuesAt;
-        const Ints two(read<int32_t>(values + (2 * (column_ + column))));
+        const Ints two(read<int32_t>(values + (2 * column_) + (4 * step)));
         sums[row] = {add_pairs<kHasDots>(sums[row][0], low, two),
                      add_pairs<kHasDots>(sums[row][1], high, two)};
       }
@@ -196,7 +189,7 @@ DW_FLATTEN void integer_panels(const Piece& piece, const InputRows rows) {
     Lookahead{.start = next.scales, .bytes = scale_bytes, .per_call = scale_bytes}.advance();
     for (int64_t column = 0; column < weights.width; column += panel.kColumns) {
       panel.fill(piece.first + output, count, column);
-      for_each_tile<kHeight>(rows.count, [&]<size_t kRows>(int64_t row) {
+      for_each_tile<kHeight>(rows.count, [&]<size_t kRows>(int64_t row) DW_INLINED {
         panel.template multiply<kRows>(rows, row, sums, ahead);
       });
     }

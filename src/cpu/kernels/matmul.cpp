@@ -146,7 +146,7 @@ void encode_row<kThisIsa>(const Weights& weights, const InputRows& rows, int64_t
   if (weights.format == Format::kMinifloats) {
     encode_for_fp8(weights, rows.method, values, rows.row(row));
   } else {
-    encode_for_integers(weights, values, rows.row(row));
+    encode_for_integers(weights, rows.method, values, rows.row(row));
   }
 }
 

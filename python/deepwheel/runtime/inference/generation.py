@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from . import processors
 from .beams import reordering_in_place
+from .head import Head
 from .classes import Injected, has_own, is_traced, plain_class
 from .decoder import Decoder
 from .parts import Part
@@ -194,6 +195,11 @@ class Generating(Injected):
 
     def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
         return processors.quicker(self.plain_class._get_logits_processor(self, *args, **kwargs))
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
+        for head in (each for each in self.children() if isinstance(each, Head) and each.bits):
+            head.dequantize()
+        return self.plain_class.resize_token_embeddings(self, *args, **kwargs)
 
     def _sample(self, *args: Any, **options: Any) -> Any:
         if not _is_plain_request(args, options):
