@@ -19,13 +19,15 @@ import torch
 import transformers
 
 from . import stock, verdicts
-from .gpu_timing import HAS_GPU, describe_machine
-from .models import SHAPES, generate
+from .gpu_timing import DEVICE, HAS_GPU, REPEATS, describe_machine, synchronized
+from .models import SHAPES, WEIGHTS, generate, streamed_weights
 from .race import race, speedup
 
-PROMPT, COUNT, ROUNDS = (100, 100, 5) if HAS_GPU else (10, 10, 1)
-TARGETS = {"eager": 4.0, "stock": 1.5}  # for JUDGED in float32
+PROMPT, COUNT, ROUNDS = (100, 100, 3) if HAS_GPU else (10, 10, 1)
+TARGETS = {"eager": 6.0, "stock": 2.0}  # for JUDGED in float32
 JUDGED = "xtts" if HAS_GPU else "tiny"
+LARGE, LARGE_COUNT = ("3b", 256) if HAS_GPU else ("tiny", 10)
+SHARE_TARGET = 0.75  # of the bandwidth, for LARGE in 16 bits
 DONE = "generated"
 
 
@@ -90,9 +92,38 @@ def measure(name: str, dtype: torch.dtype, others: Mapping[str, Callable[[], obj
     return met or not HAS_GPU
 
 
+def measure_large() -> bool:
+    """Times a large model beside a copy, whose bandwidth counts the bytes read and written."""
+    shape, met = SHAPES[LARGE], True
+    if HAS_GPU and LARGE == "3b" and torch.cuda.mem_get_info()[0] < 22e9:
+        print(f"decode-{LARGE} is left out, since it needs 22 GB of free memory.")
+        return True
+    plain = shape.model().half()
+    source, target = torch.ones((2, 1 << (28 if LARGE == "3b" else 10)), device=DEVICE)
+    for bits, options in WEIGHTS.items():
+        model = shape.injected(plain, **options)
+        turns = {
+            "ours": partial(generate, model, 4, LARGE_COUNT),
+            "copy": synchronized(partial(target.copy_, source), REPEATS),
+        }
+        times = race(turns, 3)
+        seconds = median(times["ours"]) / LARGE_COUNT
+        bandwidth = 2 * source.nbytes * REPEATS / median(times["copy"])
+        share = sum(each.nbytes for each in streamed_weights(model)) / seconds / bandwidth
+        met &= bits != 16 or share >= SHARE_TARGET
+        print(
+            f"decode-{LARGE:9}{bits:2} bits{seconds * 1e3:14.2f} ms/token",
+            f"{share:.0%} of {bandwidth / 1e9:.0f} GB/s",
+            f"(target {SHARE_TARGET:.0%})  {verdicts.word(met, not HAS_GPU)}" if bits == 16 else "",
+            sep="  ",
+            flush=True,
+        )
+    return met or not HAS_GPU
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="*", default=[JUDGED], help=", ".join(SHAPES))
+    parser.add_argument("shapes", nargs="*", default=[JUDGED, "3b"], help=", ".join(SHAPES))
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     stock.add_options(parser)
     arguments = parser.parse_args()
@@ -109,9 +140,9 @@ def main() -> int:
         if others:
             return verdicts.exit_status([partial(measure, JUDGED, torch.float32, others)])
     dtypes = (torch.float32, torch.float16)
-    return verdicts.exit_status(
-        partial(measure, name, dtype, {}) for name in arguments.shapes for dtype in dtypes
-    )
+    names = [name for name in arguments.shapes if name != "3b"]
+    measures = [partial(measure, name, dtype, {}) for name in names for dtype in dtypes]
+    return verdicts.exit_status([*measures, *[measure_large] * ("3b" in arguments.shapes)])
 
 
 if __name__ == "__main__":

@@ -198,7 +198,7 @@ enum { DW_INPUT, DW_GAIN, DW_SHIFT, DW_SHIFT_GAIN };
 
 /* One operand of dw_rowwise: a view times a factor. */
 typedef struct dw_term {
-  dw_view view; /* the last stride is 0 or 1 */
+  dw_view view; /* the last stride is 0 or 1, or on a GPU 2 */
   double factor;
   int64_t role;
 } dw_term;

@@ -19,7 +19,7 @@ using uint64_t = unsigned long long;
 #include <cstdint>
 #define DW_UNROLL _Pragma("GCC unroll 32")
 #define DW_UNROLL_BY_FOUR _Pragma("GCC unroll 4")
-#define DW_ROLLED
+#define DW_ROLLED _Pragma("GCC unroll 1")
 #ifdef __SANITIZE_ADDRESS__  // Instrumented, the inlined kernels take many minutes to compile.
 #define DW_INLINE inline
 #define DW_FLATTEN

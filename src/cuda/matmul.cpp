@@ -58,7 +58,9 @@ MatmulPlan plan_matmul(const Matmul& job, const Launcher& gpu) {
   const bool is_any = !is_aligned(job);
   const Kernels kernels = is_any ? kForAny : kernels_of(weights);
   const int rows = job.rows == 1 && !is_any ? 1 : kBatchRows;
-  MatmulLaunch launch{.job = job, .row_groups = as_grid(divide_up(job.rows, rows))};
+  const int64_t row_groups = divide_up(job.rows, rows);
+  MatmulLaunch launch{.job = job};
+  while (int64_t{1} << launch.group_bits < row_groups) ++launch.group_bits;
   const auto tiles = [&] {
     int64_t count = 0;
     for (const Matrix& matrix : job.matrices) {
@@ -71,19 +73,20 @@ MatmulPlan plan_matmul(const Matmul& job, const Launcher& gpu) {
   const int64_t most = std::min<int64_t>({kThreads / kWarpSize, divide_up(job.inputs, step),
                                           kStagedValues / rows / (steps_in_flight(rows, !is_any && !weights.is_float()) * step)});
   const int64_t enough = gpu.multiprocessors() * knob("DW_FILL", 90) / 100;
-  while (2 << launch.slice_bits <= most && tiles() * launch.row_groups < enough) ++launch.slice_bits;
+  while (2 << launch.slice_bits <= most && tiles() * row_groups < enough) ++launch.slice_bits;
 
-  // No more blocks than run at once, so that each stages its input only once.
-  const int64_t at_once = divide_up(int64_t{gpu.multiprocessors()} * knob("DW_SLOTS", 2), launch.row_groups);
+  // For one row, no more blocks than run at once, so that each stages its input only once.
+  const int64_t at_once = int64_t{gpu.multiprocessors()} * knob("DW_SLOTS", 2);
   launch.tiles = as_grid(tiles());
-  launch.tile_stride = as_grid(divide_up(launch.tiles, divide_up(launch.tiles, at_once)));
+  const int64_t rounds = rows == 1 ? divide_up(launch.tiles, at_once) : 1;
+  launch.tile_stride = as_grid(divide_up(launch.tiles, rounds));
   if (!is_any && weights.format != Format::kMinifloats) {
-    const int64_t first_rows = int64_t{launch.tile_stride} * (kThreads / kWarpSize * kWeightRows >> launch.slice_bits);
+    const int64_t first_rows = std::min<int64_t>(launch.tile_stride, at_once) * (kThreads / kWarpSize * kWeightRows >> launch.slice_bits);
     const int64_t share = gpu.cache_bytes() * knob("DW_L2", 30) / 100 / first_rows / 16 * 16;
     launch.prefetch_bytes = static_cast<int32_t>(std::min(weights.row_bytes(), share));
   }
   return {.kernel = rows == 1 ? kernels.for_row : kernels.for_rows,
-          .blocks = as_grid(int64_t{launch.tile_stride} * launch.row_groups),
+          .blocks = as_grid(int64_t{launch.tile_stride} << launch.group_bits),
           .arguments = launch};
 }
 

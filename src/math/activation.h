@@ -64,23 +64,19 @@ DW_INLINE F activate(Function function, F x) {
 }
 
 // The statistics of a row that a norm or softmax needs.
-template <class F>
-struct SpreadOf {
-  F center;  // layer norm: the mean. RMS norm: 0. Softmax: the maximum.
-  F factor;  // a norm: 1 / sqrt(variance + eps). Softmax: 1 / the sum of exponentials.
+struct Spread {
+  float center;  // layer norm: the mean. RMS norm: 0. Softmax: the maximum.
+  float factor;  // a norm: 1 / sqrt(variance + eps). Softmax: 1 / the sum of exponentials.
 };
-
-using Spread = SpreadOf<float>;
 
 // Returns the statistics for a layer norm or RMS norm. `row.sum(map)` adds up map(value).
 template <class Row>
-DW_INLINE auto norm_spread(const Row& row, int64_t width, Function function, float eps) {
-  const auto same = [](auto x) { return x; };
-  using F = decltype(row.sum(same));
-  const F count(static_cast<float>(width));
-  const F mean = function == Function::kLayerNorm ? row.sum(same) / count : F(0);
-  const F squares = row.sum([&](auto x) { return (x - mean) * (x - mean); });
-  return SpreadOf<F>{.center = mean, .factor = F(1) / sqrt((squares / count) + F(eps))};
+DW_INLINE Spread norm_spread(const Row& row, int64_t width, Function function, float eps) {
+  const auto count = static_cast<float>(width);
+  const float mean =
+      function == Function::kLayerNorm ? row.sum([](auto x) { return x; }) / count : 0;
+  const float squares = row.sum([&](auto x) { return (x - mean) * (x - mean); });
+  return {.center = mean, .factor = 1 / sqrt((squares / count) + eps)};
 }
 
 // Returns the statistics for any function. Softmax also needs `row.max()`.

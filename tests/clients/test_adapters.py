@@ -27,7 +27,7 @@ def matrices(model):
     return {
         each.dtype
         for name, each in named
-        if ".0." in name and "lora" not in name and each.dim() == 2
+        if ".0." in name and "lora" not in name and name.endswith("weight") and each.dim() == 2
     }
 
 

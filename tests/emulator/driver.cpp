@@ -79,6 +79,7 @@ struct Driver {
   std::vector<Launch> graph;
   std::int64_t live_graphs = 0;
   std::int64_t launches = 0;
+  std::int64_t programmatic_edges = 0;
   bool skips_kernels = false;
   std::map<const Kernel*, std::int64_t> runs;
   void* last_stream = nullptr;
@@ -345,6 +346,7 @@ EMULATOR_API int cuGraphAddDependencies_v2(Graph* graph, const Launch* const* fr
     const bool is_last = *from == &graph->nodes.end()[-2] && *to == &graph->nodes.back();
     if (!is_last || std::memcmp(edge, "\1\0\1\0\0\0\0", 8) != 0) return kInvalidValue;
     graph->lacks_an_edge = false;
+    ++driver().programmatic_edges;
     return kSuccess;
   });
 }
@@ -441,6 +443,7 @@ int emulator_is_capturing(const void* stream) { return is_captured(stream) ? 1 :
 void emulator_set_version(int version) { driver().version = version; }
 void emulator_run_warps_backwards(int backwards) { driver().backwards = backwards != 0; }
 std::int64_t emulator_live_graphs() { return driver().live_graphs; }
+std::int64_t emulator_programmatic_edges() { return driver().programmatic_edges; }
 void emulator_skip_kernels() { driver().skips_kernels = true; }
 std::int64_t emulator_launches() { return driver().launches; }
 std::int64_t emulator_launches_of(const char* kernel) {

@@ -44,6 +44,7 @@ EMULATOR_API void* emulator_host_view(const void* address);
 EMULATOR_API std::int64_t emulator_launches();                       // A graph counts as one.
 EMULATOR_API std::int64_t emulator_launches_of(const char* kernel);  // in graphs too
 EMULATOR_API std::int64_t emulator_live_graphs();
+EMULATOR_API std::int64_t emulator_programmatic_edges();  // added to graphs so far
 EMULATOR_API void* emulator_last_stream();
 EMULATOR_API int emulator_last_gpu();
 EMULATOR_API int emulator_context_depth();  // on this thread

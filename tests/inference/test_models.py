@@ -67,7 +67,8 @@ def test_a_copy_is_injected_and_independent(family, place):
 
 def test_int8_weights_take_a_byte_each_and_load_back(family, place):
     ours, other = (inject(plain_model(family), torch.int8).module for _ in range(2))
-    matrices = [each for each in layers_of(ours).parameters() if each.dim() == 2]
+    named = layers_of(ours).named_parameters()
+    matrices = [each for name, each in named if each.dim() == 2 and name.endswith("weight")]
     assert {each.dtype for each in matrices} == {torch.int8}
     other.load_state_dict(ours.state_dict())
     prompt = tokens(1, 4)

@@ -88,11 +88,11 @@ def test_the_bits_that_a_weight_takes(family, bits, most):
 
 
 @BITS
-@pytest.mark.parametrize(("groups", "found"), [(2, 2), (3, 4), (8, 8), (100, 8)])
+@pytest.mark.parametrize(("groups", "found"), [(1, 1), (2, 2), (3, 4), (8, 8), (100, 8)])
 def test_q_groups_is_the_fewest_groups_of_a_row(bits, groups, found):
     plain, prompt = plain_model("llama", width=256), tokens(1, 3)
     ours = quantized(plain, bits, q_groups=groups)
-    assert layers_of(ours)[0].self_attn.q_proj.scale.shape == (256, found)
+    assert layers_of(ours)[0].self_attn.q_proj.scale.numel() == 256 * found
     assert relative_error(ours(prompt).logits, with_weights_of(ours, plain)(prompt).logits) < 0.1
 
 

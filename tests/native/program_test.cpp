@@ -36,6 +36,30 @@ const Case kStyles("programs of each style, a few tokens at a time", [](const au
   }
 });
 
+const Case kAligned("programs whose arrays allow wide loads", [](const auto& executor) {
+  for (Design design : {
+           Design{.style = Style::kGpt2, .head_size = 8, .past = 2100},  // in parts on a GPU
+           Design{.style = Style::kLlama, .type = DW_FLOAT16, .weight_type = DW_INT4, .head_size = 16},
+           Design{.style = Style::kLlama, .weight_type = DW_INT8, .batch = 2, .head_size = 24},
+           Design{.style = Style::kGemma, .type = DW_BFLOAT16, .weight_type = DW_FLOAT16, .head_size = 136, .past = 150},
+           Design{.style = Style::kWhisper, .type = DW_FLOAT16, .head_size = 8},
+       }) {
+    design.is_aligned = true;
+    design.layers = 1;
+    Stack stack(design);
+    stack.check(stack.prepare(1, /*moves=*/true), executor);
+    stack.check(stack.prepare(1), executor);
+    stack.check(stack.prepare(3), executor);
+  }
+});
+
+const Case kMixed("one step with matrices of different formats", [](const auto& executor) {
+  Stack stack({.style = Style::kLlama, .batch = 2, .head_size = 8, .layers = 1});
+  stack.steps[0].matrices[1] = stack.store.matrix(DW_INT8, 16, 32, /*has_bias=*/true);
+  stack.steps[0].matrices[2] = stack.store.matrix(DW_FLOAT16, 16, 32, /*has_bias=*/false);
+  stack.check(stack.prepare(2), executor);
+});
+
 const Case kPrompts("prompts of many tokens", Where::kCpu, [](const auto& executor) {
   for (Design design : {
            Design{.style = Style::kGpt2, .head_size = 37, .layers = 1},
@@ -139,6 +163,20 @@ const Case kReplay("runs replay a graph, or do without", Where::kGpu, [](const a
     }
     stack.program.reset();
     expect(emulator_live_graphs() == 0 && emulator_context_depth() == 0, "nothing left behind");
+  }
+});
+
+const Case kOverlap("a graph's kernels overlap, or do without", Where::kGpu, [](const auto& first) {
+  dw_executor executor = first;
+  executor.gpu = 6;  // compute capability 9.0
+  for (const bool fails : {false, true}) {
+    Stack stack({.style = Style::kGemma, .layers = 1});
+    const int64_t before = emulator_programmatic_edges();
+    if (fails) emulator_fail_once("cuGraphAddDependencies_v2", 801);
+    launches(stack, 1, executor);
+    expect(launches(stack, 1, executor) == 4, "a store, two copies and the graph");
+    // All but the first step and the two norms, which do not wait by themselves
+    expect(emulator_programmatic_edges() - before == (fails ? 0 : 4), "the edges");
   }
 });
 

@@ -11,7 +11,6 @@ namespace test {
 namespace {
 
 constexpr int64_t kQueries = 4;
-constexpr int64_t kInner = 37;
 constexpr int64_t kEncoded = 9;
 
 double at(const Doubles& values, int64_t index) { return values.at(static_cast<size_t>(index)); }
@@ -53,7 +52,8 @@ Doubles expected_product(Store& store, const dw_program_step& step, const Double
 }  // namespace
 
 Stack::Stack(const Design& design)
-    : design_(design),
+    : store(7, design.is_aligned),
+      design_(design),
       is_gated_(design.style == Style::kLlama || design.style == Style::kGemma),
       width_(kQueries * design.head_size),
       key_heads_(is_gated_ ? 2 : kQueries),
@@ -111,13 +111,14 @@ int64_t Stack::add_attention(const dw_heads& heads, int64_t x) {
 }
 
 int64_t Stack::add_mlp(int64_t x) {
+  const int64_t width = design_.is_aligned ? 64 : 37;
   const int64_t inner = add({.kind = DW_MATMUL,
                              .norm = norm(width_),
-                             .matrices = {matrix(kInner, width_)},
-                             .linear = is_gated_ ? matrix(kInner, width_) : dw_matrix{},
+                             .matrices = {matrix(width, width_)},
+                             .linear = is_gated_ ? matrix(width, width_) : dw_matrix{},
                              .activation = is_gated_ ? DW_SILU : DW_GELU_TANH},
                             x);
-  return add_half(matrix(width_, kInner), inner, x);
+  return add_half(matrix(width_, width), inner, x);
 }
 
 dw_matrix Stack::matrix(int64_t outputs, int64_t inputs) {
@@ -212,7 +213,8 @@ void Stack::check(const dw_run& run, const dw_executor& executor) {
 double Stack::tolerance() const {
   // For many rows of bfloat16, a matmul may round its input to that type too.
   const bool may_round = design_.weight_type == DW_BFLOAT16 && tokens[0].count > 3;
-  return 1e-4 + ((may_round ? 3 : 1) * spacing(1, static_cast<uint8_t>(design_.type)));
+  const double input = design_.weight_type == DW_INT4 ? 3e-2 : 1e-4;  // A CPU rounds it to 8 bits.
+  return input + ((may_round ? 3 : 1) * spacing(1, static_cast<uint8_t>(design_.type)));
 }
 
 // Returns every layer's expected output for one token.

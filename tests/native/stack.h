@@ -27,6 +27,7 @@ struct Design {
   int64_t past = 0;  // positions of random keys and values that the KV cache starts with
   int64_t layers = 2;
   int64_t room = 16;  // for new tokens in the KV cache
+  bool is_aligned = false;  // every array and every width, for 128-bit loads
 };
 
 // A stack of random layers with their KV caches.
@@ -44,7 +45,7 @@ class Stack {
   // Runs it, and compares every layer's output with the reference.
   void check(const dw_run& run, const dw_executor& executor);
 
-  Store store{7};
+  Store store;
   std::vector<dw_program_step> steps;
   std::vector<dw_kv_cache> caches;
   std::vector<dw_tokens> tokens;  // for self-attention, and then for any cross-attention

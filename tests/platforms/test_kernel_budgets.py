@@ -26,6 +26,12 @@ BUDGETS = {
     "map_held_rows_4": 128,
     "backward_octets": 64,
     "backward_held_rows": 128,
+    "attend_heads": 128,
+    **{
+        f"matmul_{rows}_{format}": 128
+        for rows in ("row", "rows")
+        for format in ("float32", "float16", "bfloat16", "int8", "int4", "e4m3", "minifloats")
+    },
 }
 
 # Attributes in .nv.info. Spills go to the stack, as do arrays that are indexed at run time.

@@ -44,13 +44,21 @@ def _optimizer(name: str) -> Case:
     return Case("optimizers/test_steps.py", "test_every_type_in_one_step", f"newest.*fused_{name}-")
 
 
-_OPS = "inference/test_op_functions.py"
+def _matmuls(*formats: str) -> tuple[str, ...]:
+    return tuple(f"matmul_{rows}_{each}" for each in formats for rows in ("row", "rows"))
+
+
+_MATMUL = "inference/test_matmul.py"
 _LAYOUTS = "layers/test_row_layouts.py"
 
 GROUPS = (
-    Group("inference", ("matmul_row",), Case(_OPS, "test_matmuls", r"-1-\d+-(transposed|int8)")),
-    Group("inference", ("matmul_rows",), Case(_OPS, "test_matmuls", r"-5-\d+-(transposed|int8)")),
-    Group("inference", ("attend_heads",), Case(_OPS, "test_softmax_context")),
+    Group(
+        "inference",
+        _matmuls("float32", "float16", "bfloat16", "int8", "int4"),
+        Case(_MATMUL, "test_any_aligned_size_and_group"),
+    ),
+    Group("inference", ("matmul_any", "expand_weights"), Case(_MATMUL, "test_ragged_sizes")),
+    Group("inference", ("attend_heads",), Case("inference/test_attention.py", "test_steps_on_a_long_cache", "float32")),
     Group(
         "inference",
         ("store_words",),
@@ -74,7 +82,7 @@ GROUPS = (
     Group(
         "quantizers",
         (
-            *("packed_matmul_row", "packed_matmul_rows"),
+            *_matmuls("e4m3", "minifloats"),
             *("transposed_matmul_row", "transposed_matmul_rows"),
         ),
         Case("quantization/test_matmul.py", "test_few_rows", "True"),

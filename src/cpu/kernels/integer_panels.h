@@ -123,7 +123,7 @@ class IntegerPanel {  // NOLINT(*-member-init): only what was filled is read.
       sums[row].fill(QuadSum<kHasDots>::from(Ints(x(row).starts[lane])));
     }
     const Pair* codes = &codes_[static_cast<size_t>(column / kPerStep)];
-    DW_NO_UNROLL
+    DW_ROLLED
     for (size_t own = lane; own < lane + Nibbles::kBlockLanes; ++own, codes += 2) {
       DW_UNROLL
       for (size_t i = 0; i < 2 * kHeight; ++i) {

@@ -22,7 +22,7 @@ struct WarpRow {
   template <class Map>
   [[nodiscard]] DW_INLINE float sum(const Map& map) const {
     float total = 0;
-    DW_NO_UNROLL
+    DW_ROLLED
     for (int column = this_lane(); column < width; column += kWarpSize) total += map(read(column));
     return warp_reduce(total, [](float a, float b) { return a + b; });
   }
@@ -89,7 +89,7 @@ class HeadBlock {
     wait_for_last_kernel();
     Partial partial{.query = append_and_ask()};
     with_piece([&]<class Piece> {
-      DW_NO_UNROLL
+      DW_ROLLED
       for (int first = first_; first < last_; first += Piece::kInFlight * groups()) {
         add_positions<Piece>(first + (group() * Piece::kInFlight), mask, partial);
       }
@@ -149,7 +149,7 @@ class HeadBlock {
     const int count = size() - column_;
     if (old_count_ == 0 || count <= 0) return;
     const int sharers = heads.queries / heads.keys * static_cast<int>(tokens_.count) * parts_.count;
-    DW_NO_UNROLL
+    DW_ROLLED
     for (int64_t position = (int64_t{this_block() % sharers} * groups()) + group();
          position < old_count_; position += int64_t{sharers} * groups()) {
       const auto at = static_cast<int>(position);
@@ -170,17 +170,17 @@ class HeadBlock {
     const auto row = [](int width, auto read) { return WarpRow<decltype(read)>{width, read}; };
     if (this_thread() < kHalf) {
       const InputHead asked = attention_.query(tokens_, at_, row);
-      DW_NO_UNROLL
+      DW_ROLLED
       for (int column = this_thread(); column < kPieceSize << group_bits_; column += kHalf) {
         query[column] = column < size() ? asked.at(column) * attention_.heads.scale : 0;
       }
     } else {
       const auto past = static_cast<int>(tokens_.past);
-      DW_NO_UNROLL
+      DW_ROLLED
       for (int position = greater(first_, past); position < last_; ++position) {
         const NewEntry entry =
             attention_.entry(tokens_, cache_, {key_.outer, key_.middle, position - past}, row);
-        DW_NO_UNROLL
+        DW_ROLLED
         for (int column = this_thread() - kHalf; column < size(); column += kHalf) entry.store(column);
       }
     }
@@ -212,7 +212,7 @@ class HeadBlock {
       float& score = scores[i / kPieceSize];
       score = fma(keys[i / kPieceSize].at(i % kPieceSize), partial.query[i % kPieceSize], score);
     }
-    DW_NO_UNROLL
+    DW_ROLLED
     for (int distance = 1; distance < 1 << group_bits_; distance *= 2) {
       DW_UNROLL
       for (int i = 0; i < kCount; ++i) scores[i] += __shfl_xor_sync(0xffffffffU, scores[i], distance);
@@ -239,7 +239,7 @@ class HeadBlock {
   // Applies the soft cap and the mask. The scores rotate, which keeps the code to one copy.
   template <int kCount>
   DW_INLINE void adjust(Array<float, kCount>& scores, int first, Values mask) const {
-    DW_NO_UNROLL
+    DW_ROLLED
     for (int position = first; position < first + kCount; ++position) {
       float score = attention_.heads.capped(scores[0]);
       if (tokens_.mask) {
@@ -257,7 +257,7 @@ class HeadBlock {
     __shared__ Array<float, kWarps> totals;
     const int warp = this_thread() / kWarpSize;
     partial.raise_peak(warp_reduce(partial.peak, [](float a, float b) { return greater(a, b); }));
-    DW_NO_UNROLL
+    DW_ROLLED
     for (int distance = 1 << group_bits_; distance < kWarpSize; distance *= 2) {
       partial.total += __shfl_xor_sync(0xffffffffU, partial.total, distance);
       DW_UNROLL

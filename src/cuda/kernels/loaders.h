@@ -41,7 +41,7 @@ template <int kBits>
 struct IntegerLoader {
   static constexpr Format kFormat = kBits == 8 ? Format::kInt8 : Format::kInt4;
   static constexpr int kColumns = 128 / kBits;
-  static constexpr int kQuads = kColumns / kQuad / 2;
+  static constexpr int kQuads = 8 / kBits;
   static constexpr bool kIsScaled = true;
   static constexpr bool kIsAligned = true;
   struct Raw {
@@ -59,7 +59,7 @@ struct IntegerLoader {
     return OneValue::unpack(raw.scale, weights.scale_type, 0);
   }
 
-  DW_INLINE static void advance(Raw& raw) { raw.codes = {raw.codes.z, raw.codes.w}; }
+  DW_INLINE static void advance(Raw& raw) { raw.codes = {raw.codes.y, raw.codes.z, raw.codes.w}; }
 
   // A code is masked into the mantissa of a power of two, which is four times as fast as a
   // conversion instruction.
@@ -70,7 +70,7 @@ struct IntegerLoader {
     DW_UNROLL
     for (int i = 0; i < kQuad; ++i) {
       const int bit = ((index * kQuad) + i) * kBits;
-      const uint32_t half = (word_of(raw.codes, bit / 32) ^ kSigns) >> (bit & 16);
+      const uint32_t half = (raw.codes.x ^ kSigns) >> (bit & 16);
       const auto power = static_cast<float>(1 << (23 - (bit % 16)));
       const uint32_t code = half & (((1U << kBits) - 1) << (bit % 16));
       values[i] = Lanes<float>::from_bits(code | Lanes<float>::bits(power)) - (power + kOffset);
@@ -83,7 +83,7 @@ struct IntegerLoader {
 struct E4m3Loader {
   static constexpr Format kFormat = Format::kMinifloats;
   static constexpr int kColumns = 16;
-  static constexpr int kQuads = 2;
+  static constexpr int kQuads = 1;
   static constexpr bool kIsScaled = true;
   static constexpr bool kIsAligned = true;
   struct Raw {
@@ -101,7 +101,7 @@ struct E4m3Loader {
     return raw;
   }
 
-  DW_INLINE static void advance(Raw& raw) { raw.codes = {raw.codes[2], raw.codes[3]}; }
+  DW_INLINE static void advance(Raw& raw) { raw.codes = {raw.codes[1], raw.codes[2], raw.codes[3]}; }
 
   DW_INLINE static float scale(const Weights& weights, const Raw& raw) {
     return raw.scale * weights.minifloat.e4m3_gain();
@@ -154,7 +154,7 @@ struct AnyLoader {
 
   DW_INLINE static Quad quad(const Weights& weights, const Raw& raw, int /*index*/) {
     Quad values{};
-    DW_NO_UNROLL
+    DW_ROLLED
     for (int column = raw.column; column < raw.column + kQuad; ++column) {
       const float last = column < weights.width ? weights.at(raw.row, column) : 0;
       values = {values[1], values[2], values[3], last};  // A variable index would need a stack.

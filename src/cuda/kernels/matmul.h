@@ -84,13 +84,14 @@ class Result {
     index_ = -1;
     const Matrix& matrix = job.matrices[tile.matrix];
     const int row = first_row + (this_lane() / kWeightRows);
-    const int column = this_lane() % kWeightRows;
+    const bool is_linear = this_lane() % kWeightRows >= launch_.outputs_per_warp();
+    const int column = this_lane() & (launch_.outputs_per_warp() - 1);
     const int output = tile.first_output + column;
-    if (slice_of(launch_) != 0 || this_lane() >= kSums || column >= launch_.outputs_per_warp()) return;
+    if (slice_of(launch_) != 0 || this_lane() >= kSums) return;
     if (row >= job.rows || output >= matrix.outputs) return;
-    index_ = job.index_of(row, tile.first_column + column);
-    bias_ = matrix.plus_bias(0.0F, output, first_of);
-    linear_bias_ = job.linear.plus_bias(0.0F, output, first_of);
+    bias_ = is_linear ? job.linear.plus_bias(0.0F, output, first_of)
+                      : matrix.plus_bias(0.0F, output, first_of);
+    if (!is_linear) index_ = job.index_of(row, tile.first_column + column);
   }
 
   DW_INLINE void load_residual() {
@@ -106,17 +107,18 @@ class Result {
     wait();  // The last tile's sums may still be in use.
     if (this_thread() % kLanesPerSum == 0) of_warps[this_thread() / kLanesPerSum] = own;
     wait();
+    float total = bias_;
+    const int first = (this_thread() / kWarpSize * kSums) + this_lane();
+    if (slice_of(launch_) != 0) return;
+    DW_ROLLED
+    for (int i = 0; this_lane() < kSums && i < 1 << launch_.slice_bits; ++i) {
+      total += of_warps[first + (i * kSums)];
+    }
+    const float linear = __shfl_xor_sync(0xffffffffU, total, kWeightRows / 2);
     if (index_ < 0) return;
-    const auto total = [&](int index, float sum) {
-      const int warp = this_thread() / kWarpSize;
-      DW_NO_UNROLL
-      for (int i = 0; i < 1 << launch_.slice_bits; ++i) sum += of_warps[((warp + i) * kSums) + index];
-      return sum;
-    };
     const Matmul& job = launch_.job;
-    float value = activate(job.activation, total(this_lane(), bias_));
-    if (job.linear.outputs != 0) value *= total(this_lane() + (kWeightRows / 2), linear_bias_);
-    job.output.set(index_, value + residual_);
+    const float value = activate(job.activation, total);
+    job.output.set(index_, (job.linear.outputs == 0 ? value : value * linear) + residual_);
   }
 
  private:
@@ -125,7 +127,6 @@ class Result {
   const MatmulLaunch& launch_;
   int64_t index_ = -1;  // in the output, if this thread has one
   float bias_ = 0;
-  float linear_bias_ = 0;
   float residual_ = 0;
 };
 
@@ -145,8 +146,7 @@ DW_INLINE void add_products(const Weights& weights, Loads<Loader> loads, int col
   }
   Array<float, kRows * kWeightRows> unscaled{};
   auto& totals = kScalesSums ? unscaled : sums;
-  DW_NO_UNROLL
-  for (int first = 0; first < Loader::kColumns; first += Loader::kQuads * kQuad) {
+  const auto add_quads = [&](int first) {
     DW_UNROLL
     for (int quad = 0; quad < Loader::kQuads; ++quad) {
       Array<Quad, kRows> x{};
@@ -170,12 +170,19 @@ DW_INLINE void add_products(const Weights& weights, Loads<Loader> loads, int col
       DW_UNROLL
       for (int output = 0; output < kWeightRows; ++output) Loader::advance(loads[output]);
     }
+  };
+  if constexpr (kRows == 1) {
+    DW_UNROLL
+    for (int first = 0; first < Loader::kColumns; first += Loader::kQuads * kQuad) add_quads(first);
+  } else {
+    DW_ROLLED  // Unrolled, it spills.
+    for (int first = 0; first < Loader::kColumns; first += Loader::kQuads * kQuad) add_quads(first);
   }
   DW_UNROLL
   for (int i = 0; kScalesSums && i < kWeightRows; ++i) sums[i] = fma(unscaled[i], scales[i], sums[i]);
 }
 
-// Starts to bring the rest of a warp's first rows of weights into the L2 cache.
+// Starts to bring a warp's first rows of weights into the L2 cache.
 template <class Loader>
 DW_INLINE void prefetch_rows(const MatmulLaunch& launch, const Tile& tile) {
   if (launch.prefetch_bytes == 0 || slice_of(launch) != 0 || this_lane() >= kWeightRows) return;
@@ -190,13 +197,17 @@ DW_INLINE void matmul(const MatmulLaunch& launch) {
   let_next_kernel_start();
   const Matmul& job = launch.job;
   const Weights& format = job.matrices[0].weights;
-  const int first_row = kRows == 1 ? 0 : this_block() % launch.row_groups * kRows;
-  const int first_tile = kRows == 1 ? this_block() : this_block() / launch.row_groups;
+  const int first_row = kRows == 1 ? 0 : (this_block() & ((1 << launch.group_bits) - 1)) * kRows;
+  const int first_tile = kRows == 1 ? this_block() : this_block() >> launch.group_bits;
+  if (first_row >= job.rows) return;
   const int stride = (kWarpSize * Loader::kColumns) << launch.slice_bits;
-  Input input(job, first_row);
+  prefetch_rows<Loader>(launch, tile_at(launch, first_tile));
+  prefetch(job.norm.gain, job.inputs);
+  prefetch(job.norm.shift, job.inputs);
+  const Input input(job, first_row);
   Result<kRows> result(launch);
   Array<float, kRows * kWeightRows> sums{};
-  DW_NO_UNROLL
+  DW_ROLLED
   for (int index = first_tile;; index += launch.tile_stride) {
     const Tile tile = tile_at(launch, lesser(index, launch.tiles - 1));
     int column = ((slice_of(launch) * kWarpSize) + this_lane()) * Loader::kColumns;
@@ -216,18 +227,13 @@ DW_INLINE void matmul(const MatmulLaunch& launch) {
     if (index != first_tile) result.store(sums);  // of the last tile, while this one loads
     if (index >= launch.tiles) return;
     result.start(tile, first_row);
-    if (index == first_tile) {
-      prefetch_rows<Loader>(launch, tile);
-      prefetch(job.norm.gain, job.inputs);
-      prefetch(job.norm.shift, job.inputs);
-      wait_for_last_kernel();
-    }
+    if (index == first_tile) wait_for_last_kernel();
     result.load_residual();
     sums = {};
-    DW_NO_UNROLL
+    DW_ROLLED
     for (int first = 0; first < format.width; first += Input::kChunk) {
       if (index == first_tile || format.width > Input::kChunk) input.stage(first);
-      DW_NO_UNROLL
+      DW_ROLLED
       while (column < lesser(first + Input::kChunk, format.width)) {
         DW_UNROLL
         for (int step = 0; step < kStepsInFlight; ++step, column += stride) {
@@ -236,6 +242,7 @@ DW_INLINE void matmul(const MatmulLaunch& launch) {
         }
       }
     }
+    if constexpr (kRows > 1) return result.store(sums);  // A loop over tiles would spill.
   }
 }
 

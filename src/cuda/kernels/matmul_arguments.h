@@ -25,7 +25,7 @@ struct MatmulLaunch {
   Matmul job;
   int32_t slice_bits;      // log2 of the warps that split a row of weights
   int32_t tiles;           // of all matrices. A tile is the outputs that a block takes at a time.
-  int32_t row_groups;      // Each has its own blocks.
+  int32_t group_bits;  // log2 of the groups of input rows, rounded up. Each has its own blocks.
   int32_t tile_stride;     // the blocks of each
   int32_t prefetch_bytes;  // of each row of weights
 

@@ -16,7 +16,7 @@ struct SoftmaxSum {
   template <class Read>
   DW_INLINE static SoftmaxSum of(int count, const Read& read) {
     SoftmaxSum sum{.peak = kLowest, .total = 0, .context = 0};
-    DW_NO_UNROLL
+    DW_ROLLED
     for (int first = 0; first < count; first += kWarps) {
       Array<SoftmaxSum, kWarps> parts{};
       const float before = sum.peak;

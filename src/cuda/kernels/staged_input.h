@@ -6,28 +6,7 @@
 
 namespace dw::cuda {
 
-// A float for each row, which the rule of a norm treats as one value.
-template <int kRows>
-struct PerRow : Array<float, kRows> {
-  PerRow() = default;
-  DW_INLINE explicit PerRow(float value) : PerRow(of([&](int /*row*/) { return value; })) {}
-
-  template <class Make>
-  DW_INLINE static PerRow of(const Make& make) {
-    PerRow made;
-    DW_UNROLL
-    for (int row = 0; row < kRows; ++row) made[row] = make(row);
-    return made;
-  }
-
-  DW_INLINE friend PerRow operator+(PerRow a, PerRow b) { return of([&](int i) { return a[i] + b[i]; }); }
-  DW_INLINE friend PerRow operator-(PerRow a, PerRow b) { return of([&](int i) { return a[i] - b[i]; }); }
-  DW_INLINE friend PerRow operator*(PerRow a, PerRow b) { return of([&](int i) { return a[i] * b[i]; }); }
-  DW_INLINE friend PerRow operator/(PerRow a, PerRow b) { return of([&](int i) { return a[i] / b[i]; }); }
-  DW_INLINE friend PerRow sqrt(PerRow a) { return of([&](int i) { return dw::sqrt(a[i]); }); }
-};
-
-// A thread stages the same columns of every row.
+// A thread stages the same columns of every row. For the norm's sums, each row has its own warps.
 template <class Loader, int kRows>
 class StagedInput {
  public:
@@ -37,26 +16,31 @@ class StagedInput {
       : job_(job), width_(static_cast<int>(job.inputs)), first_row_(first_row) {}
 
   // Stages the chunk that starts at column `first`. Every thread must call it, with 0 at first.
-  DW_INLINE void stage(int first) {
+  DW_INLINE void stage(int first) const {
     const Norm& norm = job_.norm;
     const int start = first + (this_thread() * kQuad);
     const int last = lesser(first + kChunk, width_);
-    Factors factors = factors_at(start);
     __syncthreads();  // The last chunk may still be in use.
     copy(start, (last + Loader::kColumns - 1) / Loader::kColumns * Loader::kColumns);
     if (norm.gain) {
-      if (first == 0) spread_ = norm_spread(*this, width_, norm.function, norm.eps);
-      DW_NO_UNROLL
+      Factors factors = factors_at(start);
+      __shared__ Array<Spread, kRows> spreads;
+      if (first == 0) {
+        if constexpr (kRows > 1) __syncthreads();
+        const Spread own = norm_spread(*this, width_, norm.function, norm.eps);
+        if (this_thread() % kRowThreads == 0) spreads[own_row()] = own;
+        __syncthreads();
+      }
+      DW_ROLLED
       for (int column = start; column < last; column += kStride) {
         const Quad gain = unpack(factors.gain, norm.gain.type);
         const Quad shift = unpack(factors.shift, norm.shift.type);
         factors = factors_at(column + kStride);
-        DW_UNROLL
+        DW_ROLLED
         for (int row = 0; row < kRows; ++row) {
           Quad x = at(row, column);
-          const Spread spread{.center = spread_.center[row], .factor = spread_.factor[row]};
           DW_UNROLL
-          for (int i = 0; i < kQuad; ++i) x[i] = norm.apply(spread, x[i], gain[i], shift[i]);
+          for (int i = 0; i < kQuad; ++i) x[i] = norm.apply(spreads[row], x[i], gain[i], shift[i]);
           slot(row, column).values = x;
         }
       }
@@ -67,41 +51,43 @@ class StagedInput {
   // Returns four staged values.
   [[nodiscard]] DW_INLINE static Quad at(int row, int column) { return slot(row, column).values; }
 
-  // Returns each row's sum of map(value), for norm_spread().
+  // Returns the sum of map(value) over this thread's row, for norm_spread().
   template <class Map>
-  [[nodiscard]] DW_INLINE PerRow<kRows> sum(const Map& map) const {
-    __shared__ Array<PerRow<kRows>, kWarps> of_warps;  // Each map has its own.
-    PerRow<kRows> total(0);
-    DW_NO_UNROLL
-    for (int column = this_thread() * kQuad; column < width_; column += kStride) {
-      Array<Quad, kRows> x{};
-      if (column < kChunk) {
-        DW_UNROLL
-        for (int row = 0; row < kRows; ++row) x[row] = at(row, column);
-      } else {
-        Array<uint4, kRows> raw{};
-        DW_UNROLL
-        for (int row = 0; row < kRows; ++row) raw[row] = load(row_at(row), column);
-        DW_UNROLL
-        for (int row = 0; row < kRows; ++row) x[row] = unpack(raw[row], job_.input.type);
-      }
+  [[nodiscard]] DW_INLINE float sum(const Map& map) const {
+    __shared__ Array<float, kWarps> of_warps;  // Each map has its own.
+    float total = 0;
+    const auto add = [&](int column, const Quad& x) {
       DW_UNROLL
-      for (int i = 0; i < kQuad; ++i) {
-        if (is_inside(column, i)) total = total + map(PerRow<kRows>::of([&](int row) { return x[row][i]; }));
+      for (int i = 0; i < kQuad; ++i) total += is_inside(column, i) ? map(x[i]) : 0;
+    };
+    constexpr int kStep = kRowThreads * kQuad;
+    int column = this_thread() % kRowThreads * kQuad;
+    DW_ROLLED
+    for (; column < lesser(kChunk, width_); column += kStep) add(column, at(own_row(), column));
+    DW_ROLLED
+    for (; column < width_; column += kInFlight * kStep) {
+      Array<uint4, kInFlight> raw{};
+      DW_UNROLL
+      for (int i = 0; i < kInFlight; ++i) raw[i] = load(row_at(own_row()), column + (i * kStep));
+      DW_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        const int own = column + (i * kStep);
+        if (own < width_) add(own, unpack(raw[i], job_.input.type));
       }
     }
-    total = PerRow<kRows>::of(
-        [&](int row) { return warp_reduce(total[row], [](float a, float b) { return a + b; }); });
+    total = warp_reduce(total, [](float a, float b) { return a + b; });
     if (this_lane() == 0) of_warps[this_thread() / kWarpSize] = total;
     __syncthreads();
-    total = of_warps[0];
+    total = 0;
     DW_UNROLL
-    for (int warp = 1; warp < kWarps; ++warp) total = total + of_warps[warp];
+    for (int i = 0; i < kWarps / kRows; ++i) total += of_warps[(own_row() * kWarps / kRows) + i];
     return total;
   }
 
  private:
   static constexpr int kStride = kThreads * kQuad;
+  static constexpr int kRowThreads = kThreads / kRows;
+  static constexpr int kInFlight = 4;
 
   struct alignas(16) Slot {
     Quad values;
@@ -113,6 +99,8 @@ class StagedInput {
     uint4 shift;
   };
 
+  DW_INLINE static int own_row() { return this_thread() / kRowThreads; }
+
   // Quads are swizzled, so that threads that read kColumns apart use different banks.
   DW_INLINE static Slot& slot(int row, int column) {
     __shared__ Array<Slot, kStagedValues / kQuad> slots;
@@ -122,7 +110,8 @@ class StagedInput {
 
   // Rows past the end repeat the last one.
   [[nodiscard]] DW_INLINE Values row_at(int row) const {
-    return job_.input.from(lesser<int64_t>(first_row_ + row, job_.rows - 1) * width_);
+    const int index = lesser(first_row_ + row, static_cast<int>(job_.rows) - 1);
+    return job_.input.from(int64_t{index} * width_);
   }
 
   [[nodiscard]] DW_INLINE bool is_inside(int column, int i) const {
@@ -136,7 +125,7 @@ class StagedInput {
       return FourValues::load<Use::kAgain>(values.data, values.type, column);
     }
     uint4 bits{};
-    DW_NO_UNROLL
+    DW_ROLLED
     for (int i = 0; i < kQuad; ++i) {
       bits = {bits.y, bits.z, bits.w, is_inside(column, i) ? Lanes<float>::bits(values.at(column + i)) : 0};
     }
@@ -153,10 +142,9 @@ class StagedInput {
     return {.gain = load(job_.norm.gain, column), .shift = load(job_.norm.shift, column)};
   }
 
-  // Copies this thread's columns up to `last`, with four loads in flight.
+  // Copies this thread's columns up to `last`.
   DW_INLINE void copy(int start, int last) const {
-    constexpr int kInFlight = 4;
-    DW_NO_UNROLL
+    DW_ROLLED
     for (; start < last; start += kInFlight / kRows * kStride) {
       Array<uint4, kInFlight> raw{};
       DW_UNROLL
@@ -172,7 +160,6 @@ class StagedInput {
   const Matmul& job_;
   int width_;
   int first_row_;
-  SpreadOf<PerRow<kRows>> spread_{};
 };
 
 }  // namespace dw::cuda

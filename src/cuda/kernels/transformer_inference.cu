@@ -14,9 +14,9 @@ DW_KERNEL(matmul_row_int8, MatmulLaunch, 2) { matmul<IntegerLoader<8>, 1>(argume
 DW_KERNEL(matmul_rows_int8, MatmulLaunch, 2) { matmul<IntegerLoader<8>, kBatchRows>(arguments); }
 DW_KERNEL(matmul_row_int4, MatmulLaunch, 2) { matmul<IntegerLoader<4>, 1>(arguments); }
 DW_KERNEL(matmul_rows_int4, MatmulLaunch, 2) { matmul<IntegerLoader<4>, kBatchRows>(arguments); }
-DW_KERNEL(matmul_any, MatmulLaunch) { matmul<AnyLoader, kBatchRows>(arguments); }
+DW_KERNEL(matmul_any, MatmulLaunch, 1) { matmul<AnyLoader, kBatchRows>(arguments); }
 
-DW_KERNEL(expand_weights, Expansion) { expand(arguments); }
+DW_KERNEL(expand_weights, Expansion, 4) { expand(arguments); }
 
 DW_KERNEL(attend_heads, AttentionLaunch, 2) { attend(arguments); }
 

@@ -40,6 +40,17 @@ def modules_of(model: object) -> nn.Module:
     )
 
 
+def set_by_user(section: Any) -> dict[str, Any]:
+    """Returns what the user set in a section of the config, with pydantic 1 or 2."""
+    if isinstance(section, dict):
+        return section
+    names = getattr(section, "model_fields_set", None)
+    return {
+        name: getattr(section, name)
+        for name in (section.__fields_set__ if names is None else names)
+    }
+
+
 def is_split(config: Any) -> bool:
     """Whether the config asks for tensor parallelism."""
     parallel = config.tensor_parallel
@@ -67,8 +78,8 @@ def _inject(engine: Any, dtype: torch.dtype | None, group: Any, mark: type) -> N
     if is_split(engine._config):
         sharding.shard(model, group or engine.mp_group)
     if dtype == torch.int8:  # This comes first, so that no matrix is copied as float16.
-        given = engine._config.quant.weight
-        models.quantize(model, rounding.Scheme(bits=given.num_bits, groups=given.q_groups))
+        given = set_by_user(engine._config.quant.weight)
+        models.quantize(model, rounding.Scheme(given.get("num_bits", 8), given.get("q_groups", 0)))
     if dtype:
         precision.convert(model, torch.float16 if dtype == torch.int8 else dtype)
     projection.arrange(model)

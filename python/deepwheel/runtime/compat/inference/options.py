@@ -12,30 +12,19 @@ import torch
 from torch import nn
 
 from ..patching import Function, wrap
-from .engine import injects_ours, is_split, modules_of
+from .engine import injects_ours, is_split, modules_of, set_by_user
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def _given(section: Any) -> dict[str, Any]:
-    """Returns what the user set in a section of the config, with pydantic 1 or 2."""
-    if isinstance(section, dict):
-        return section
-    names = getattr(section, "model_fields_set", None)
-    return {
-        name: getattr(section, name)
-        for name in (section.__fields_set__ if names is None else names)
-    }
-
-
 def _enabled(quant: dict[str, Any], name: str) -> dict[str, Any]:
     """Returns what the user set in a section of `quant`, or nothing if either is turned off."""
-    section = _given(quant.get(name, {}))
+    section = set_by_user(quant.get(name, {}))
     return section if quant.get("enabled", True) and section.get("enabled", True) else {}
 
 
 def _quant_refusals(quant: dict[str, Any], is_int8: bool) -> Iterator[str]:
-    sections = {f"quant.{name}": _given(quant.get(name, {})) for name in ("weight", "qkv")}
+    sections = {f"quant.{name}": set_by_user(quant.get(name, {})) for name in ("weight", "qkv")}
     for name, section in {"quant": quant, **sections}.items():
         if is_int8 and not section.get("enabled", True):
             yield f"{name}.enabled is false, but dtype=torch.int8 quantizes every matrix of a layer"
@@ -59,15 +48,15 @@ def _quant_refusals(quant: dict[str, Any], is_int8: bool) -> Iterator[str]:
 
 def _refusals(model: nn.Module, config: Any, is_ours: bool) -> Iterator[str]:
     """Yields a sentence for each option that would be ignored, though it matters."""
-    is_int8, zero = config.dtype == torch.int8, _given(config.zero)
+    is_int8, zero = config.dtype == torch.int8, set_by_user(config.zero)
     if config.dtype not in (None, torch.int8, *_FLOATS):
         yield f"dtype is {config.dtype}, but must be float32, float16, bfloat16 or int8"
     if is_int8 and not is_ours:
         yield "dtype=torch.int8 needs replace_with_kernel_inject=True, and layers that it knows"
-    yield from _quant_refusals(_given(config.quant), is_int8)
+    yield from _quant_refusals(set_by_user(config.quant), is_int8)
     if any(zero.get(name) for name in ("stage", "offload_param", "offload_optimizer")):
         yield "zero has no effect here: ZeRO-Inference starts from deepspeed.initialize()"
-    if any(_given(config.checkpoint_config).values()):
+    if any(set_by_user(config.checkpoint_config).values()):
         yield "checkpoint_config has no effect: pass checkpoint or save_mp_checkpoint_path"
     if config.training_mp_size != 1:
         yield "training_mp_size has no effect: a checkpoint's listing says how it is split"
@@ -101,7 +90,7 @@ def _start(initialize: Function, engine: Any, model: Any, given: Any) -> None:
             if given.save_mp_checkpoint_path:
                 weights.save(modules, given.save_mp_checkpoint_path)
         initialize(engine, model, config)
-    if forms := _enabled(_given(given.quant), "weight").get("post_init_quant"):
+    if forms := _enabled(set_by_user(given.quant), "weight").get("post_init_quant"):
         quantization.quantize_in_groups(modules, forms)
 
 
