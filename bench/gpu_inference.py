@@ -102,7 +102,7 @@ def measure_large() -> bool:
     source, target = torch.ones((2, 1 << (28 if LARGE == "3b" else 10)), device=DEVICE)
     for bits, options in WEIGHTS.items():
         model = shape.injected(plain, **options)
-        turns = {
+        turns: dict[str, Callable[[], object]] = {
             "ours": partial(generate, model, 4, LARGE_COUNT),
             "copy": synchronized(partial(target.copy_, source), REPEATS),
         }

@@ -63,7 +63,8 @@ def decode(name: str, target: float | None = None, share: float = 0) -> bool:
         f"decode-{name:9}{median(times['ours']) / COUNT * 1e3:6.1f} ms/token",
         f"{ratios['eager']:.2f}x eager" + (f" (target {target})" if target else ""),
         f"{ratios['CTranslate2']:.2f}x CTranslate2",
-        f"{ratios['limit']:.0%} of {bandwidth:.0f} GB/s" + (f" (target {share:.0%})" if share else ""),
+        f"{ratios['limit']:.0%} of {bandwidth:.0f} GB/s"
+        + (f" (target {share:.0%})" if share else ""),
     )
 
 

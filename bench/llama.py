@@ -15,6 +15,7 @@ import torch
 
 from . import llama_peer
 from .models import SHAPES, WEIGHTS, streamed_weights
+from .quantizers import for_each
 from .race import NEAR_THE_LIMIT, Times, speedup
 from .verdicts import report
 
@@ -50,7 +51,10 @@ class Result(NamedTuple):
 def _generate(model: Any, work: Work) -> None:
     prompt = torch.arange(work.sequences * work.length).view(work.sequences, -1) + 100
     options = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "pad_token_id": 0}
-    if model.generate(prompt, max_new_tokens=work.steps, **options).shape[1] < work.length + work.steps:
+    if (
+        model.generate(prompt, max_new_tokens=work.steps, **options).shape[1]
+        < work.length + work.steps
+    ):
         raise SystemExit("generate() stopped early, so the times mean nothing.")
 
 
@@ -63,10 +67,10 @@ def _seconds(run: Callable[[], object]) -> float:
 def _race(name: str, bits: int, model: Any, peer: Callable[..., float]) -> Iterator[Result]:
     memory = torch.ones(sum(each.nbytes for each in streamed_weights(model)) // 4)
     for title, work in WORKS.items():
-        turns = {
+        turns: dict[str, Callable[[], float]] = {
             "ours": partial(_seconds, partial(_generate, model, work)),
             "theirs": partial(peer, *work[:3]),
-            "limit": lambda steps=work.steps: _seconds(lambda: [*map(torch.sum, [memory] * steps)]),
+            "limit": partial(_seconds, for_each(torch.sum, [memory] * work.steps)),
         }
         rounds = [[turn() for turn in turns.values()] for _ in range(ROUNDS + 1)][1:]
         times: Times = dict(zip(turns, map(list, zip(*rounds))))
@@ -107,7 +111,8 @@ def _plot(results: list[Result], title: str, path: Path) -> None:
 def against_llama_cpp(only_avx2: bool) -> bool:
     if only_avx2:  # The library reads it at its first call.
         os.environ["DEEPWHEEL_ISA"] = "avx2"
-    peer, threads, results = llama_peer.installed(only_avx2), torch.get_num_threads(), []
+    peer, threads = llama_peer.installed(only_avx2), torch.get_num_threads()
+    results: list[Result] = []
     for name in ("135m", "500m"):
         with tempfile.TemporaryDirectory() as folder:
             llama_peer.save_as_gguf(plain := SHAPES[name].model(), path := Path(folder, "model"))

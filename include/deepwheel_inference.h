@@ -10,9 +10,9 @@ extern "C" {
 #endif
 
 /* The formats of weights, besides the types of floats and DW_INT8.
- *   DW_INT4: each code is its value plus 8, and fills a byte from the lowest bit up. A row is padded
- *     to a multiple of DW_GROUP_UNIT columns.
- *   DW_MINIFLOATS: as in dw_packed, with rows of a multiple of 4. A group may span rows. */
+ *   DW_INT4: each code is its value plus 8, and fills a byte from the lowest bit up. A row is
+ * padded to a multiple of DW_GROUP_UNIT columns. DW_MINIFLOATS: as in dw_packed, with rows of a
+ * multiple of 4. A group may span rows. */
 enum { DW_INT4 = DW_BOOL + 1, DW_MINIFLOATS };
 
 /* A group of integers is a whole row, or divides it and is a multiple of this. */

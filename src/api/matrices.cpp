@@ -14,7 +14,8 @@ namespace {
 
 static_assert(static_cast<int>(Format::kInt8) == DW_INT8 &&
               static_cast<int>(Format::kInt4) == DW_INT4 &&
-              static_cast<int>(Format::kMinifloats) == DW_MINIFLOATS && kGroupUnit == DW_GROUP_UNIT);
+              static_cast<int>(Format::kMinifloats) == DW_MINIFLOATS &&
+              kGroupUnit == DW_GROUP_UNIT);
 
 constexpr int64_t kMaxGroupSize = int64_t{1} << 30;
 

@@ -48,7 +48,8 @@ std::pmr::vector<Tokens> checked_tokens(const dw_run& given, std::pmr::memory_re
   return all;
 }
 
-std::pmr::vector<KvCache> checked_caches(const dw_run& given, const std::pmr::vector<Tokens>& tokens) {
+std::pmr::vector<KvCache> checked_caches(const dw_run& given,
+                                         const std::pmr::vector<Tokens>& tokens) {
   std::pmr::vector<KvCache> all(tokens.get_allocator());
   all.reserve(static_cast<size_t>(given.cache_count));
   for (const Step& step : given.program->program.steps()) {

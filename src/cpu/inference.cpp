@@ -170,7 +170,11 @@ void run_program(const Program& program, const Run& run, float* scratch,
   const Multiplier multiplier(executor, run.input.type);
   platform::prefer_huge_pages(run.buffers.data, program.floats_per_row() * run.rows() * 4);
   platform::as_team(executor, is_small, [&](platform::Team& team) {
-    const BackEnd back_end{.team = team, .kernels = kernels, .multiplier = &multiplier, .scratch = scratch, .run = &run};
+    const BackEnd back_end{.team = team,
+                           .kernels = kernels,
+                           .multiplier = &multiplier,
+                           .scratch = scratch,
+                           .run = &run};
     back_end.map_rows(program.copy_in(run));
     program.run_steps(back_end, run);
     back_end.map_rows(program.copy_out(run));

@@ -18,7 +18,8 @@ bool is_usable(int32_t isa) {
 int32_t usable_isas() {
 #ifdef __x86_64__
   const platform::Features has = platform::features();
-  return bit(DW_ISA_SSE2) | (has.avx2 ? bit(DW_ISA_AVX2) : 0) | (has.avx512 ? bit(DW_ISA_AVX512) : 0);
+  return bit(DW_ISA_SSE2) | (has.avx2 ? bit(DW_ISA_AVX2) : 0) |
+         (has.avx512 ? bit(DW_ISA_AVX512) : 0);
 #else
   return bit(DW_ISA_NEON);
 #endif

@@ -2,6 +2,7 @@
 #include "cpu/matmul.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/sizes.h"
 #include "cpu/kernels/rowwise.h"
@@ -11,6 +12,8 @@ namespace {
 
 // Below this many multiplications, it costs more to wake a thread than the thread saves.
 constexpr int64_t kSmallCall = 1 << 17;
+
+constexpr int64_t kShortRows = 3;
 
 // From so many rows on, copying the weights into panels pays.
 constexpr int64_t kRowsForPanels = 32;
@@ -63,7 +66,6 @@ MatmulInput Multiplier::input_of(const Matmul& job) const {
 
 void Multiplier::prepare(const MatmulInput& input, const Weights& weights, InputRows& rows,
                          platform::Team& team) const {
-  rows.has_dot_products = extensions_.dot_products;
   if (input.is_ready()) {
     rows.data = reinterpret_cast<float*>(input.values.data) + (rows.first * rows.stride);
     return;
@@ -87,10 +89,22 @@ void Multiplier::prepare(const MatmulInput& input, const Weights& weights, Input
 
 void Multiplier::run(const Matmul& job, platform::Team& team, float* scratch) const {
   const MatmulInput input = input_of(job);
-  input.for_each_pass(scratch, [&](InputRows rows) {
-    prepare(input, job.matrices[0].weights, rows, team);
-    team.share(job.outputs(), grain_of(job, input.method),
-               [&](int64_t first, int64_t last) { matmul_columns_(job, rows, first, last); });
+  const Weights& weights = job.matrices[0].weights;
+  // Each thread converts a short input for itself, which is quicker than waiting for another.
+  const bool is_short = job.rows <= kShortRows && input.scratch_floats() <= Scratch::kFew;
+  Scratch own(0);
+  input.for_each_pass(is_short ? own.data() : scratch, [&](InputRows rows) {
+    rows.has_dot_products = extensions_.dot_products;
+    if (!is_short) prepare(input, weights, rows, team);
+    bool is_prepared = !is_short;
+    team.share(job.outputs(), grain_of(job, input.method), [&](int64_t first, int64_t last) {
+      if (!std::exchange(is_prepared, true)) {
+        platform::Team::Progress unused;
+        platform::Team alone(unused, 1);
+        prepare(input, weights, rows, alone);
+      }
+      matmul_columns_(job, rows, first, last);
+    });
   });
 }
 

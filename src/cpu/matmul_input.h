@@ -16,11 +16,13 @@ int64_t grain_for(int64_t values);
 // Floats that start on a cache line. Those for a few rows lie on the stack.
 class Scratch {
  public:
+  static constexpr int64_t kFew = 1 << 14;
+
   explicit Scratch(int64_t floats);
   [[nodiscard]] float* data();
 
  private:
-  alignas(64) std::array<float, 1 << 14> few_;
+  alignas(64) std::array<float, kFew> few_;
   std::unique_ptr<float[]> many_;  // NOLINT(*-avoid-c-arrays)
 };
 
@@ -41,7 +43,9 @@ struct MatmulInput {
   // Whether the kernels can read the values where they are.
   [[nodiscard]] bool is_ready() const;
 
-  [[nodiscard]] bool is_plain_float32() const { return !norm.gain && values.type == Dtype::kFloat32; }
+  [[nodiscard]] bool is_plain_float32() const {
+    return !norm.gain && values.type == Dtype::kFloat32;
+  }
 
   // Returns the job that writes one row with the norm applied.
   [[nodiscard]] Rowwise conversion(int64_t row, float* to) const;

@@ -13,7 +13,6 @@ namespace dw::cuda {
 struct LoadedGpu {
   void* context = nullptr;
   int multiprocessors = 0;
-  int cache_bytes = 0;
   int image_capability = 0;
   std::map<std::string_view, void*> kernels;
 };
@@ -21,7 +20,7 @@ struct LoadedGpu {
 namespace {
 
 // CUdevice_attribute
-enum Attribute : uint8_t { kMultiprocessors = 16, kL2Bytes = 38, kMajor = 75, kMinor = 76 };
+enum Attribute : uint8_t { kMultiprocessors = 16, kMajor = 75, kMinor = 76 };
 
 int attribute_of(int handle, Attribute attribute) {
   int value = 0;
@@ -80,7 +79,6 @@ LoadedGpu load(int ordinal, void* stream) {
   if (found.image == nullptr) refuse_gpu(found);
   LoadedGpu gpu;
   gpu.multiprocessors = attribute_of(found.handle, kMultiprocessors);
-  gpu.cache_bytes = attribute_of(found.handle, kL2Bytes);
   gpu.image_capability = found.image->capability;
   gpu.context = primary_context(found);
   const CurrentContext current(gpu.context);
@@ -146,8 +144,6 @@ Launcher::Launcher(int ordinal, void* stream)
     : gpu_(&loaded(ordinal, stream)), stream_(stream), current_(gpu_->context) {}
 
 int Launcher::multiprocessors() const { return gpu_->multiprocessors; }
-
-int64_t Launcher::cache_bytes() const { return gpu_->cache_bytes; }
 
 bool Launcher::can_start_early() const {
   return gpu_->image_capability >= 90 && driver().add_edges != nullptr;

@@ -56,7 +56,6 @@ class Launcher {
   [[nodiscard]] void* function(const char* kernel) const;
   [[nodiscard]] void* stream() const { return stream_; }
   [[nodiscard]] int multiprocessors() const;
-  [[nodiscard]] int64_t cache_bytes() const;  // of the L2 cache
 
   // Whether a graph's kernel may start before the last has ended (programmatic dependent launch).
   [[nodiscard]] bool can_start_early() const;

@@ -2,7 +2,6 @@
 #include "cuda/inference.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 #include <span>
 
@@ -23,14 +22,17 @@ class Stored {
       : start_(start), caches_(static_cast<size_t>(program.cache_count())) {}
 
   [[nodiscard]] uint32_t* arrivals() const { return reinterpret_cast<uint32_t*>(start_); }
-  [[nodiscard]] KvCache* caches() const { return reinterpret_cast<KvCache*>(start_ + kArrivalBytes); }
+  [[nodiscard]] KvCache* caches() const {
+    return reinterpret_cast<KvCache*>(start_ + kArrivalBytes);
+  }
   [[nodiscard]] Tokens* tokens() const { return reinterpret_cast<Tokens*>(caches() + caches_); }
   [[nodiscard]] float* results() const { return reinterpret_cast<float*>(tokens() + caches_); }
 
   // Clears the arrivals and sends the rest, in pieces that fit a kernel's arguments.
   void send(std::span<const KvCache> caches, std::span<const Tokens> tokens,
             const Launcher& gpu) const {
-    static_assert(sizeof(KvCache) % sizeof(uint64_t) == 0 && sizeof(Tokens) % sizeof(uint64_t) == 0);
+    static_assert(sizeof(KvCache) % sizeof(uint64_t) == 0 &&
+                  sizeof(Tokens) % sizeof(uint64_t) == 0);
     Words piece{.destination = reinterpret_cast<uint64_t*>(start_),
                 .count = kArrivalBytes / sizeof(uint64_t)};
     for (const auto bytes : {std::as_bytes(caches), std::as_bytes(tokens)}) {
@@ -76,11 +78,9 @@ struct BackEnd {
                            .cache = cache,
                            .parts = {.arrivals = stored.arrivals(), .results = stored.results()}};
     // A graph's grid is fixed, so it has the blocks that a long cache needs.
-    const char* knob = std::getenv("DW_PARTS");  // KNOB
-    const int64_t blocks = std::min(knob ? std::atoi(knob) : 2 * gpu.multiprocessors(), Parts::kMostInAll);
+    const int64_t blocks = std::min(2 * gpu.multiprocessors(), Parts::kMostInAll);
     launch.parts.count = static_cast<int32_t>(
         std::clamp<int64_t>(blocks / queries_of(launch), 1, Parts::kMostOfAQuery));
-    if (std::getenv("DW_LEAST")) launch.least = std::atoi(std::getenv("DW_LEAST"));  // KNOB
     if constexpr (std::is_same_v<Target, Graph>) {
       launch.stored_cache = stored.caches() + number;
       launch.stored_tokens = stored.tokens();
@@ -94,8 +94,7 @@ std::unique_ptr<Graph> graph_of(const Program& program, const Run& run, Stored s
                                 const Launcher& gpu, bool overlaps) {
   try {
     auto graph = std::make_unique<Graph>(gpu, overlaps);
-    const BackEnd<Graph> back_end{
-        .target = *graph, .gpu = gpu, .run = run, .stored = stored};
+    const BackEnd<Graph> back_end{.target = *graph, .gpu = gpu, .run = run, .stored = stored};
     program.run_steps(back_end, run);
     graph->finish();
     return graph;
@@ -110,7 +109,8 @@ void attend(const Attention& attention, const Tokens& tokens, const KvCache& cac
             const dw_executor& executor) {
   const AttentionLaunch launch{
       .attention = attention, .tokens = tokens, .cache = cache, .parts = {.count = 1}};
-  Launcher(executor.gpu, executor.stream).launch("attend_heads", as_grid(queries_of(launch)), launch);
+  Launcher(executor.gpu, executor.stream)
+      .launch("attend_heads", as_grid(queries_of(launch)), launch);
 }
 
 int64_t stored_bytes(const Program& program) {
@@ -124,10 +124,8 @@ int64_t stored_bytes(const Program& program) {
 void run_program(const Program& program, const Run& run, char* stored,
                  const dw_executor& executor) {
   const Launcher gpu(executor.gpu, executor.stream);
-  const BackEnd<const Launcher> back_end{.target = gpu,
-                                         .gpu = gpu,
-                                         .run = run,
-                                         .stored = Stored(program, stored)};
+  const BackEnd<const Launcher> back_end{
+      .target = gpu, .gpu = gpu, .run = run, .stored = Stored(program, stored)};
   back_end.stored.send({}, {}, gpu);
   back_end.map_rows(program.copy_in(run));
   program.run_steps(back_end, run);
@@ -141,7 +139,7 @@ const Graph* Replays::find_graph(const Program& program, const Run& run, char* s
   auto& found = entry->second;
   if (found) return found->get();
   std::unique_ptr<Graph> graph;
-  if (gpu.can_start_early() && !std::getenv("DW_NO_PDL")) graph = graph_of(program, run, {program, stored}, gpu, true);
+  if (gpu.can_start_early()) graph = graph_of(program, run, {program, stored}, gpu, true);
   if (!graph) graph = graph_of(program, run, {program, stored}, gpu, false);
   return found.emplace(std::move(graph)).get();
 }

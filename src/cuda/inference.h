@@ -19,8 +19,7 @@ void attend(const Attention& attention, const Tokens& tokens, const KvCache& cac
 int64_t stored_bytes(const Program& program);
 
 // Runs a program with one launch for each step.
-void run_program(const Program& program, const Run& run, char* stored,
-                 const dw_executor& executor);
+void run_program(const Program& program, const Run& run, char* stored, const dw_executor& executor);
 
 // A program's CUDA graphs, one for each batch and count. They all point into one workspace.
 class Replays {

@@ -2,7 +2,6 @@
 #include "cuda/matmul.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "cuda/kernels/quantizer_shapes.h"
 
@@ -27,7 +26,8 @@ Kernels kernels_of(const Weights& weights) {
     case Format::kInt4: return {"matmul_row_int4", "matmul_rows_int4", 32};
     case Format::kMinifloats: break;
   }
-  const bool is_usual = weights.minifloat.is_e4m3() && (weights.width | weights.group_size) % 16 == 0;
+  const bool is_usual =
+      weights.minifloat.is_e4m3() && (weights.width | weights.group_size) % 16 == 0;
   if (is_usual) return {"matmul_row_e4m3", "matmul_rows_e4m3", 16};
   return {"matmul_row_minifloats", "matmul_rows_minifloats", 4};
 }
@@ -43,15 +43,15 @@ bool is_aligned(const Matmul& job) {
     return weights.format == Format::kMinifloats ||
            (is_aligned(weights.codes, 16) && weights.row_bytes() % 16 == 0);
   };
-  const auto is_in_quads = [](Values each) { return is_aligned(each.data, kQuad * bytes_of(each.type)); };
+  const auto is_in_quads = [](Values each) {
+    return is_aligned(each.data, kQuad * bytes_of(each.type));
+  };
   return job.inputs % kQuad == 0 && std::ranges::all_of(job.matrices, has_whole_loads) &&
          has_whole_loads(job.linear) && is_in_quads(job.input) && is_in_quads(job.norm.gain) &&
          is_in_quads(job.norm.shift);
 }
 
 }  // namespace
-
-int knob(const char* name, int usual) { return std::getenv(name) ? std::atoi(std::getenv(name)) : usual; }  // KNOB
 
 MatmulPlan plan_matmul(const Matmul& job, const Launcher& gpu) {
   const Weights& weights = job.matrices[0].weights;
@@ -70,21 +70,17 @@ MatmulPlan plan_matmul(const Matmul& job, const Launcher& gpu) {
   };
   // Every slice needs columns, and the steps in flight must lie in one chunk of the input.
   const int step = kWarpSize * kernels.columns;
-  const int64_t most = std::min<int64_t>({kThreads / kWarpSize, divide_up(job.inputs, step),
-                                          kStagedValues / rows / (steps_in_flight(rows, !is_any && !weights.is_float()) * step)});
-  const int64_t enough = gpu.multiprocessors() * knob("DW_FILL", 90) / 100;
+  const int64_t most = std::min<int64_t>(
+      {kThreads / kWarpSize, divide_up(job.inputs, step),
+       kStagedValues / rows / (steps_in_flight(rows, !is_any && !weights.is_float()) * step)});
+  const int64_t enough = gpu.multiprocessors() * 9 / 10;
   while (2 << launch.slice_bits <= most && tiles() * row_groups < enough) ++launch.slice_bits;
 
   // For one row, no more blocks than run at once, so that each stages its input only once.
-  const int64_t at_once = int64_t{gpu.multiprocessors()} * knob("DW_SLOTS", 2);
+  const int64_t at_once = int64_t{gpu.multiprocessors()} * 2;
   launch.tiles = as_grid(tiles());
   const int64_t rounds = rows == 1 ? divide_up(launch.tiles, at_once) : 1;
   launch.tile_stride = as_grid(divide_up(launch.tiles, rounds));
-  if (!is_any && weights.format != Format::kMinifloats) {
-    const int64_t first_rows = std::min<int64_t>(launch.tile_stride, at_once) * (kThreads / kWarpSize * kWeightRows >> launch.slice_bits);
-    const int64_t share = gpu.cache_bytes() * knob("DW_L2", 30) / 100 / first_rows / 16 * 16;
-    launch.prefetch_bytes = static_cast<int32_t>(std::min(weights.row_bytes(), share));
-  }
   return {.kernel = rows == 1 ? kernels.for_row : kernels.for_rows,
           .blocks = as_grid(int64_t{launch.tile_stride} << launch.group_bits),
           .arguments = launch};
@@ -100,7 +96,8 @@ void transposed_matmul(const TransposedMatmul& job, const dw_executor& executor)
   const int64_t blocks =
       divide_up(job.rows, kTransposedRows) * divide_up(job.outputs, kTransposedOutputs);
   Launcher(executor.gpu, executor.stream)
-      .launch(job.rows == 1 ? "transposed_matmul_row" : "transposed_matmul_rows", as_grid(blocks), job);
+      .launch(job.rows == 1 ? "transposed_matmul_row" : "transposed_matmul_rows", as_grid(blocks),
+              job);
 }
 
 void expand_matrix(const Expansion& job, const dw_executor& executor) {

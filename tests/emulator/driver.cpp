@@ -194,8 +194,8 @@ EMULATOR_API int cuDeviceGet(int* device, int ordinal) {
 EMULATOR_API int cuDeviceGetAttribute(int* value, int attribute, int device) {
   return call("cuDeviceGetAttribute", [&]() -> int {
     if (!is_gpu(device)) return kInvalidValue;
-    if (attribute == 16 || attribute == 38) {
-      *value = attribute == 16 ? kMultiprocessors : 1 << 20;  // the L2 cache's bytes
+    if (attribute == 16) {
+      *value = kMultiprocessors;
       return kSuccess;
     }
     if (attribute != 75 && attribute != 76) return kInvalidValue;

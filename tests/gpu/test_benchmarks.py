@@ -13,7 +13,10 @@ pytestmark = [pytest.mark.cuda, pytest.mark.needs_simulation]
 
 # By module: its sizes, and how many speed-ups it prints.
 TINY = {
-    "gpu_inference": ({"PROMPT": 3, "COUNT": 3, "JUDGED": "tiny", "LARGE": "tiny", "LARGE_COUNT": 3}, 2),
+    "gpu_inference": (
+        {"PROMPT": 3, "COUNT": 3, "JUDGED": "tiny", "LARGE": "tiny", "LARGE_COUNT": 3},
+        2,
+    ),
     "gpu_optimizers": ({"SHRINK": 1 << 14, "REPEATS": 1}, 3),
     "gpu_quantizers": ({"SHAPE": (8, 512), "REPEATS": 1}, 7),
     "layers": ({"BATCH": 1, "LENGTH": 4, "WIDTH": 16, "HEADS": 2}, 3 * 2),

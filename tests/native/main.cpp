@@ -1,4 +1,5 @@
-// Runs the native tests on each usable instruction set, with its extensions and without, and then on the emulated GPU.
+// Runs the native tests on each usable instruction set, with its extensions and without, and then
+// on the emulated GPU.
 #include <array>
 #include <cstdio>
 #include <string>

@@ -45,7 +45,8 @@ void make_exact(Store& store, dw_values input, const Shape& shape) {
 
 dw_matmul_job job_of(Store& store, int64_t format, const Shape& shape) {
   const int64_t type = (format + shape.rows) % 3;
-  return {.matrix = store.matrix(format, shape.outputs, shape.inputs, shape.rows != 2, shape.group_size),
+  return {.matrix =
+              store.matrix(format, shape.outputs, shape.inputs, shape.rows != 2, shape.group_size),
           .input = store.random(type, shape.rows * shape.inputs, 1),
           .output = store.random(type, shape.rows * shape.outputs, 0),
           .rows = shape.rows};
@@ -97,55 +98,62 @@ const Case kAligned("matmuls of any aligned size and group", [](const auto& exec
   }
 });
 
-const Case kRounding("the input's rounding stays in its bounds", Where::kCpu, [](const auto& executor) {
-  for (const int64_t format : {int64_t{DW_INT8}, int64_t{DW_INT4}}) {
-    for (const int64_t rows : {1, 9}) {
-      Store store(3);
-      dw_matmul_job call = job_of(store, format, {.rows = rows, .inputs = 96, .outputs = 40, .group_size = 32});
-      call.input = store.random(DW_FLOAT32, rows * 96, 1);
-      call.output = store.random(DW_FLOAT32, rows * 40, 0);
-      Doubles input = store.read(call.input);
-      input[40] = 300;  // an outlier, which may harm only its own block or row
-      store.write(call.input, input);
-      expect(dw_matmul(&call, &executor) == DW_OK, "success");
+const Case kRounding(
+    "the input's rounding stays in its bounds", Where::kCpu, [](const auto& executor) {
+      for (const int64_t format : {int64_t{DW_INT8}, int64_t{DW_INT4}}) {
+        for (const int64_t rows : {1, 9}) {
+          Store store(3);
+          dw_matmul_job call =
+              job_of(store, format, {.rows = rows, .inputs = 96, .outputs = 40, .group_size = 32});
+          call.input = store.random(DW_FLOAT32, rows * 96, 1);
+          call.output = store.random(DW_FLOAT32, rows * 40, 0);
+          Doubles input = store.read(call.input);
+          input[40] = 300;  // an outlier, which may harm only its own block or row
+          store.write(call.input, input);
+          expect(dw_matmul(&call, &executor) == DW_OK, "success");
 
-      Doubles sizes = expected_weights(store, call.matrix);
-      for (double& each : sizes) each = std::abs(each);
-      const Doubles errors = combine(store.read(call.output), expected_matmul(store, call.matrix, input), std::minus());
-      for (int64_t i = 0; i < rows * 40; ++i) {
-        const double bound = dot(rounding_bounds(slice(input, i / 40, 96), format), slice(sizes, i % 40, 96));
-        expect(std::abs(errors[static_cast<size_t>(i)]) <= bound, "an error within the bound");
+          Doubles sizes = expected_weights(store, call.matrix);
+          for (double& each : sizes) each = std::abs(each);
+          const Doubles errors = combine(store.read(call.output),
+                                         expected_matmul(store, call.matrix, input), std::minus());
+          for (int64_t i = 0; i < rows * 40; ++i) {
+            const double bound =
+                dot(rounding_bounds(slice(input, i / 40, 96), format), slice(sizes, i % 40, 96));
+            expect(std::abs(errors[static_cast<size_t>(i)]) <= bound, "an error within the bound");
+          }
+        }
       }
-    }
-  }
-});
+    });
 
-const Case kExtremes("the largest codes do not overflow, and NaN spreads", [](const auto& executor) {
-  constexpr int64_t kInputs = 16384;
-  for (const int64_t format : {int64_t{DW_INT8}, int64_t{DW_INT4}}) {
-    for (const int64_t rows : {3, 9}) {
-      Store store(4, /*is_aligned=*/true);
-      dw_matmul_job call = job_of(store, format, {.rows = rows, .inputs = kInputs, .outputs = 1});
-      std::fill_n(static_cast<int8_t*>(call.matrix.weights.data),
-                  format == DW_INT4 ? kInputs / 2 : kInputs, format == DW_INT4 ? -1 : -128);
-      Doubles input(static_cast<size_t>(rows * kInputs), -1);
-      std::fill_n(input.begin(), kInputs, 0);
-      input.back() = NAN;
-      store.write(call.input, input);
-      expect(dw_matmul(&call, &executor) == DW_OK, "success");
+const Case kExtremes(
+    "the largest codes do not overflow, and NaN spreads", [](const auto& executor) {
+      constexpr int64_t kInputs = 16384;
+      for (const int64_t format : {int64_t{DW_INT8}, int64_t{DW_INT4}}) {
+        for (const int64_t rows : {3, 9}) {
+          Store store(4, /*is_aligned=*/true);
+          dw_matmul_job call =
+              job_of(store, format, {.rows = rows, .inputs = kInputs, .outputs = 1});
+          std::fill_n(static_cast<int8_t*>(call.matrix.weights.data),
+                      format == DW_INT4 ? kInputs / 2 : kInputs, format == DW_INT4 ? -1 : -128);
+          Doubles input(static_cast<size_t>(rows * kInputs), -1);
+          std::fill_n(input.begin(), kInputs, 0);
+          input.back() = NAN;
+          store.write(call.input, input);
+          expect(dw_matmul(&call, &executor) == DW_OK, "success");
 
-      Doubles found = store.read(call.output);
-      Doubles expected = expected_matmul(store, call.matrix, input);
-      expect(std::isnan(found.back()), "NaN in the row that had one");
-      found.back() = expected.back() = 0;
-      expect_close(found, expected, 1e-4 + spacing(1, static_cast<uint8_t>(call.output.type)));
-    }
-  }
-});
+          Doubles found = store.read(call.output);
+          Doubles expected = expected_matmul(store, call.matrix, input);
+          expect(std::isnan(found.back()), "NaN in the row that had one");
+          found.back() = expected.back() = 0;
+          expect_close(found, expected, 1e-4 + spacing(1, static_cast<uint8_t>(call.output.type)));
+        }
+      }
+    });
 
 const Case kExpansion("weights as floats", [](const auto& executor) {
   for (const int64_t format : kFormats) {
-    for (const Shape shape : {Shape{.inputs = 37, .outputs = 3}, {.inputs = 1056, .outputs = 4, .group_size = 96}}) {
+    for (const Shape shape :
+         {Shape{.inputs = 37, .outputs = 3}, {.inputs = 1056, .outputs = 4, .group_size = 96}}) {
       Store store(5);
       const dw_expansion call{
           .matrix = store.matrix(format, shape.outputs, shape.inputs, false, shape.group_size),

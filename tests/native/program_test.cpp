@@ -39,9 +39,14 @@ const Case kStyles("programs of each style, a few tokens at a time", [](const au
 const Case kAligned("programs whose arrays allow wide loads", [](const auto& executor) {
   for (Design design : {
            Design{.style = Style::kGpt2, .head_size = 8, .past = 2100},  // in parts on a GPU
-           Design{.style = Style::kLlama, .type = DW_FLOAT16, .weight_type = DW_INT4, .head_size = 16},
+           Design{
+               .style = Style::kLlama, .type = DW_FLOAT16, .weight_type = DW_INT4, .head_size = 16},
            Design{.style = Style::kLlama, .weight_type = DW_INT8, .batch = 2, .head_size = 24},
-           Design{.style = Style::kGemma, .type = DW_BFLOAT16, .weight_type = DW_FLOAT16, .head_size = 136, .past = 150},
+           Design{.style = Style::kGemma,
+                  .type = DW_BFLOAT16,
+                  .weight_type = DW_FLOAT16,
+                  .head_size = 136,
+                  .past = 150},
            Design{.style = Style::kWhisper, .type = DW_FLOAT16, .head_size = 8},
        }) {
     design.is_aligned = true;

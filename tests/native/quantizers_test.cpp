@@ -167,7 +167,8 @@ void check_matmul(const PackedArray& weights, dw_matmul_job call, bool is_transp
   }
 }
 
-void check_expansion(const PackedArray& weights, const dw_matrix& matrix, const dw_executor& executor) {
+void check_expansion(const PackedArray& weights, const dw_matrix& matrix,
+                     const dw_executor& executor) {
   Array output(DW_FLOAT32, as_size(matrix.outputs * matrix.inputs));
   const dw_expansion call{.matrix = matrix, .output = values_of(output)};
   expect(dw_expand_matrix(&call, &executor) == DW_OK, "success");
@@ -248,7 +249,9 @@ const Case kRefusals("bad packed weights are refused", [](const auto& executor) 
            Fault{"code_stride", [](auto& matrix) { matrix.code_stride = 4; }},
            Fault{"no memory", [](auto& matrix) { matrix.scales = {}; }},
            Fault{"aligned",
-                 [](auto& matrix) { matrix.weights.data = static_cast<char*>(matrix.weights.data) + 1; }},
+                 [](auto& matrix) {
+                   matrix.weights.data = static_cast<char*>(matrix.weights.data) + 1;
+                 }},
            Fault{"multiple of 4", [](auto& matrix) { --matrix.inputs; }},
            Fault{"only minifloats", [](auto& matrix) { matrix.weights.type = DW_INT8; }},
            Fault{"multiple of 32", [](auto& matrix) { matrix.weights.type = DW_INT4; }},

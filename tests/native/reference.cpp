@@ -42,12 +42,14 @@ dw_values Store::random(int64_t type, int64_t size, double spread, double centre
     for (int8_t& code : codes) code = static_cast<int8_t>(random_());
     return {codes.data(), type};
   }
-  Array& array = floats_.emplace_back(static_cast<uint8_t>(type), size, is_aligned_ ? 0 : random_() % 2);
+  Array& array =
+      floats_.emplace_back(static_cast<uint8_t>(type), size, is_aligned_ ? 0 : random_() % 2);
   for (size_t i = 0; i < array.size(); ++i) array.set(i, centre + (spread * draw()));
   return {array.data(), type};
 }
 
-dw_matrix Store::matrix(int64_t type, int64_t outputs, int64_t inputs, bool has_bias, int64_t group_size) {
+dw_matrix Store::matrix(int64_t type, int64_t outputs, int64_t inputs, bool has_bias,
+                        int64_t group_size) {
   const double spread = 2 / std::sqrt(inputs);
   dw_matrix made{.outputs = outputs, .inputs = inputs};
   if (has_bias) made.bias = random(type < DW_INT8 ? type : int64_t{DW_FLOAT16}, outputs, 0.3);
@@ -58,13 +60,15 @@ dw_matrix Store::matrix(int64_t type, int64_t outputs, int64_t inputs, bool has_
   const int64_t row = padded_width(type, inputs);
   made.weights = {random(DW_INT8, outputs * row / (type == DW_INT4 ? 2 : 1), 0).data, type};
   made.group_size = group_size == 0 ? row : group_size;
-  made.scales = random((outputs + 1) % 3, outputs * row / made.group_size, spread / (type == DW_INT4 ? 8 : 128));
+  made.scales = random((outputs + 1) % 3, outputs * row / made.group_size,
+                       spread / (type == DW_INT4 ? 8 : 128));
   return made;
 }
 
 void Store::write(dw_values values, const Doubles& given) {
   for (Array& array : floats_) {
-    for (size_t i = 0; array.data() == values.data && i < array.size(); ++i) array.set(i, given.at(i));
+    for (size_t i = 0; array.data() == values.data && i < array.size(); ++i)
+      array.set(i, given.at(i));
   }
 }
 
@@ -98,7 +102,8 @@ Doubles expected_weights(Store& store, const dw_matrix& matrix) {
   Doubles weights;
   for (int64_t i = 0; i < std::ssize(codes); ++i) {
     if (i % padded_width(matrix.weights.type, matrix.inputs) >= matrix.inputs) continue;
-    weights.push_back(codes[static_cast<size_t>(i)] * scales.at(static_cast<size_t>(i / matrix.group_size)));
+    weights.push_back(codes[static_cast<size_t>(i)] *
+                      scales.at(static_cast<size_t>(i / matrix.group_size)));
   }
   return weights;
 }

@@ -36,7 +36,8 @@ class Store {
   dw_values random(int64_t type, int64_t size, double spread, double centre = 0);
 
   // Makes weights of a float type, DW_INT8 or DW_INT4. A `group_size` of 0 means a whole row.
-  dw_matrix matrix(int64_t type, int64_t outputs, int64_t inputs, bool has_bias, int64_t group_size = 0);
+  dw_matrix matrix(int64_t type, int64_t outputs, int64_t inputs, bool has_bias,
+                   int64_t group_size = 0);
 
   void write(dw_values values, const Doubles& given);
 

@@ -26,7 +26,7 @@ struct Design {
   int64_t head_size = 4;
   int64_t past = 0;  // positions of random keys and values that the KV cache starts with
   int64_t layers = 2;
-  int64_t room = 16;  // for new tokens in the KV cache
+  int64_t room = 16;        // for new tokens in the KV cache
   bool is_aligned = false;  // every array and every width, for 128-bit loads
 };
 

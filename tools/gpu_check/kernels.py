@@ -58,7 +58,11 @@ GROUPS = (
         Case(_MATMUL, "test_any_aligned_size_and_group"),
     ),
     Group("inference", ("matmul_any", "expand_weights"), Case(_MATMUL, "test_ragged_sizes")),
-    Group("inference", ("attend_heads",), Case("inference/test_attention.py", "test_steps_on_a_long_cache", "float32")),
+    Group(
+        "inference",
+        ("attend_heads",),
+        Case("inference/test_attention.py", "test_steps_on_a_long_cache", "float32"),
+    ),
     Group(
         "inference",
         ("store_words",),

@@ -66,7 +66,8 @@ class TableDecoder {
       });
       const auto bytes = [&](int shift) {
         return __builtin_bit_cast(
-            Bits, low_bytes(per_vector([&](size_t i) { return (values[i] >> shift) & Bits(0xff); })));
+            Bits,
+            low_bytes(per_vector([&](size_t i) { return (values[i] >> shift) & Bits(0xff); })));
       };
       low_[half] = bytes(16);
       high_[half] = bytes(24);
@@ -100,8 +101,10 @@ void encode_for_tables(const Weights& weights, const float* values, char* to) {
   auto* const encoded = reinterpret_cast<uint16_t*>(to + kValuesAt);
   for (int64_t first = 0; first < weights.width; first += 8) {
     const int64_t eighth = first % kFp8Unit / 8;
-    uint16_t* const place = encoded + (first / kFp8Unit * kFp8Unit) + (eighth % 2 * 32) + (eighth / 2 * 8);
-    for (int64_t i = 0; i < 8; ++i) place[i] = static_cast<uint16_t>(narrow_bfloat16(values[first + i]));
+    uint16_t* const place =
+        encoded + (first / kFp8Unit * kFp8Unit) + (eighth % 2 * 32) + (eighth / 2 * 8);
+    for (int64_t i = 0; i < 8; ++i)
+      place[i] = static_cast<uint16_t>(narrow_bfloat16(values[first + i]));
   }
 }
 
@@ -112,7 +115,9 @@ DW_INLINE void add_up(const Decoder& decoder, const Packed& packed, int64_t widt
                       std::array<Place, kBlockVectors> places, const InputRows& rows, int64_t first,
                       std::array<Block, kInputs>& totals) {
   for (int64_t start = 0; start < width; start += block) {
-    const auto codes = per_vector([&](size_t i) { return packed.codes + (places[i].group * packed.code_stride) + places[i].column; });
+    const auto codes = per_vector([&](size_t i) {
+      return packed.codes + (places[i].group * packed.code_stride) + places[i].column;
+    });
     auto sums = filled<kInputs>(zero_block());
     for (int64_t column = 0; column < block; column += kBlockSize) {
       DW_UNROLL
@@ -122,11 +127,11 @@ DW_INLINE void add_up(const Decoder& decoder, const Packed& packed, int64_t widt
         DW_UNROLL
         for (size_t i = 0; i < kInputs * weights.size(); ++i) {
           const auto row = static_cast<int64_t>(i % kInputs);
-          const char* const x = rows.row(first + row) + kValuesAt +
-                                ((start + column) * (Decoder::kInPairs ? 2 : 4));
+          const char* const x =
+              rows.row(first + row) + kValuesAt + ((start + column) * (Decoder::kInPairs ? 2 : 4));
           Floats& sum = sums[i % kInputs][output];
-          sum = add_products<Decoder::kInPairs>(weights[i / kInputs],
-                                                read<Floats>(x + (i / kInputs * sizeof(Floats))), sum);
+          sum = add_products<Decoder::kInPairs>(
+              weights[i / kInputs], read<Floats>(x + (i / kInputs * sizeof(Floats))), sum);
         }
       }
     }
@@ -149,7 +154,8 @@ DW_FLATTEN void find_sums(const Decoder decoder, const Piece& piece, const Input
   const int64_t block = std::gcd(width, int64_t{packed.group_size});
   const Streams streams(piece.count);
   const Place row_step = packed.place_of(width);
-  auto places = per_vector([&](size_t i) { return packed.place_of((piece.first + streams.starts[i]) * width); });
+  auto places = per_vector(
+      [&](size_t i) { return packed.place_of((piece.first + streams.starts[i]) * width); });
   for (int64_t step = 0; step < streams.steps; ++step) {
     for_each_tile<Decoder::kMostInputs>(rows.count, [&]<size_t kInputs>(int64_t first) DW_INLINED {
       auto totals = filled<kInputs>(zero_block());

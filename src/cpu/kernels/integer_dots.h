@@ -17,7 +17,9 @@ struct FourRows {
   int64_t first_scale;
   int64_t bytes;  // of each
 
-  [[nodiscard]] DW_INLINE const float* scales(size_t row) const { return all_scales[row].data() + first_scale; }
+  [[nodiscard]] DW_INLINE const float* scales(size_t row) const {
+    return all_scales[row].data() + first_scale;
+  }
 
   DW_INLINE void prefetch_for(int64_t offset) const {
     DW_UNROLL
@@ -42,7 +44,8 @@ DW_INLINE void add_up(Nibbles /*format*/, const FourRows& weights, const Blocks&
         using Vector = float __attribute__((vector_size(kVectorBytes)));
         using Four = float __attribute__((vector_size(16)));
         const auto four = read<Four>(reinterpret_cast<const char*>(own));
-        const Vector spread = __builtin_shufflevector(four, four, (kLane / Nibbles::kBlockLanes)...);
+        const Vector spread =
+            __builtin_shufflevector(four, four, (kLane / Nibbles::kBlockLanes)...);
         return __builtin_bit_cast(Floats, spread);
       }(std::make_index_sequence<kLanes>{});
       DW_UNROLL
@@ -92,7 +95,8 @@ DW_INLINE void add_up(Octets /*format*/, const FourRows& weights, const Blocks& 
   }
   DW_UNROLL
   for (size_t input = 0; input < kInputs; ++input) {
-    sums[input] = per_vector([&](size_t i) { return sums[input][i] * Floats(read<float>(inputs[input])); });
+    sums[input] =
+        per_vector([&](size_t i) { return sums[input][i] * Floats(read<float>(inputs[input])); });
   }
 }
 
@@ -119,27 +123,32 @@ DW_FLATTEN void integer_dots(const Piece& piece, const InputRows rows) {
     for (const int64_t start : streams.starts) {
       const int64_t output = piece.first + start + first;
       const int64_t end = (output + lesser(2 * batch, streams.steps - first)) * scale_bytes;
-      for (int64_t byte = (output + (first == 0 ? 0 : batch)) * scale_bytes; byte < end + 63; byte += 64) {
+      for (int64_t byte = (output + (first == 0 ? 0 : batch)) * scale_bytes; byte < end + 63;
+           byte += 64) {
         prefetch<kStreamLevel>(weights.scales, byte);
       }
     }
     for (size_t i = 0; i < kBlockVectors; ++i) {
       const int64_t output = piece.first + streams.starts[i] + first;
-      blocks.load_scales(weights, output * blocks.per_row, count * blocks.per_row, scales[i].data());
+      blocks.load_scales(weights, output * blocks.per_row, count * blocks.per_row,
+                         scales[i].data());
       Floats(0.0F).store_unaligned(scales[i].data() + (count * blocks.per_row));
     }
     four.first_scale = 0;
     for (int64_t step = first; step < first + count; ++step) {
-      for_each_tile<kHasManyRegisters ? 3 : 2>(rows.count, [&]<size_t kInputs>(int64_t row) DW_INLINED {
-        std::array<const char*, kInputs> inputs{};
-        DotSums<kInputs> sums = filled<kInputs>(zero_block());
-        for (size_t i = 0; i < kInputs; ++i) inputs[i] = rows.row(row + static_cast<int64_t>(i));
-        add_up<kHasDots, kInputs>(Format{}, four, blocks, inputs, sums);
-        DW_UNROLL
-        for (size_t i = 0; i < kInputs; ++i) {
-          streams.store(lane_sums(sums[i]), piece.sums + ((row + static_cast<int64_t>(i)) * piece.stride) + step);
-        }
-      });
+      for_each_tile<kHasManyRegisters ? 3 : 2>(
+          rows.count, [&]<size_t kInputs>(int64_t row) DW_INLINED {
+            std::array<const char*, kInputs> inputs{};
+            DotSums<kInputs> sums = filled<kInputs>(zero_block());
+            for (size_t i = 0; i < kInputs; ++i)
+              inputs[i] = rows.row(row + static_cast<int64_t>(i));
+            add_up<kHasDots, kInputs>(Format{}, four, blocks, inputs, sums);
+            DW_UNROLL
+            for (size_t i = 0; i < kInputs; ++i) {
+              streams.store(lane_sums(sums[i]),
+                            piece.sums + ((row + static_cast<int64_t>(i)) * piece.stride) + step);
+            }
+          });
       four.codes = per_vector([&](size_t i) { return four.codes[i] + four.bytes; });
       four.first_scale += blocks.per_row;
     }

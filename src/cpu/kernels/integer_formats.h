@@ -59,12 +59,14 @@ struct Blocks {
 
   // Writes the scales of `count` blocks as floats, and up to a vector of anything after them.
   // Blocks are numbered through the whole matrix.
-  DW_INLINE void load_scales(const Weights& weights, int64_t first, int64_t count, float* to) const {
+  DW_INLINE void load_scales(const Weights& weights, int64_t first, int64_t count,
+                             float* to) const {
     const Values scales{weights.scales, weights.scale_type};
     if (per_group == 1) {
       with_format<false>(scales.type, [&](auto format) {
         for (int64_t i = 0; i < count; i += kLanes) {
-          const auto bytes = read_first<Ints>(scales.from(first + i).data, (count - i) * format.bytes());
+          const auto bytes =
+              read_first<Ints>(scales.from(first + i).data, (count - i) * format.bytes());
           format.load_vector(reinterpret_cast<const char*>(&bytes)).store_unaligned(to + i);
         }
       });

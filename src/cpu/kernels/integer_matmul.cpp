@@ -9,7 +9,8 @@ namespace {
 // NaN, and so is every output of the row.
 DW_INLINE GroupScale scale_for(Bits magnitudes, float top) {
   const int32_t bits = xsimd::reduce_max(Lanes<Floats>::as_signed(magnitudes));
-  if (bits >= int32_t{kInfinityBits}) return {.factor = 0, .scale = Lanes<float>::from_bits(kNanBits)};
+  if (bits >= int32_t{kInfinityBits})
+    return {.factor = 0, .scale = Lanes<float>::from_bits(kNanBits)};
   const float largest = greater(Lanes<float>::from_bits(static_cast<uint32_t>(bits)), 0x1p-100F);
   return {.factor = top / largest, .scale = largest / top};
 }
@@ -57,7 +58,8 @@ DW_FLATTEN void encode_to_8_bits(const float* values, int64_t width, char* to) {
   }
 }
 
-DW_FLATTEN void encode_to_16_bits(const float* values, int64_t width, bool is_for_panels, char* to) {
+DW_FLATTEN void encode_to_16_bits(const float* values, int64_t width, bool is_for_panels,
+                                  char* to) {
   Bits largest(0);
   for (int64_t column = 0; column < width; column += kLanes) {
     largest = Lanes<Floats>::most(largest, magnitude_bits(floats_at(values, column, width)));
@@ -68,7 +70,8 @@ DW_FLATTEN void encode_to_16_bits(const float* values, int64_t width, bool is_fo
   for (int64_t column = 0; column < padded; column += kLanes) {
     const Codes codes = truncate(rounded(floats_at(values, column, width), scale));
     const Codes swapped = [&]<size_t... kLane>(std::index_sequence<kLane...>) {
-      return __builtin_shufflevector(codes, codes, ((kLane / 4 * 4) + (kLane % 2 * 2) + (kLane / 2 % 2))...);
+      return __builtin_shufflevector(codes, codes,
+                                     ((kLane / 4 * 4) + (kLane % 2 * 2) + (kLane / 2 % 2))...);
     }(std::make_index_sequence<kLanes>{});
     write(to + Octets::kValuesAt + (2 * column), is_for_panels ? swapped : codes);
   }

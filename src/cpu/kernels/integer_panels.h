@@ -100,7 +100,8 @@ class IntegerPanel {  // NOLINT(*-member-init): only what was filled is read.
     std::array<float, (kLanes + 1) * kLanes> loaded;  // NOLINT(*-member-init)
     Square square{};
     for (size_t i = 0; i < kLanes; ++i) {
-      blocks_.load_scales(weights_, (outputs[i] * blocks_.per_row) + first, count, &loaded[i * kLanes]);
+      blocks_.load_scales(weights_, (outputs[i] * blocks_.per_row) + first, count,
+                          &loaded[i * kLanes]);
     }
     DW_UNROLL
     for (size_t i = 0; i < kLanes; ++i) square[i] = Floats::load_unaligned(&loaded[i * kLanes]);
@@ -114,7 +115,8 @@ class IntegerPanel {  // NOLINT(*-member-init): only what was filled is read.
                            const Add& add) const {
     const auto lane = static_cast<size_t>(column % Nibbles::kColumns / 8);
     const auto x = [&](size_t row) -> const Nibbles::Input& {
-      const auto* const all = reinterpret_cast<const Nibbles::Input*>(input(static_cast<int64_t>(row)));
+      const auto* const all =
+          reinterpret_cast<const Nibbles::Input*>(input(static_cast<int64_t>(row)));
       return all[(column_ + column) / Nibbles::kColumns];
     };
     std::array<std::array<QuadSum<kHasDots>, 2>, kHeight> sums{};

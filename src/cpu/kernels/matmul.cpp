@@ -113,7 +113,8 @@ void matmul_piece(const Matmul& job, const Matrix& matrix, const InputRows& rows
   const bool is_gated = job.linear.outputs != 0;
   const int64_t stride = columns_for(rows);
   const auto piece = [&](const Matrix& of, Sums& to) {
-    return Piece{.weights = of.weights, .first = first, .count = count, .sums = to.data(), .stride = stride};
+    return Piece{
+        .weights = of.weights, .first = first, .count = count, .sums = to.data(), .stride = stride};
   };
   find_sums(piece(matrix, sums), rows);
   if (is_gated) find_sums(piece(job.linear, linear), rows);
@@ -157,7 +158,8 @@ void matmul_columns<kThisIsa>(const Matmul& job, const InputRows& rows, int64_t 
   for (const Matrix& matrix : job.matrices) {
     const int64_t end = lesser(last, start + matrix.outputs);
     for (int64_t column = greater(first, start); column < end; column += columns_for(rows)) {
-      matmul_piece(job, matrix, rows, column - start, lesser(columns_for(rows), end - column), column);
+      matmul_piece(job, matrix, rows, column - start, lesser(columns_for(rows), end - column),
+                   column);
     }
     start += matrix.outputs;
   }

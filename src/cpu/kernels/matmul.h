@@ -39,7 +39,8 @@ constexpr int64_t kMostForIntegerDots = 1 << 15;
 // For the FP8 methods, this must divide the rows' width and the groups.
 constexpr int64_t kFp8Unit = 64;
 
-// An encoded row takes no more than a float for each column, in multiples of this, and a cache line.
+// An encoded row takes no more than a float for each column, in multiples of this, and a cache
+// line.
 constexpr int64_t kEncodedUnit = 128;
 
 // The rows of one pass of a matmul's input, with the norm applied. For kDots, each is padded with

@@ -32,7 +32,8 @@ void find_sums(const Piece& piece, const InputRows& rows, int64_t first, int64_t
   std::array<float, kDotRows * kTileRows> sums;
   for (int64_t column = 0; column < inputs; column += kTileWidth) {
     const int64_t width = lesser(kTileWidth, inputs - column);
-    tile.fill(piece.weights.packed(), ((piece.first + first) * inputs) + column, inputs, count, width);
+    tile.fill(piece.weights.packed(), ((piece.first + first) * inputs) + column, inputs, count,
+              width);
     dot_all<Float32>({.rows = {.data = reinterpret_cast<const char*>(tile.values.data()),
                                .count = kTileRows,
                                .width = width},
@@ -65,7 +66,7 @@ DW_INLINE void prefetch_row(const Packed& weights, int64_t first, int64_t width)
 
 // Computes `width` outputs, for weights of [inputs, outputs].
 void transposed_piece(const TransposedMatmul& job, const InputRows& rows, int64_t first,
-                       int64_t width) {
+                      int64_t width) {
   constexpr int64_t kRowsAhead = 8;
   const int64_t stride = transposed_width(rows);
   Tile tile;

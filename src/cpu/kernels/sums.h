@@ -23,8 +23,9 @@ struct Streams {
   std::array<int64_t, kBlockVectors> starts;
 
   DW_INLINE explicit Streams(int64_t count)
-      : steps(divide_up(count, kBlockVectors)),
-        starts(per_vector([&](size_t i) { return lesser(static_cast<int64_t>(i) * steps, count - steps); })) {}
+      : steps(divide_up(count, kBlockVectors)), starts(per_vector([&](size_t i) {
+          return lesser(static_cast<int64_t>(i) * steps, count - steps);
+        })) {}
 
   DW_INLINE void store(const std::array<float, kBlockVectors>& sums, float* to) const {
     DW_UNROLL

@@ -60,7 +60,7 @@ class HeadBlock {
 
     const Span seen = attention_.seen_by(tokens, at_.inner);
     const auto length = static_cast<int>(seen.last - seen.first);
-    const int each = greater(launch.least * groups(), (length + parts_.count - 1) / parts_.count);
+    const int each = greater(kLeastPerGroup * groups(), (length + parts_.count - 1) / parts_.count);
     used_parts_ = greater(1, (length + each - 1) / each);
     first_ = static_cast<int>(seen.first) + lesser(part() * each, length);
     last_ = lesser(first_ + each, static_cast<int>(seen.last));
@@ -103,6 +103,9 @@ class HeadBlock {
  private:
   using Floats = Array<float, kPieceSize>;
 
+  // With fewer positions for each group, adding up parts takes longer than they save.
+  static constexpr int kLeastPerGroup = 8;
+
   // A thread's columns of the query and of its group's context, and that group's softmax so far.
   struct Partial {
     Floats query;
@@ -128,7 +131,8 @@ class HeadBlock {
   template <class Use>
   DW_INLINE void with_piece(const Use& use) const {
     const auto bits = [](const CachedRows& rows) {
-      return reinterpret_cast<int64_t>(rows.keys.data) | reinterpret_cast<int64_t>(rows.values) | rows.stride;
+      return reinterpret_cast<int64_t>(rows.keys.data) | reinterpret_cast<int64_t>(rows.values) |
+             rows.stride;
     };
     if (size() % kPieceSize != 0 || (bits(cached_) | bits(old_)) % 16 != 0) {
       use.template operator()<AnyPiece>();
@@ -181,7 +185,8 @@ class HeadBlock {
         const NewEntry entry =
             attention_.entry(tokens_, cache_, {key_.outer, key_.middle, position - past}, row);
         DW_ROLLED
-        for (int column = this_thread() - kHalf; column < size(); column += kHalf) entry.store(column);
+        for (int column = this_thread() - kHalf; column < size(); column += kHalf)
+          entry.store(column);
       }
     }
     __syncthreads();  // This also publishes the writes to the KV cache.
@@ -215,7 +220,8 @@ class HeadBlock {
     DW_ROLLED
     for (int distance = 1; distance < 1 << group_bits_; distance *= 2) {
       DW_UNROLL
-      for (int i = 0; i < kCount; ++i) scores[i] += __shfl_xor_sync(0xffffffffU, scores[i], distance);
+      for (int i = 0; i < kCount; ++i)
+        scores[i] += __shfl_xor_sync(0xffffffffU, scores[i], distance);
     }
     if (attention_.heads.soft_cap != 0 || tokens_.mask) adjust(scores, first, mask);
     float peak = partial.peak;
@@ -243,10 +249,12 @@ class HeadBlock {
     for (int position = first; position < first + kCount; ++position) {
       float score = attention_.heads.capped(scores[0]);
       if (tokens_.mask) {
-        score = tokens_.masked_by(mask.at(lesser(position, last_ - 1) * tokens_.mask.column_stride), score);
+        score = tokens_.masked_by(mask.at(lesser(position, last_ - 1) * tokens_.mask.column_stride),
+                                  score);
       }
       DW_UNROLL
-      for (int i = 0; i < kCount; ++i) scores[i] = i + 1 < kCount ? scores[(i + 1) % kCount] : score;
+      for (int i = 0; i < kCount; ++i)
+        scores[i] = i + 1 < kCount ? scores[(i + 1) % kCount] : score;
     }
   }
 

@@ -8,8 +8,9 @@
 // Defines a kernel. Each takes one struct, whose size the driver then checks at every launch.
 // A third argument is the number of blocks that must fit a multiprocessor, which limits registers.
 #ifndef DW_KERNEL
-#define DW_KERNEL(name, Arguments, ...) \
-  extern "C" __global__ void __launch_bounds__(dw::cuda::kThreads __VA_OPT__(,) __VA_ARGS__) name(const Arguments arguments)
+#define DW_KERNEL(name, Arguments, ...)                                                       \
+  extern "C" __global__ void __launch_bounds__(dw::cuda::kThreads __VA_OPT__(, ) __VA_ARGS__) \
+      name(const Arguments arguments)
 #endif
 
 namespace dw::cuda {

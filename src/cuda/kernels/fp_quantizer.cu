@@ -92,9 +92,13 @@ DW_KERNEL(unpack_values, Unpacking) {
 DW_KERNEL(matmul_row_e4m3, MatmulLaunch, 2) { matmul<E4m3Loader, 1>(arguments); }
 DW_KERNEL(matmul_rows_e4m3, MatmulLaunch, 2) { matmul<E4m3Loader, kBatchRows>(arguments); }
 DW_KERNEL(matmul_row_minifloats, MatmulLaunch, 2) { matmul<MinifloatLoader, 1>(arguments); }
-DW_KERNEL(matmul_rows_minifloats, MatmulLaunch, 2) { matmul<MinifloatLoader, kBatchRows>(arguments); }
+DW_KERNEL(matmul_rows_minifloats, MatmulLaunch, 2) {
+  matmul<MinifloatLoader, kBatchRows>(arguments);
+}
 
 DW_KERNEL(transposed_matmul_row, TransposedMatmul) { transposed_matmul<1>(arguments); }
-DW_KERNEL(transposed_matmul_rows, TransposedMatmul) { transposed_matmul<kTransposedRows>(arguments); }
+DW_KERNEL(transposed_matmul_rows, TransposedMatmul) {
+  transposed_matmul<kTransposedRows>(arguments);
+}
 
 }  // namespace dw::cuda

@@ -34,7 +34,6 @@ struct AttentionLaunch {
   Tokens tokens;
   KvCache cache;
   Parts parts;
-  int least = 8;  // KNOB
   // In a CUDA graph these replace the tokens and the cache, which change from run to run.
   const Tokens* stored_tokens;
   const KvCache* stored_cache;

@@ -1,7 +1,8 @@
 // The CUDA matmul's loaders, one for each format of weights.
 //
 // load() starts a thread's loads of kColumns weights. Later, quad() gives four of the first
-// kQuads * 4, and advance() drops those. If kIsScaled, scale() must multiply them. All but AnyLoader need aligned rows of whole loads.
+// kQuads * 4, and advance() drops those. If kIsScaled, scale() must multiply them. All but
+// AnyLoader need aligned rows of whole loads.
 #pragma once
 
 #include "cuda/kernels/minifloats.h"
@@ -12,6 +13,16 @@ namespace dw::cuda {
 DW_INLINE uint32_t word_of(const uint4& words, int index) {
   const bool is_even = index % 2 == 0;
   return select(index < 2, select(is_even, words.x, words.y), select(is_even, words.z, words.w));
+}
+
+// Returns (bits & mask) ^ flips. Given two constants, the compiler would take two instructions.
+DW_INLINE uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t flips) {
+#ifdef __CUDA_ARCH__
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "r"(mask), "r"(flips));
+  return bits;
+#else
+  return (bits & mask) ^ flips;
+#endif
 }
 
 template <Dtype kType>
@@ -28,8 +39,9 @@ struct FloatLoader {
   }
 
   DW_INLINE static Quad quad(const Weights& /*weights*/, const Raw& raw, int index) {
-    const uint4 words =
-        kType == Dtype::kFloat32 ? raw : uint4{word_of(raw, 2 * index), word_of(raw, (2 * index) + 1)};
+    const uint4 words = kType == Dtype::kFloat32
+                            ? raw
+                            : uint4{word_of(raw, 2 * index), word_of(raw, (2 * index) + 1)};
     Quad values{};
     DW_UNROLL
     for (int i = 0; i < kQuad; ++i) values[i] = FourValues::unpack(words, kType, i);
@@ -64,16 +76,17 @@ struct IntegerLoader {
   // A code is masked into the mantissa of a power of two, which is four times as fast as a
   // conversion instruction.
   DW_INLINE static Quad quad(const Weights& /*weights*/, const Raw& raw, int index) {
-    constexpr uint32_t kSigns = kBits == 8 ? 0x80808080U : 0;
+    constexpr uint32_t kSign = kBits == 8 ? 0x80 : 0;
     constexpr float kOffset = kBits == 8 ? 128 : kInt4Offset;
     Quad values{};
     DW_UNROLL
     for (int i = 0; i < kQuad; ++i) {
       const int bit = ((index * kQuad) + i) * kBits;
-      const uint32_t half = (raw.codes.x ^ kSigns) >> (bit & 16);
-      const auto power = static_cast<float>(1 << (23 - (bit % 16)));
-      const uint32_t code = half & (((1U << kBits) - 1) << (bit % 16));
-      values[i] = Lanes<float>::from_bits(code | Lanes<float>::bits(power)) - (power + kOffset);
+      const int shift = bit % 16;
+      const auto power = static_cast<float>(1 << (23 - shift));
+      const uint32_t sum = mask_and_flip(raw.codes.x >> (bit - shift), ((1U << kBits) - 1) << shift,
+                                         Lanes<float>::bits(power) | (kSign << shift));
+      values[i] = Lanes<float>::from_bits(sum) - (power + kOffset);
     }
     return values;
   }
@@ -96,12 +109,15 @@ struct E4m3Loader {
     const char* const codes = row.codes + (place.group * weights.code_stride) + place.column;
     Raw raw{};
     DW_UNROLL
-    for (int i = 0; i < kColumns / kQuad; ++i) raw.codes[i] = fetch<Use::kAgain, uint32_t>(codes, i);
+    for (int i = 0; i < kColumns / kQuad; ++i)
+      raw.codes[i] = fetch<Use::kAgain, uint32_t>(codes, i);
     raw.scale = fetch<Use::kAgain, float>(row.scales + (place.group * weights.scale_stride), 0);
     return raw;
   }
 
-  DW_INLINE static void advance(Raw& raw) { raw.codes = {raw.codes[1], raw.codes[2], raw.codes[3]}; }
+  DW_INLINE static void advance(Raw& raw) {
+    raw.codes = {raw.codes[1], raw.codes[2], raw.codes[3]};
+  }
 
   DW_INLINE static float scale(const Weights& weights, const Raw& raw) {
     return raw.scale * weights.minifloat.e4m3_gain();

@@ -71,7 +71,7 @@ DW_INLINE WeightRow row_of(const MatmulLaunch& launch, const Tile& tile, int ind
                             static_cast<int>(matrix.outputs) - 1));
 }
 
-// The output that one thread finishes and stores. Its bias and residual are loaded early.
+// The output that one thread finishes and stores. Its bias and residual may be loaded early.
 template <int kRows>
 class Result {
  public:
@@ -152,7 +152,7 @@ DW_INLINE void add_products(const Weights& weights, Loads<Loader> loads, int col
       Array<Quad, kRows> x{};
       DW_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        x[row] = StagedInput<Loader, kRows>::at(row, column + first + (quad * kQuad));
+        x[row] = StagedInput<Loader, kRows>::at(row, column, (first / kQuad) + quad);
       }
       DW_UNROLL
       for (int output = 0; output < kWeightRows; ++output) {
@@ -176,17 +176,12 @@ DW_INLINE void add_products(const Weights& weights, Loads<Loader> loads, int col
     for (int first = 0; first < Loader::kColumns; first += Loader::kQuads * kQuad) add_quads(first);
   } else {
     DW_ROLLED  // Unrolled, it spills.
-    for (int first = 0; first < Loader::kColumns; first += Loader::kQuads * kQuad) add_quads(first);
+        for (int first = 0; first < Loader::kColumns; first += Loader::kQuads * kQuad)
+            add_quads(first);
   }
   DW_UNROLL
-  for (int i = 0; kScalesSums && i < kWeightRows; ++i) sums[i] = fma(unscaled[i], scales[i], sums[i]);
-}
-
-// Starts to bring a warp's first rows of weights into the L2 cache.
-template <class Loader>
-DW_INLINE void prefetch_rows(const MatmulLaunch& launch, const Tile& tile) {
-  if (launch.prefetch_bytes == 0 || slice_of(launch) != 0 || this_lane() >= kWeightRows) return;
-  prefetch_in_bulk(row_of<Loader>(launch, tile, this_lane()).codes, launch.prefetch_bytes);
+  for (int i = 0; kScalesSums && i < kWeightRows; ++i)
+    sums[i] = fma(unscaled[i], scales[i], sums[i]);
 }
 
 // Blocks that share weights are neighbours, so that the later ones find them in the cache.
@@ -194,6 +189,7 @@ template <class Loader, int kRows>
 DW_INLINE void matmul(const MatmulLaunch& launch) {
   using Input = StagedInput<Loader, kRows>;
   constexpr int kStepsInFlight = steps_in_flight(kRows, Loader::kIsScaled);
+  constexpr bool kHasRoom = kRows == 1 || !Loader::kIsScaled;  // in registers, for the result
   let_next_kernel_start();
   const Matmul& job = launch.job;
   const Weights& format = job.matrices[0].weights;
@@ -201,7 +197,6 @@ DW_INLINE void matmul(const MatmulLaunch& launch) {
   const int first_tile = kRows == 1 ? this_block() : this_block() >> launch.group_bits;
   if (first_row >= job.rows) return;
   const int stride = (kWarpSize * Loader::kColumns) << launch.slice_bits;
-  prefetch_rows<Loader>(launch, tile_at(launch, first_tile));
   prefetch(job.norm.gain, job.inputs);
   prefetch(job.norm.shift, job.inputs);
   const Input input(job, first_row);
@@ -226,9 +221,9 @@ DW_INLINE void matmul(const MatmulLaunch& launch) {
     }
     if (index != first_tile) result.store(sums);  // of the last tile, while this one loads
     if (index >= launch.tiles) return;
-    result.start(tile, first_row);
+    if constexpr (kHasRoom) result.start(tile, first_row);
     if (index == first_tile) wait_for_last_kernel();
-    result.load_residual();
+    if constexpr (kHasRoom) result.load_residual();
     sums = {};
     DW_ROLLED
     for (int first = 0; first < format.width; first += Input::kChunk) {
@@ -241,6 +236,10 @@ DW_INLINE void matmul(const MatmulLaunch& launch) {
           load(step, column + (kStepsInFlight * stride));
         }
       }
+    }
+    if constexpr (!kHasRoom) {
+      result.start(tile, first_row);
+      result.load_residual();
     }
     if constexpr (kRows > 1) return result.store(sums);  // A loop over tiles would spill.
   }

@@ -20,13 +20,6 @@ DW_INLINE void wait_for_last_kernel() {
 #endif
 }
 
-// Starts to bring memory into the L2 cache. The address and the size are multiples of 16.
-DW_INLINE void prefetch_in_bulk([[maybe_unused]] const char* start, [[maybe_unused]] int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
-#endif
-}
-
 // Starts to bring an array into the L2 cache, as far as one cache line for each thread reaches.
 DW_INLINE void prefetch([[maybe_unused]] Values values, [[maybe_unused]] int64_t count) {
 #ifdef __CUDA_ARCH__

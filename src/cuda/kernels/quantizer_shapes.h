@@ -9,7 +9,7 @@ namespace dw::cuda {
 // The number of loads that a thread starts before it waits for one.
 constexpr int kInFlight = 4;
 
-constexpr int kGroupsPerBlock = kThreads / kWarpSize;  // one warp per group
+constexpr int kGroupsPerBlock = kThreads / kWarpSize;          // one warp per group
 constexpr int kValuesPerBlock = kThreads * kQuad * kInFlight;  // when unpacking
 constexpr int kTransposedRows = 4;  // input rows per block of a transposed matmul
 

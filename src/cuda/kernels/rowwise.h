@@ -3,9 +3,31 @@
 
 #include "cuda/kernels/row_team.h"
 #include "cuda/kernels/rowwise_arguments.h"
-#include "cuda/kernels/shared_row.h"
 
 namespace dw::cuda {
+
+// A row whose sum and maximum are block reductions, for spread_of(). Its values are read(column).
+template <class Read>
+struct SharedRow {
+  int64_t width;
+  Read read;
+
+  template <class Map>
+  [[nodiscard]] DW_INLINE float sum(const Map& map) const {
+    float total = 0;
+    for (int64_t column = this_thread(); column < width; column += kThreads)
+      total += map(read(column));
+    return block_sum(total);
+  }
+
+  [[nodiscard]] DW_INLINE float max() const {
+    float peak = kLowest;
+    for (int64_t column = this_thread(); column < width; column += kThreads) {
+      peak = greater(peak, read(column));
+    }
+    return block_max(peak);
+  }
+};
 
 // Maps one row with a whole block, whatever its types, strides and alignment.
 DW_INLINE void map_row(const Rowwise& rowwise) {
@@ -25,8 +47,8 @@ DW_INLINE void map_row(const Rowwise& rowwise) {
     }
     return sum;
   };
-  const auto row =
-      WholeBlockRow{}(rowwise.width, [&](int64_t column) { return sum_at(Role::kInput, column); });
+  const auto input_at = [&](int64_t column) { return sum_at(Role::kInput, column); };
+  const SharedRow<decltype(input_at)> row{.width = rowwise.width, .read = input_at};
   const Spread spread = spread_of(row, rowwise.width, rowwise.function, rowwise.eps);
   const uint32_t key = rowwise.dropout.noise.key_of(this_block());
   for (int64_t column = this_thread(); column < rowwise.width; column += kThreads) {

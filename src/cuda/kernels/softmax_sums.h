@@ -63,8 +63,9 @@ DW_INLINE bool add_up_parts(const Parts& parts, int count, int head_size, int co
   if (!is_last) return false;
   sum = SoftmaxSum::of(count, [&](int part) {
     const float* const result = parts.results + (((query * parts.count) + part) * stride);
-    return SoftmaxSum{
-        .peak = __ldcg(result), .total = __ldcg(result + 1), .context = __ldcg(result + 2 + column)};
+    return SoftmaxSum{.peak = __ldcg(result),
+                      .total = __ldcg(result + 1),
+                      .context = __ldcg(result + 2 + column)};
   });
   return true;
 }

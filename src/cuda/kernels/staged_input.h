@@ -48,8 +48,10 @@ class StagedInput {
     __syncthreads();
   }
 
-  // Returns four staged values.
-  [[nodiscard]] DW_INLINE static Quad at(int row, int column) { return slot(row, column).values; }
+  // Returns four staged values: those at `column`, or a later quad of the load that starts there.
+  [[nodiscard]] DW_INLINE static Quad at(int row, int column, int later = 0) {
+    return slot(row, column, later).values;
+  }
 
   // Returns the sum of map(value) over this thread's row, for norm_spread().
   template <class Map>
@@ -102,10 +104,11 @@ class StagedInput {
   DW_INLINE static int own_row() { return this_thread() / kRowThreads; }
 
   // Quads are swizzled, so that threads that read kColumns apart use different banks.
-  DW_INLINE static Slot& slot(int row, int column) {
+  DW_INLINE static Slot& slot(int row, int column, int later = 0) {
     __shared__ Array<Slot, kStagedValues / kQuad> slots;
     const unsigned quad = static_cast<unsigned>(column) % kChunk / kQuad;
-    return slots[(row * (kChunk / kQuad)) + (quad ^ (quad / 8 % (Loader::kColumns / kQuad)))];
+    return slots[(row * (kChunk / kQuad)) +
+                 (quad ^ (quad / 8 % (Loader::kColumns / kQuad)) ^ static_cast<unsigned>(later))];
   }
 
   // Rows past the end repeat the last one.
@@ -127,13 +130,15 @@ class StagedInput {
     uint4 bits{};
     DW_ROLLED
     for (int i = 0; i < kQuad; ++i) {
-      bits = {bits.y, bits.z, bits.w, is_inside(column, i) ? Lanes<float>::bits(values.at(column + i)) : 0};
+      bits = {bits.y, bits.z, bits.w,
+              is_inside(column, i) ? Lanes<float>::bits(values.at(column + i)) : 0};
     }
     return bits;
   }
 
   DW_INLINE static Quad unpack(const uint4& raw, Dtype type) {
-    if (!Loader::kIsAligned || type == Dtype::kFloat32) return FloatLoader<Dtype::kFloat32>::quad({}, raw, 0);
+    if (!Loader::kIsAligned || type == Dtype::kFloat32)
+      return FloatLoader<Dtype::kFloat32>::quad({}, raw, 0);
     return type == Dtype::kFloat16 ? FloatLoader<Dtype::kFloat16>::quad({}, raw, 0)
                                    : FloatLoader<Dtype::kBfloat16>::quad({}, raw, 0);
   }
@@ -148,7 +153,8 @@ class StagedInput {
     for (; start < last; start += kInFlight / kRows * kStride) {
       Array<uint4, kInFlight> raw{};
       DW_UNROLL
-      for (int i = 0; i < kInFlight; ++i) raw[i] = load(row_at(i % kRows), start + (i / kRows * kStride));
+      for (int i = 0; i < kInFlight; ++i)
+        raw[i] = load(row_at(i % kRows), start + (i / kRows * kStride));
       DW_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         const int column = start + (i / kRows * kStride);

@@ -4,12 +4,24 @@
 
 namespace dw::cuda {
 
-DW_KERNEL(matmul_row_float32, MatmulLaunch, 2) { matmul<FloatLoader<Dtype::kFloat32>, 1>(arguments); }
-DW_KERNEL(matmul_rows_float32, MatmulLaunch, 2) { matmul<FloatLoader<Dtype::kFloat32>, kBatchRows>(arguments); }
-DW_KERNEL(matmul_row_float16, MatmulLaunch, 2) { matmul<FloatLoader<Dtype::kFloat16>, 1>(arguments); }
-DW_KERNEL(matmul_rows_float16, MatmulLaunch, 2) { matmul<FloatLoader<Dtype::kFloat16>, kBatchRows>(arguments); }
-DW_KERNEL(matmul_row_bfloat16, MatmulLaunch, 2) { matmul<FloatLoader<Dtype::kBfloat16>, 1>(arguments); }
-DW_KERNEL(matmul_rows_bfloat16, MatmulLaunch, 2) { matmul<FloatLoader<Dtype::kBfloat16>, kBatchRows>(arguments); }
+DW_KERNEL(matmul_row_float32, MatmulLaunch, 2) {
+  matmul<FloatLoader<Dtype::kFloat32>, 1>(arguments);
+}
+DW_KERNEL(matmul_rows_float32, MatmulLaunch, 2) {
+  matmul<FloatLoader<Dtype::kFloat32>, kBatchRows>(arguments);
+}
+DW_KERNEL(matmul_row_float16, MatmulLaunch, 2) {
+  matmul<FloatLoader<Dtype::kFloat16>, 1>(arguments);
+}
+DW_KERNEL(matmul_rows_float16, MatmulLaunch, 2) {
+  matmul<FloatLoader<Dtype::kFloat16>, kBatchRows>(arguments);
+}
+DW_KERNEL(matmul_row_bfloat16, MatmulLaunch, 2) {
+  matmul<FloatLoader<Dtype::kBfloat16>, 1>(arguments);
+}
+DW_KERNEL(matmul_rows_bfloat16, MatmulLaunch, 2) {
+  matmul<FloatLoader<Dtype::kBfloat16>, kBatchRows>(arguments);
+}
 DW_KERNEL(matmul_row_int8, MatmulLaunch, 2) { matmul<IntegerLoader<8>, 1>(arguments); }
 DW_KERNEL(matmul_rows_int8, MatmulLaunch, 2) { matmul<IntegerLoader<8>, kBatchRows>(arguments); }
 DW_KERNEL(matmul_row_int4, MatmulLaunch, 2) { matmul<IntegerLoader<4>, 1>(arguments); }

@@ -79,5 +79,5 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
 
 @functools.cache
 def expect_adapters() -> None:
-    """Teaches each class of adapter as it takes a quantized layer, since PEFT may be imported later."""
+    """Teaches each class of adapter as it takes a quantized layer, as PEFT may come later."""
     nn.modules.module.register_module_module_registration_hook(_on_new_child)

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from . import processors
 from .beams import reordering_in_place
-from .head import Head
 from .classes import Injected, has_own, is_traced, plain_class
 from .decoder import Decoder
+from .head import Head
 from .parts import Part
 from .reasons import Unfit
 from .sampling import Loop

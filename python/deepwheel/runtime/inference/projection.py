@@ -14,12 +14,11 @@ from ..native.matmul import Matrix
 from ..native.tensors import check_if_dense
 from . import rounding
 from .classes import Injected, autocast_dtype, can_read, is_traced
+from .formats import QUANTIZED_KEYS, check_stored, format_of
 from .rounding import Scheme
 
 HALVES = (torch.float16, torch.bfloat16)
-
-# What a quantized layer may have in a state dict, besides its weight and bias
-QUANTIZED_KEYS = ("scale", "input_scale", "weight_format")
+_NAMES = {torch.int8: "int8", torch.uint8: "int4"}
 
 
 def _is_native(x: Tensor, matrix: Matrix) -> bool:
@@ -28,11 +27,6 @@ def _is_native(x: Tensor, matrix: Matrix) -> bool:
 
 def frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
-
-
-def _format_of(matrix: Matrix) -> list[int]:
-    """Returns what a state dict's weight_format holds for int4 weights."""
-    return [4, matrix.inputs, matrix.group_size]
 
 
 def transpose_in_memory(weight: Tensor) -> None:
@@ -103,7 +97,7 @@ class Projection(Injected):
         if weight is not None and not keep_vars:
             self._deepwheel_lent = weakref.ref(destination[f"{prefix}weight"])
         if self.bits == 4:
-            format = torch.tensor(_format_of(self.matrix()), device=self.weight.device)
+            format = torch.tensor(format_of(self.matrix()), device=self.weight.device)
             destination[f"{prefix}weight_format"] = format
 
     def quantize(self, scheme: Scheme, dtype: torch.dtype = torch.float32) -> None:
@@ -151,35 +145,17 @@ class Projection(Injected):
         """Takes on the format of a state dict's quantized weights, or raises if they do not fit."""
         own = self.matrix()
         self._deepwheel_inputs = own.inputs
-        theirs = self.matrix({**given, "bias": None})
-        room = Matrix._make(
-            each.new_empty(each.shape, device="meta") if isinstance(each, Tensor) else each
-            for each in theirs
-        )
-        if not room.is_packable() or (len(room.weight), room.inputs) != (len(own.weight), own.inputs):
-            shapes = {f"{prefix}{key}": tuple(each.shape) for key, each in given.items()}
-            raise ValueError(
-                f"The state dict has {shapes}, which are not the quantized weights of a layer with "
-                f"{own.inputs} inputs and {len(own.weight)} outputs. Load the whole state dict, "
-                "into a model of the config that it came from."
-            )
-        format = given["weight_format"].tolist() if "weight_format" in given else None
-        if format != (_format_of(room) if room.int4_inputs else None):
-            raise ValueError(
-                f"{prefix}weight_format is {format} in the state dict, which does not describe its "
-                f"{room.weight.dtype} weights. Load the whole state dict, with the release of "
-                "deepwheel that saved it or a later one."
-            )
-        assert room.scales is not None
-        scales = own.weight if own.scales is None else own.scales
-        if (own.weight.dtype, scales.shape) != (room.weight.dtype, room.scales.shape):
+        check_stored(stored := self.matrix({**given, "bias": None}), own, given, prefix)
+        assert stored.scales is not None
+        like = own.weight if own.scales is None else own.scales
+        if (own.weight.dtype, like.shape) != (stored.weight.dtype, stored.scales.shape):
             with torch.inference_mode(False):
-                codes = torch.zeros_like(room.weight, device=scales.device)
-                empty = room._replace(weight=codes, scales=scales.new_zeros(room.scales.shape))
-                self.adopt(empty, scales.dtype)
+                codes = like.new_zeros(stored.weight.shape, dtype=stored.weight.dtype)
+                scales = like.new_zeros(stored.scales.shape)
+                self.adopt(stored._replace(weight=codes, scales=scales), like.dtype)
 
     def _prepare_to_load(self, given: dict[str, Tensor], prefix: str) -> None:
-        dtype, own = given["weight"].dtype, "int4" if self.bits == 4 else "int8"
+        dtype, own = given["weight"].dtype, _NAMES.get(self.weight.dtype, self.weight.dtype)
         if self.is_quantized and dtype.is_floating_point:
             raise TypeError(
                 f"{prefix}weight is {own} here, but {dtype} in the state dict. Load those weights "
@@ -189,9 +165,8 @@ class Projection(Injected):
             self._make_room_for(given, prefix)
         elif not dtype.is_floating_point:
             raise TypeError(
-                f"{prefix}weight is {'int4' if dtype == torch.uint8 else 'int8'} in the state dict, "
-                f"but {self.weight.dtype} here. Load it into a model that init_inference() was "
-                "given with dtype=torch.int8."
+                f"{prefix}weight is {_NAMES.get(dtype, dtype)} in the state dict, but {own} here. "
+                "Load it into a model that init_inference() was given with dtype=torch.int8."
             )
         elif self.is_narrow and dtype != self.weight.dtype:
             self.weight.data = self.weight.data.float()

@@ -45,8 +45,10 @@ class Report:
 
     def __str__(self) -> str:
         lines = [*map(str, self.stacks), *(f"{name}: {why}" for name, why in self.left_out.items())]
-        int4 = f", {self.int4_layers} of int4" if self.int4_layers else ""
-        lines += [f"Injected linear layers: {self.linear_layers} ({self.int8_layers} of int8{int4})"]
+        counts = f"{self.int8_layers} of int8" + f", {self.int4_layers} of int4" * bool(
+            self.int4_layers
+        )
+        lines += [f"Injected linear layers: {self.linear_layers} ({counts})"]
         return "\n".join(lines)
 
 

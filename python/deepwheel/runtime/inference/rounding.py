@@ -77,7 +77,9 @@ def quantized(weight: Tensor, scheme: Scheme, column_factors: Tensor | None = No
     codes = weight.new_empty((outputs, columns * scheme.bits // 8), dtype=code_type)
     scales = weight.new_empty((outputs, columns // size), dtype=torch.float32)
     step = max((1 << 18 if weight.is_cpu else 1 << 22) // columns, 1)
-    for given, own_codes, own_scales in zip(*(x.split(step) for x in (weight, codes, scales))):
+    for given, own_codes, own_scales in zip(
+        *(torch.split(x, step) for x in (weight, codes, scales))
+    ):
         rows = given.float() if column_factors is None else given.float() * column_factors
         groups = nn.functional.pad(rows, (0, columns - inputs)).reshape(len(rows), -1, size)
         found = _as_stored((_int4_scales if is_int4 else _int8_scales)(groups))
@@ -98,4 +100,4 @@ def as_floats(matrix: Matrix) -> Tensor:
     if int4_inputs:
         codes = torch.stack((codes & 15, codes >> 4), -1).flatten(1).to(torch.int8) - _INT4_OFFSET
     scales = scales.reshape(len(codes), -1, 1)
-    return (codes.unflatten(1, (scales.shape[1], -1)) * scales).flatten(1)[:, : matrix.inputs]
+    return (codes.reshape(*scales.shape[:2], -1) * scales).flatten(1)[:, : matrix.inputs]

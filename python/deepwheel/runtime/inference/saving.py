@@ -7,10 +7,10 @@ import inspect
 import sys
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from .projection import QUANTIZED_KEYS, Projection
+from .formats import QUANTIZED_KEYS
+from .projection import Projection
 
 
 def _projections(model: nn.Module) -> dict[str, Projection]:
