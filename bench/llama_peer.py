@@ -59,7 +59,7 @@ def save_as_gguf(model: Any, path: Path) -> None:
 
 @contextmanager
 def serving(folder: Path, path: Path, kind: str, threads: int) -> Iterator[Callable[..., float]]:
-    """Yields time(sequences, tokens of each, steps), for the file's model in a type such as Q4_0."""
+    """Yields time(sequences, tokens of each, steps), for the model in a type such as Q4_0."""
     command = [sys.executable, __file__, str(path), kind, str(threads)]
     variables, pipe = {**os.environ, "PYTHONPATH": str(folder)}, subprocess.PIPE
     with (

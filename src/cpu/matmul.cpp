@@ -22,9 +22,13 @@ constexpr int64_t kRowsForInt4Panels = 5;
 constexpr int64_t kRowsForInt8Panels = 7;
 
 // Returns the fewest outputs that a thread takes at a time.
-int64_t grain_of(const Matmul& job, Method method) {
+int64_t grain_of(const Matmul& job, Method method, int64_t threads) {
   if (has_panels(method)) return kPanelGrain;
-  return divide_up(grain_for(is_encoded(method) ? job.inputs / 8 : job.inputs), 4) * 4;
+  // Each range starts its streams anew, so ranges are long, and as many for every thread.
+  const int64_t least = grain_for(job.inputs);
+  const int64_t most = least * (is_encoded(method) ? 64 : 16);
+  const int64_t ranges = divide_up(job.outputs(), most * threads) * threads;
+  return std::max(job.outputs() / ranges / 4, divide_up(least, 4)) * 4;
 }
 
 }  // namespace
@@ -97,7 +101,7 @@ void Multiplier::run(const Matmul& job, platform::Team& team, float* scratch) co
     rows.has_dot_products = extensions_.dot_products;
     if (!is_short) prepare(input, weights, rows, team);
     bool is_prepared = !is_short;
-    team.share(job.outputs(), grain_of(job, input.method), [&](int64_t first, int64_t last) {
+    team.share(job.outputs(), grain_of(job, input.method, team.size()), [&](int64_t first, int64_t last) {
       if (!std::exchange(is_prepared, true)) {
         platform::Team::Progress unused;
         platform::Team alone(unused, 1);

@@ -122,7 +122,7 @@ DW_INLINE void add_up(const Decoder& decoder, const Packed& packed, int64_t widt
     for (int64_t column = 0; column < block; column += kBlockSize) {
       DW_UNROLL
       for (size_t output = 0; output < kBlockVectors; ++output) {
-        prefetch<kStreamLevel>(codes[output], column + kStreamAhead);
+        prefetch<kIntoL2>(codes[output], column + kStreamAhead);
         const auto weights = decoder.decode(codes[output] + column);
         DW_UNROLL
         for (size_t i = 0; i < kInputs * weights.size(); ++i) {

@@ -23,7 +23,7 @@ struct FourRows {
 
   DW_INLINE void prefetch_for(int64_t offset) const {
     DW_UNROLL
-    for (const char* each : codes) prefetch<kStreamLevel>(each, offset + kStreamAhead);
+    for (const char* each : codes) prefetch<kIntoL2>(each, offset + kStreamAhead);
   }
 };
 
@@ -116,7 +116,7 @@ DW_FLATTEN void integer_dots(const Piece& piece, const InputRows rows) {
   for (int64_t offset = -kStreamAhead; offset < 0; offset += 64) four.prefetch_for(offset);
 
   // Few scales at a time, so that their streams keep pace with those of the codes.
-  const int64_t batch = divide_up(8 * kLanes, blocks.per_row);
+  const int64_t batch = divide_up(2 * kLanes, blocks.per_row);
   const int64_t scale_bytes = weights.groups_per_row * weights.scale_stride;
   for (int64_t first = 0; first < streams.steps; first += batch) {
     const int64_t count = lesser(batch, streams.steps - first);
@@ -125,7 +125,7 @@ DW_FLATTEN void integer_dots(const Piece& piece, const InputRows rows) {
       const int64_t end = (output + lesser(2 * batch, streams.steps - first)) * scale_bytes;
       for (int64_t byte = (output + (first == 0 ? 0 : batch)) * scale_bytes; byte < end + 63;
            byte += 64) {
-        prefetch<kStreamLevel>(weights.scales, byte);
+        prefetch<kIntoL1>(weights.scales, byte);
       }
     }
     for (size_t i = 0; i < kBlockVectors; ++i) {

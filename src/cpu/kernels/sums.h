@@ -33,8 +33,7 @@ struct Streams {
   }
 };
 
-constexpr int64_t kStreamAhead = 512;  // in bytes
-constexpr Level kStreamLevel = kIntoL1;
+constexpr int64_t kStreamAhead = 2048;  // in bytes
 
 void encode_for_integers(const Weights& weights, Method method, const float* values, char* to);
 void integer_sums(const Piece& piece, const InputRows& rows);
