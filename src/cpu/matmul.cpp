@@ -101,14 +101,15 @@ void Multiplier::run(const Matmul& job, platform::Team& team, float* scratch) co
     rows.has_dot_products = extensions_.dot_products;
     if (!is_short) prepare(input, weights, rows, team);
     bool is_prepared = !is_short;
-    team.share(job.outputs(), grain_of(job, input.method, team.size()), [&](int64_t first, int64_t last) {
-      if (!std::exchange(is_prepared, true)) {
-        platform::Team::Progress unused;
-        platform::Team alone(unused, 1);
-        prepare(input, weights, rows, alone);
-      }
-      matmul_columns_(job, rows, first, last);
-    });
+    team.share(job.outputs(), grain_of(job, input.method, team.size()),
+               [&](int64_t first, int64_t last) {
+                 if (!std::exchange(is_prepared, true)) {
+                   platform::Team::Progress unused;
+                   platform::Team alone(unused, 1);
+                   prepare(input, weights, rows, alone);
+                 }
+                 matmul_columns_(job, rows, first, last);
+               });
   });
 }
 

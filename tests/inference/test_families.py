@@ -81,6 +81,18 @@ def test_a_family_in_a_narrow_type(name, dtype, bound, place):
         assert relative_error(*both) < bound
 
 
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_family_in_four_bits(name, place):
+    plain, sequence = model_of(name), tokens(1, sum(STEPS))
+    engine = inject(plain, torch.int8, quant={"weight": {"num_bits": 4}})
+    with native_calls() as calls:
+        actual = logits_in_steps(engine.module, sequence, STEPS)
+    assert calls.count("dw_program_run") == expected_calls(name), engine.injection_report()
+    assert engine.injection_report().int4_layers
+    expected = logits_in_steps(with_weights_of(engine.module, plain).float(), sequence, STEPS)
+    assert relative_error(actual, expected) < (6e-2 if place == "host" else 1e-2)
+
+
 @pytest.mark.by_release
 @pytest.mark.filterwarnings("ignore:.*runs transformers' own layers")
 @EVERY_ATTENTION

@@ -39,15 +39,7 @@ DW_INLINE void add_up(Nibbles /*format*/, const FourRows& weights, const Blocks&
     DW_UNROLL
     for (size_t row = 0; row < kBlockVectors; ++row) {
       const Ints codes = read_first<Ints>(weights.codes[row] + (vector * kVectorBytes), bytes);
-      const float* const own = weights.scales(row) + (vector * kBlocks);
-      const Floats scales = [&]<size_t... kLane>(std::index_sequence<kLane...>) {
-        using Vector = float __attribute__((vector_size(kVectorBytes)));
-        using Four = float __attribute__((vector_size(16)));
-        const auto four = read<Four>(reinterpret_cast<const char*>(own));
-        const Vector spread =
-            __builtin_shufflevector(four, four, (kLane / Nibbles::kBlockLanes)...);
-        return __builtin_bit_cast(Floats, spread);
-      }(std::make_index_sequence<kLanes>{});
+      const Floats scales = Nibbles::spread(weights.scales(row) + (vector * kBlocks));
       DW_UNROLL
       for (size_t input = 0; input < kInputs; ++input) {
         const auto& x = reinterpret_cast<const Nibbles::Input*>(inputs[input])[vector];
@@ -105,7 +97,7 @@ template <class Format, bool kHasDots>
 DW_FLATTEN void integer_dots(const Piece& piece, const InputRows rows) {
   constexpr bool kIsInt4 = std::is_same_v<Format, Nibbles>;
   const Weights weights = piece.weights;
-  const Blocks blocks(weights, kIsInt4 ? kGroupUnit : Octets::kMostVectors * Octets::kColumns);
+  const Blocks blocks(piece, kIsInt4 ? kGroupUnit : Octets::kMostVectors * Octets::kColumns);
   const Streams streams(piece.count);
   std::array<StreamScales, kBlockVectors> scales;  // NOLINT(*-member-init)
   FourRows four{.codes = per_vector([&](size_t i) -> const char* {
@@ -116,7 +108,7 @@ DW_FLATTEN void integer_dots(const Piece& piece, const InputRows rows) {
   for (int64_t offset = -kStreamAhead; offset < 0; offset += 64) four.prefetch_for(offset);
 
   // Few scales at a time, so that their streams keep pace with those of the codes.
-  const int64_t batch = divide_up(2 * kLanes, blocks.per_row);
+  const int64_t batch = divide_up(32, blocks.per_row);
   const int64_t scale_bytes = weights.groups_per_row * weights.scale_stride;
   for (int64_t first = 0; first < streams.steps; first += batch) {
     const int64_t count = lesser(batch, streams.steps - first);

@@ -6,8 +6,9 @@
 #include <numeric>
 
 #include "core/sizes.h"
+#include "cpu/kernels/dots.h"
 #include "cpu/kernels/integer_products.h"
-#include "math/weights.h"
+#include "cpu/kernels/sums.h"
 
 namespace dw::cpu::inline DW_ISA {
 
@@ -23,6 +24,18 @@ struct Nibbles {
     std::array<float, kLanes> scales;
     std::array<int32_t, kLanes> starts;  // what undoes kInt4Offset, in a block's first lane
   };
+
+  // Loads the scales of a vector's blocks, each into all of its lanes. It reads four.
+  DW_INLINE static Floats spread(const float* scales) {
+#if defined(__AVX512BW__)
+    return _mm512_permutexvar_ps(columns_of(0, 0) >> 2,
+                                 _mm512_castps128_ps512(_mm_loadu_ps(scales)));
+#elif defined(__AVX2__)
+    return _mm256_blend_ps(Floats(scales[0]), Floats(scales[1]), 0xf0);
+#else
+    return {scales[0]};
+#endif
+  }
 
   DW_INLINE static Ints evens(Ints codes) { return codes & Ints(0x0f0f0f0f); }
   DW_INLINE static Ints odds(Ints codes) { return evens(codes >> 4); }
@@ -51,11 +64,15 @@ struct Blocks {
   int64_t columns;
   int64_t per_group;
   int64_t per_row;
+  int64_t readable;  // the scales up to the end of the piece
 
-  DW_INLINE Blocks(const Weights& weights, int64_t most)
-      : columns(weights.groups_per_row == 1 ? most : std::gcd(int64_t{weights.group_size}, most)),
-        per_group(divide_up(weights.group_size, columns)),
-        per_row(per_group * weights.groups_per_row) {}
+  DW_INLINE Blocks(const Piece& piece, int64_t most)
+      : columns(piece.weights.groups_per_row == 1
+                    ? most
+                    : std::gcd(int64_t{piece.weights.group_size}, most)),
+        per_group(divide_up(piece.weights.group_size, columns)),
+        per_row(per_group * piece.weights.groups_per_row),
+        readable((piece.first + piece.count) * piece.weights.groups_per_row) {}
 
   // Writes the scales of `count` blocks as floats, and up to a vector of anything after them.
   // Blocks are numbered through the whole matrix.
@@ -63,12 +80,15 @@ struct Blocks {
                              float* to) const {
     const Values scales{weights.scales, weights.scale_type};
     if (per_group == 1) {
-      with_format<false>(scales.type, [&](auto format) {
-        for (int64_t i = 0; i < count; i += kLanes) {
-          const auto bytes =
-              read_first<Ints>(scales.from(first + i).data, (count - i) * format.bytes());
-          format.load_vector(reinterpret_cast<const char*>(&bytes)).store_unaligned(to + i);
+      with_format<false>(scales.type, [&](auto format) DW_INLINED {
+        int64_t i = 0;
+        for (; i < count && first + i + kLanes <= readable; i += kLanes) {
+          format.load_vector(scales.data + ((first + i) * format.bytes())).store_unaligned(to + i);
         }
+        if (i >= count) return;
+        const auto last =
+            read_first<Ints>(scales.from(first + i).data, (count - i) * format.bytes());
+        format.load_vector(reinterpret_cast<const char*>(&last)).store_unaligned(to + i);
       });
       return;
     }

@@ -33,8 +33,8 @@ class IntegerPanel {  // NOLINT(*-member-init): only what was filled is read.
   static constexpr int64_t kSteps = 8 * kLanes;
   static constexpr int64_t kColumns = kSteps * kPerStep;
 
-  DW_INLINE explicit IntegerPanel(const Weights& weights)
-      : weights_(weights), blocks_(weights, kIsInt4 ? kGroupUnit : kColumns) {}
+  DW_INLINE explicit IntegerPanel(const Piece& piece)
+      : weights_(piece.weights), blocks_(piece, kIsInt4 ? kGroupUnit : kColumns) {}
 
   [[nodiscard]] DW_INLINE int64_t blocks_per_row() const { return blocks_.per_row; }
 
@@ -178,7 +178,7 @@ template <class Format, bool kHasDots>
 DW_FLATTEN void integer_panels(const Piece& piece, const InputRows rows) {
   constexpr size_t kHeight = kHasManyRegisters ? 8 : (kHasDots ? 6 : 4);
   const Weights weights = piece.weights;
-  IntegerPanel<Format, kHasDots> panel(weights);
+  IntegerPanel<Format, kHasDots> panel(piece);
   const int64_t calls = panel.blocks_per_row() * divide_up(rows.count, kHeight);
   for (int64_t output = 0; output < piece.count; output += kPanelWidth) {
     const FloatRows sums{.data = piece.sums + output, .stride = piece.stride};
