@@ -18,6 +18,7 @@ from .families import (
     model_of,
 )
 from .models import assert_close, inject, native_calls, relative_error, tokens
+from .quantized import with_weights_of
 
 STEPS = [3, 1, 1, 2, 1]  # They go past every sliding window, and two such fit a GPU's call.
 EVERY_ATTENTION = pytest.mark.parametrize(
