@@ -27,7 +27,6 @@ int64_t checked_size(const char* name, int64_t size, int64_t count) {
 
 Dtype checked_dtype(const char* name, int64_t type, Holds holds) {
   const bool is_known = (type >= DW_FLOAT32 && type <= DW_BFLOAT16) ||
-                        (type == DW_INT8 && holds == Holds::kFloatsOrInt8) ||
                         (type == DW_BOOL && holds == Holds::kFloatsOrBool);
   if (!is_known) refuse(std::string(name) + " is not float32, float16 or bfloat16");
   return static_cast<Dtype>(type);

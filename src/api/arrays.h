@@ -13,7 +13,7 @@ namespace dw {
 constexpr int64_t kMaxCount = INT32_MAX;
 
 // The element types that an argument may have.
-enum class Holds : uint8_t { kFloats, kFloatsOrInt8, kFloatsOrBool };
+enum class Holds : uint8_t { kFloats, kFloatsOrBool };
 
 int64_t checked_count(const char* name, int64_t count, int64_t least = 1, int64_t most = kMaxCount);
 

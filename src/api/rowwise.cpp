@@ -46,9 +46,9 @@ Rowwise checked_rowwise(const dw_rowwise& given, bool on_cpu) {
   if (given.terms == nullptr) refuse("terms is null");
   for (int64_t i = 0; i < given.term_count; ++i) {
     const dw_term& term = given.terms[i];
-    required_values("a term", term.view.values, Holds::kFloatsOrInt8);
+    required_values("a term", term.view.values);
     checked_count("a term's last stride", term.view.strides[3], 0, on_cpu ? 1 : 2);
-    rowwise.add({.view = optional_view("a term", term.view, Holds::kFloatsOrInt8),
+    rowwise.add({.view = optional_view("a term", term.view),
                  .factor = static_cast<float>(term.factor),
                  .role = static_cast<Role>(checked_count("role", term.role, 0, DW_SHIFT_GAIN))});
   }

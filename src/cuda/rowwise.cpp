@@ -47,7 +47,7 @@ bool has_aligned_rows(const View& view, RowIndex shape) {
     const int64_t bytes = stride * bytes_of(view.values.type);
     return size == 1 || (bytes % kAccessBytes == 0 && bytes <= kMaxSpan / size);
   };
-  return view.values.type < Dtype::kInt8 && starts_an_octet(view.values.data) &&
+  return starts_an_octet(view.values.data) &&
          fits(view.strides.outer, shape.outer) && fits(view.strides.middle, shape.middle) &&
          fits(view.strides.inner, shape.inner);
 }

@@ -48,7 +48,7 @@ struct Weights {
            minifloat.has_zero == other.minifloat.has_zero;
   }
 
-  // Returns floats or int8 codes as an array, from an output's row on.
+  // Returns floats as an array, from an output's row on.
   [[nodiscard]] DW_INLINE Values values_from(int64_t output) const {
     return {codes + (output * row_bytes()), static_cast<Dtype>(format)};
   }

@@ -55,8 +55,8 @@ def check_forward(chance, function, shape, misfit=None):
     for i, role in enumerate(roles):
         sizes = [*(size if i == 0 else chance.choice([size, 1]) for size in shape[:-1]), shape[-1]]
         tensor, _ = random_view(chance, sizes, misfit=misfit if i == odd_one else None)
-        if i == odd_one and misfit in ("int8", "one column"):
-            tensor = tensor.to(torch.int8) if misfit == "int8" else tensor[..., :1]
+        if i == odd_one and misfit == "one column":
+            tensor = tensor[..., :1]
         term = Term("", tensor, chance.choice([1, -0.5]))
         terms.setdefault(role, []).append(term)
         sums[role] = sums.get(role, 0) + tensor.double() * term.factor
@@ -81,7 +81,7 @@ def test_any_terms_and_width(place, function):
         check_forward(chance, function, (*rows, width))
 
 
-@pytest.mark.parametrize("misfit", ["start", "row stride", "column stride", "int8", "one column"])
+@pytest.mark.parametrize("misfit", ["start", "row stride", "column stride", "one column"])
 def test_one_array_that_cannot_be_vectorized(place, misfit):
     chance = random.Random(misfit)
     for function in PLAIN:

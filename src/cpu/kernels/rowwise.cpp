@@ -50,7 +50,7 @@ class Terms {
 struct MixedTypes {
   DW_INLINE static Wide load(Values row, int64_t stride, int64_t index, auto extent) {
     if (stride == 0) return row.at(0);
-    return with_format<true>(
+    return with_format<false>(
         row.type, [&](auto format) { return load_row(format, row.data, index, extent); });
   }
   DW_INLINE static Wide scaled(Wide values, float factor) { return values * factor; }

@@ -37,10 +37,6 @@ struct OneValue {
     return fetch<kUse, uint16_t>(array, index);
   }
 
-  DW_INLINE static uint32_t load_int8(const char* array, int64_t index) {
-    return fetch<Use::kOnce, uint8_t>(array, index);
-  }
-
   DW_INLINE static float unpack(uint32_t raw, Dtype type, int /*lane*/) {
     return type == Dtype::kFloat32 ? Lanes<float>::from_bits(raw) : widen(raw, type);
   }
@@ -73,10 +69,6 @@ struct FourValues {
     return {codes.x, codes.y, 0, 0};
   }
 
-  DW_INLINE static uint32_t load_int8(const char* array, int64_t index) {
-    return fetch<Use::kOnce, uint32_t>(array + index, 0);
-  }
-
   DW_INLINE static float unpack(const uint4& raw, Dtype type, int lane) {
     if (type == Dtype::kFloat32) {
       const bool is_even = lane % 2 == 0;
@@ -105,10 +97,6 @@ struct FourValues {
 template <class... Arrays>
 DW_INLINE bool all_fit(Arrays... arrays) {
   return (FourValues::fits(arrays.data, arrays.type) && ...);
-}
-
-DW_INLINE float unpack_int8(uint32_t raw, int lane) {
-  return static_cast<int8_t>(raw >> (8 * lane));
 }
 
 // An array that lives in registers, so long as every loop over it is unrolled.

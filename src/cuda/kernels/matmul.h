@@ -175,9 +175,9 @@ DW_INLINE void add_products(const Weights& weights, Loads<Loader> loads, int col
     DW_UNROLL
     for (int first = 0; first < Loader::kColumns; first += Loader::kQuads * kQuad) add_quads(first);
   } else {
-    DW_ROLLED  // Unrolled, it spills.
-        for (int first = 0; first < Loader::kColumns; first += Loader::kQuads * kQuad)
-            add_quads(first);
+    // Unrolled, this would spill.
+    DW_ROLLED
+    for (int first = 0; first < Loader::kColumns; first += Loader::kQuads * kQuad) add_quads(first);
   }
   DW_UNROLL
   for (int i = 0; kScalesSums && i < kWeightRows; ++i)

@@ -11,7 +11,7 @@ from torch import Tensor
 from . import abi, executor, library
 from .tensors import DTYPE_CODES, check_writable
 
-CODES = {**DTYPE_CODES, torch.int8: abi.Dtype.INT8, torch.bool: abi.Dtype.BOOL}
+CODES = {**DTYPE_CODES, torch.bool: abi.Dtype.BOOL}
 
 
 def address(tensor: Tensor | None) -> int:

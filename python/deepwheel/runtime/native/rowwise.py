@@ -113,7 +113,7 @@ def map_rows(
     term only by being the same view.
     """
     name, first, _ = inputs[0]
-    check_dense(name, first, also=None if out is None else torch.int8)
+    check_dense(name, first)
     if first.dim() == 0:
         raise ValueError(f"{name} has no dimensions, but needs at least one.")
     if out is None:
@@ -123,7 +123,7 @@ def map_rows(
         check_writable(name, out)
     terms = [*inputs, *gain, *shift, *shift_gain]
     for each in terms[1:]:
-        check_beside(each.name, each.tensor, first, also=torch.int8)
+        check_beside(each.name, each.tensor, first)
 
     shape: tuple[int, ...]
     target, width = out, out.shape[-1]
