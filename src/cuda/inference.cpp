@@ -62,7 +62,7 @@ struct BackEnd {
   Target& target;
   const Launcher& gpu;
   const Run& run;
-  Stored stored;
+  const Stored& stored;
 
   void map_rows(const Rowwise& job) const { launch_map_rows(target, job); }
 
@@ -124,9 +124,9 @@ int64_t stored_bytes(const Program& program) {
 void run_program(const Program& program, const Run& run, char* stored,
                  const dw_executor& executor) {
   const Launcher gpu(executor.gpu, executor.stream);
-  const BackEnd<const Launcher> back_end{
-      .target = gpu, .gpu = gpu, .run = run, .stored = Stored(program, stored)};
-  back_end.stored.send({}, {}, gpu);
+  const Stored kept(program, stored);
+  const BackEnd<const Launcher> back_end{.target = gpu, .gpu = gpu, .run = run, .stored = kept};
+  kept.send({}, {}, gpu);
   back_end.map_rows(program.copy_in(run));
   program.run_steps(back_end, run);
   back_end.map_rows(program.copy_out(run));

@@ -70,7 +70,7 @@ MatmulPlan plan_matmul(const Matmul& job, const Launcher& gpu) {
   };
   // Every slice needs columns, and the steps in flight must lie in one chunk of the input.
   const int step = kWarpSize * kernels.columns;
-  const int64_t most = std::min<int64_t>(
+  const auto most = std::min<int64_t>(
       {kThreads / kWarpSize, divide_up(job.inputs, step),
        kStagedValues / rows / (steps_in_flight(rows, !is_any && !weights.is_float()) * step)});
   const int64_t enough = gpu.multiprocessors() * 9 / 10;

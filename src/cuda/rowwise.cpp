@@ -47,9 +47,8 @@ bool has_aligned_rows(const View& view, RowIndex shape) {
     const int64_t bytes = stride * bytes_of(view.values.type);
     return size == 1 || (bytes % kAccessBytes == 0 && bytes <= kMaxSpan / size);
   };
-  return starts_an_octet(view.values.data) &&
-         fits(view.strides.outer, shape.outer) && fits(view.strides.middle, shape.middle) &&
-         fits(view.strides.inner, shape.inner);
+  return starts_an_octet(view.values.data) && fits(view.strides.outer, shape.outer) &&
+         fits(view.strides.middle, shape.middle) && fits(view.strides.inner, shape.inner);
 }
 
 // Whether two views are the even and the odd columns of the same aligned rows.

@@ -7,7 +7,14 @@
 namespace dw {
 
 // Numbered as in deepwheel_inference.h.
-enum class Format : uint8_t { kFloat32, kFloat16, kBfloat16, kInt8, kInt4 = 5, kMinifloats };
+enum class Format : uint8_t {
+  kFloat32 = 0,
+  kFloat16 = 1,
+  kBfloat16 = 2,
+  kInt8 = 3,
+  kInt4 = 5,
+  kMinifloats = 6
+};
 
 // A group of integer weights is a multiple of this many columns, unless it is a whole row of int8.
 constexpr int kGroupUnit = 32;
@@ -85,7 +92,8 @@ struct Weights {
     const Place place = place_in(row, column);
     if (format == Format::kMinifloats) return minifloat_at(row, place);
     const float scale = Values{row.scales, scale_type}.at(place.group);
-    if (format == Format::kInt8) return scale * read<int8_t>(row.codes + column);
+    if (format == Format::kInt8)
+      return scale * static_cast<float>(read<int8_t>(row.codes + column));
     const int code = (read<uint8_t>(row.codes + (column / 2)) >> (4 * (column % 2))) & 15;
     return scale * static_cast<float>(code - kInt4Offset);
   }

@@ -82,6 +82,30 @@ def test_int4_rounds_closer_than_q4_0(seed):
     assert (ours - weight).norm() < 0.98 * (q4_0(weight) - weight).norm()
 
 
+def test_int4_favours_the_weights_of_large_inputs(family, place):
+    plain, state = plain_model(family, width=128), torch.get_rng_state()
+    norm, linear = next(
+        (each.ln_1, each.attn.c_attn)
+        if family == "gpt2"
+        else (each.input_layernorm, each.self_attn.q_proj)
+        for each in layers_of(plain)
+    )
+    norm.weight[::32] = 30
+    name = next(name for name, each in plain.named_modules() if each is linear)
+    twin = with_weights_of(quantized(plain, 4), plain).get_submodule(name)
+    exact, ours = (each.weight.t() if family == "gpt2" else each.weight for each in (linear, twin))
+    assert (ours - exact)[:, ::32].norm() < 0.6 * (q4_0(exact) - exact)[:, ::32].norm()
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_stack_with_no_embedding_is_rounded_too():
+    plain, x = plain_model("gpt2").transformer, torch.randn(1, 3, 48)
+    del plain.wte
+    ours = quantized(plain, 4)
+    expected = with_weights_of(ours, plain)(inputs_embeds=x.double())[0]
+    assert relative_error(ours(inputs_embeds=x.half())[0], expected) < 6e-2
+
+
 @BITS
 def test_zeros_stay_and_what_is_not_finite_shows(bits):
     weight = torch.randn(4, 64)

@@ -2,12 +2,12 @@
 // on the emulated GPU.
 #include <array>
 #include <cstdio>
-#include <string>
 
 #include "../emulator/emulator.h"
 #include "harness.h"
 
 constexpr std::array kIsaNames{"default", "sse2", "avx2", "avx512", "neon"};
+constexpr std::array kPlainNames{"", "", "avx2-plain", "avx512-plain", "neon-plain"};
 
 // The argument --cpu leaves out the emulator.
 int main(int argc, char** /*argv*/) {
@@ -24,8 +24,8 @@ int main(int argc, char** /*argv*/) {
     failures += test::failures_on(kIsaNames[static_cast<size_t>(isa)], test::Where::kCpu, executor);
     if (isa == DW_ISA_SSE2) continue;
     executor.isa |= DW_ISA_PLAIN;
-    const std::string name = std::string(kIsaNames[static_cast<size_t>(isa)]) + "-plain";
-    failures += test::failures_on(name.c_str(), test::Where::kCpu, executor);
+    failures +=
+        test::failures_on(kPlainNames[static_cast<size_t>(isa)], test::Where::kCpu, executor);
   }
   if (argc == 1) {
     const dw_executor first_gpu{};

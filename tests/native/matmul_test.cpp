@@ -5,6 +5,7 @@
 #include <random>
 
 #include "harness.h"
+#include "model.h"
 #include "reference.h"
 
 namespace test {
@@ -81,8 +82,10 @@ const Case kRagged("matmuls of ragged sizes", [](const auto& executor) {
 });
 
 const Case kAligned("matmuls of any aligned size and group", [](const auto& executor) {
-  std::mt19937 random(7);
-  const auto up_to = [&](int64_t most) { return 1 + static_cast<int64_t>(random() % 1000) % most; };
+  std::mt19937 random = seeded(7);
+  const auto up_to = [&](int64_t most) {
+    return 1 + (static_cast<int64_t>(random() % 1000) % most);
+  };
   for (const int64_t format : kFormats) {
     for (int i = 0; i < 12; ++i) {
       const int64_t group_size = DW_GROUP_UNIT * up_to(i % 2 == 0 ? 2 : 20);
@@ -131,7 +134,7 @@ const Case kExtremes(
       for (const int64_t format : {int64_t{DW_INT8}, int64_t{DW_INT4}}) {
         for (const int64_t rows : {3, 9}) {
           Store store(4, /*is_aligned=*/true);
-          dw_matmul_job call =
+          const dw_matmul_job call =
               job_of(store, format, {.rows = rows, .inputs = kInputs, .outputs = 1});
           std::fill_n(static_cast<int8_t*>(call.matrix.weights.data),
                       format == DW_INT4 ? kInputs / 2 : kInputs, format == DW_INT4 ? -1 : -128);

@@ -259,6 +259,7 @@ const Case kRefusals("bad packed weights are refused", [](const auto& executor) 
        }) {
     const PackedArray weights({.exponent = 4, .mantissa = 3}, true, 2, 8);
     Array values(DW_FLOAT32, 8);
+    // NOLINTNEXTLINE(misc-const-correctness): a fault changes it
     dw_matmul_job call{.matrix = weights.matrix(2, 8),
                        .input = values_of(values),
                        .output = values_of(values),

@@ -92,6 +92,14 @@ DW_INLINE void add_up(Octets /*format*/, const FourRows& weights, const Blocks& 
   }
 }
 
+// Prefetches the scales of the outputs from `first` up to `last`.
+DW_INLINE void prefetch_scales(const Weights& weights, int64_t first, int64_t last) {
+  const int64_t bytes = weights.groups_per_row * weights.scale_stride;
+  for (int64_t byte = first * bytes; byte < (last * bytes) + 63; byte += 64) {
+    prefetch<kIntoL1>(weights.scales, byte);
+  }
+}
+
 // Computes all of a piece's dot products. Each row of weights comes from memory once.
 template <class Format, bool kHasDots>
 DW_FLATTEN void integer_dots(const Piece& piece, const InputRows rows) {
@@ -109,16 +117,12 @@ DW_FLATTEN void integer_dots(const Piece& piece, const InputRows rows) {
 
   // Few scales at a time, so that their streams keep pace with those of the codes.
   const int64_t batch = divide_up(32, blocks.per_row);
-  const int64_t scale_bytes = weights.groups_per_row * weights.scale_stride;
   for (int64_t first = 0; first < streams.steps; first += batch) {
     const int64_t count = lesser(batch, streams.steps - first);
     for (const int64_t start : streams.starts) {
-      const int64_t output = piece.first + start + first;
-      const int64_t end = (output + lesser(2 * batch, streams.steps - first)) * scale_bytes;
-      for (int64_t byte = (output + (first == 0 ? 0 : batch)) * scale_bytes; byte < end + 63;
-           byte += 64) {
-        prefetch<kIntoL1>(weights.scales, byte);
-      }
+      const int64_t own = piece.first + start + first;
+      prefetch_scales(weights, own + (first == 0 ? 0 : batch),
+                      own + lesser(2 * batch, streams.steps - first));
     }
     for (size_t i = 0; i < kBlockVectors; ++i) {
       const int64_t output = piece.first + streams.starts[i] + first;

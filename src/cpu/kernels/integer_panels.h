@@ -26,13 +26,14 @@ struct Lookahead {
 };
 
 template <class Format, bool kHasDots>
-class IntegerPanel {  // NOLINT(*-member-init): only what was filled is read.
+class IntegerPanel {
  public:
   static constexpr bool kIsInt4 = std::is_same_v<Format, Nibbles>;
   static constexpr int64_t kPerStep = kIsInt4 ? 4 : 2;  // columns in a lane
   static constexpr int64_t kSteps = 8 * kLanes;
   static constexpr int64_t kColumns = kSteps * kPerStep;
 
+  // NOLINTNEXTLINE(*-member-init): only what was filled is read.
   DW_INLINE explicit IntegerPanel(const Piece& piece)
       : weights_(piece.weights), blocks_(piece, kIsInt4 ? kGroupUnit : kColumns) {}
 
@@ -176,7 +177,8 @@ class IntegerPanel {  // NOLINT(*-member-init): only what was filled is read.
 // Computes all of a piece's dot products.
 template <class Format, bool kHasDots>
 DW_FLATTEN void integer_panels(const Piece& piece, const InputRows rows) {
-  constexpr size_t kHeight = kHasManyRegisters ? 8 : (kHasDots ? 6 : 4);
+  constexpr size_t kWithFewRegisters = kHasDots ? 6 : 4;
+  constexpr size_t kHeight = kHasManyRegisters ? 8 : kWithFewRegisters;
   const Weights weights = piece.weights;
   IntegerPanel<Format, kHasDots> panel(piece);
   const int64_t calls = panel.blocks_per_row() * divide_up(rows.count, kHeight);

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cuda/kernels/overlap.h"
-#include "cuda/kernels/staged_input.h"
+#include "cuda/kernels/products.h"
 
 namespace dw::cuda {
 
@@ -39,7 +39,7 @@ struct Tile {
 };
 
 DW_INLINE int slice_of(const MatmulLaunch& launch) {
-  return this_thread() / kWarpSize & ((1 << launch.slice_bits) - 1);
+  return (this_thread() / kWarpSize) & ((1 << launch.slice_bits) - 1);
 }
 
 DW_INLINE Tile tile_at(const MatmulLaunch& launch, int index) {
@@ -75,7 +75,7 @@ DW_INLINE WeightRow row_of(const MatmulLaunch& launch, const Tile& tile, int ind
 template <int kRows>
 class Result {
  public:
-  static constexpr int kSums = kRows * kWeightRows;  // by input row, and then by row of weights
+  static constexpr int kSums = kRows * kWeightRows;
 
   DW_INLINE explicit Result(const MatmulLaunch& launch) : launch_(launch) {}
 
@@ -99,7 +99,7 @@ class Result {
   }
 
   // Reduces the sums over the slices, and stores the output. Every thread must call it.
-  DW_INLINE void store(Array<float, kSums>& sums) const {
+  DW_INLINE void store(Sums<kRows>& sums) const {
     __shared__ Array<float, kWarps * kSums> of_warps;
     constexpr int kLanesPerSum = kWarpSize / kSums;
     const float own = warp_sums<kSums, kWarpSize / 2>(sums);
@@ -130,115 +130,39 @@ class Result {
   float residual_ = 0;
 };
 
-template <class Loader>
-using Loads = Array<typename Loader::Raw, kWeightRows>;
-
-// Adds the products of one step's weights with the input at `column`.
-template <class Loader, int kRows>
-DW_INLINE void add_products(const Weights& weights, Loads<Loader> loads, int column,
-                            Array<float, kRows * kWeightRows>& sums) {
-  // Scaling the sums and not the weights saves instructions, but takes registers.
-  constexpr bool kScalesSums = Loader::kIsScaled && kRows == 1;
-  Array<float, kWeightRows> scales{};
-  if constexpr (Loader::kIsScaled) {
-    DW_UNROLL
-    for (int i = 0; i < kWeightRows; ++i) scales[i] = Loader::scale(weights, loads[i]);
-  }
-  Array<float, kRows * kWeightRows> unscaled{};
-  auto& totals = kScalesSums ? unscaled : sums;
-  const auto add_quads = [&](int first) {
-    DW_UNROLL
-    for (int quad = 0; quad < Loader::kQuads; ++quad) {
-      Array<Quad, kRows> x{};
-      DW_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        x[row] = StagedInput<Loader, kRows>::at(row, column, (first / kQuad) + quad);
-      }
-      DW_UNROLL
-      for (int output = 0; output < kWeightRows; ++output) {
-        const Quad values = Loader::quad(weights, loads[output], quad);
-        DW_UNROLL
-        for (int i = 0; i < kRows * kQuad; ++i) {
-          const float value = values[i % kQuad];
-          float& total = totals[(i / kQuad * kWeightRows) + output];
-          total = fma(Loader::kIsScaled && !kScalesSums ? value * scales[output] : value,
-                      x[i / kQuad][i % kQuad], total);
-        }
-      }
-    }
-    if constexpr (Loader::kQuads * kQuad < Loader::kColumns) {
-      DW_UNROLL
-      for (int output = 0; output < kWeightRows; ++output) Loader::advance(loads[output]);
-    }
-  };
-  if constexpr (kRows == 1) {
-    DW_UNROLL
-    for (int first = 0; first < Loader::kColumns; first += Loader::kQuads * kQuad) add_quads(first);
-  } else {
-    // Unrolled, this would spill.
-    DW_ROLLED
-    for (int first = 0; first < Loader::kColumns; first += Loader::kQuads * kQuad) add_quads(first);
-  }
-  DW_UNROLL
-  for (int i = 0; kScalesSums && i < kWeightRows; ++i)
-    sums[i] = fma(unscaled[i], scales[i], sums[i]);
-}
-
 // Blocks that share weights are neighbours, so that the later ones find them in the cache.
 template <class Loader, int kRows>
 DW_INLINE void matmul(const MatmulLaunch& launch) {
-  using Input = StagedInput<Loader, kRows>;
-  constexpr int kStepsInFlight = steps_in_flight(kRows, Loader::kIsScaled);
   constexpr bool kHasRoom = kRows == 1 || !Loader::kIsScaled;  // in registers, for the result
+  __shared__ Array<Tile, kWarps> tiles;                        // if there is none
   let_next_kernel_start();
   const Matmul& job = launch.job;
-  const Weights& format = job.matrices[0].weights;
   const int first_row = kRows == 1 ? 0 : (this_block() & ((1 << launch.group_bits) - 1)) * kRows;
   const int first_tile = kRows == 1 ? this_block() : this_block() >> launch.group_bits;
   if (first_row >= job.rows) return;
-  const int stride = (kWarpSize * Loader::kColumns) << launch.slice_bits;
   prefetch(job.norm.gain, job.inputs);
   prefetch(job.norm.shift, job.inputs);
-  const Input input(job, first_row);
+  const StagedInput<Loader, kRows> input(job, first_row);
   Result<kRows> result(launch);
-  Array<float, kRows * kWeightRows> sums{};
+  Sums<kRows> sums{};
   DW_ROLLED
   for (int index = first_tile;; index += launch.tile_stride) {
     const Tile tile = tile_at(launch, lesser(index, launch.tiles - 1));
-    int column = ((slice_of(launch) * kWarpSize) + this_lane()) * Loader::kColumns;
-    Array<WeightRow, kWeightRows> rows{};
-    Array<Loads<Loader>, kStepsInFlight> loads{};
-    const auto load = [&](int step, int at) {
-      if (at >= format.width) return;
-      DW_UNROLL
-      for (int i = 0; i < kWeightRows; ++i) loads[step][i] = Loader::load(format, rows[i], at);
-    };
-    if (index < launch.tiles) {
-      DW_UNROLL
-      for (int i = 0; i < kWeightRows; ++i) rows[i] = row_of<Loader>(launch, tile, i);
-      DW_UNROLL
-      for (int step = 0; step < kStepsInFlight; ++step) load(step, column + (step * stride));
-    }
+    Products<Loader, kRows> products(job.matrices[0].weights, slice_of(launch), launch.slice_bits);
+    if (index < launch.tiles)
+      products.start([&](int i) { return row_of<Loader>(launch, tile, i); });
     if (index != first_tile) result.store(sums);  // of the last tile, while this one loads
     if (index >= launch.tiles) return;
-    if constexpr (kHasRoom) result.start(tile, first_row);
+    if constexpr (kHasRoom) {
+      result.start(tile, first_row);
+    } else if (this_lane() == 0) {
+      tiles[this_thread() / kWarpSize] = tile;
+    }
     if (index == first_tile) wait_for_last_kernel();
     if constexpr (kHasRoom) result.load_residual();
-    sums = {};
-    DW_ROLLED
-    for (int first = 0; first < format.width; first += Input::kChunk) {
-      if (index == first_tile || format.width > Input::kChunk) input.stage(first);
-      DW_ROLLED
-      while (column < lesser(first + Input::kChunk, format.width)) {
-        DW_UNROLL
-        for (int step = 0; step < kStepsInFlight; ++step, column += stride) {
-          if (column < format.width) add_products<Loader, kRows>(format, loads[step], column, sums);
-          load(step, column + (kStepsInFlight * stride));
-        }
-      }
-    }
+    sums = products.add_up(input, /*is_staged=*/index != first_tile);
     if constexpr (!kHasRoom) {
-      result.start(tile, first_row);
+      result.start(tiles[this_thread() / kWarpSize], first_row);
       result.load_residual();
     }
     if constexpr (kRows > 1) return result.store(sums);  // A loop over tiles would spill.

@@ -107,7 +107,7 @@ class StagedInput {
   DW_INLINE static Slot& slot(int row, int column, int later = 0) {
     __shared__ Array<Slot, kStagedValues / kQuad> slots;
     const unsigned quad = static_cast<unsigned>(column) % kChunk / kQuad;
-    return slots[(row * (kChunk / kQuad)) +
+    return slots[static_cast<unsigned>(row * (kChunk / kQuad)) +
                  (quad ^ (quad / 8 % (Loader::kColumns / kQuad)) ^ static_cast<unsigned>(later))];
   }
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..native.abi import Function
 from . import adapters, leaves, saving
 from .arithmetic import ACTIVATIONS, LINEARS, NORMS, stock_name
+from .calibration import input_energies
 from .classes import Injected, become
 from .generation import Generating
 from .head import Head
@@ -102,6 +103,7 @@ def _quantize_heads(model: nn.Module) -> None:
 def quantize(model: nn.Module, scheme: Scheme) -> None:
     """Rounds the matrices of the injected layers and of the output head, one after another."""
     adapters.expect_adapters()
+    energies = input_energies(model) if scheme.bits == 4 else {}
     for layer in known_layers(model):
         modules = [*_own_modules(layer)]
         wrappers = [*filter(adapters.is_adapter, modules)]
@@ -110,7 +112,7 @@ def quantize(model: nn.Module, scheme: Scheme) -> None:
             adapters.teach(wrapper)
         for module in modules:
             if isinstance(module, Projection) and module not in floats:
-                module.quantize(scheme)
+                module.quantize(scheme, energies=energies.get(module))
     _quantize_heads(model)
 
 

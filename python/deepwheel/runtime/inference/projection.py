@@ -100,10 +100,13 @@ class Projection(Injected):
             format = torch.tensor(format_of(self.matrix()), device=self.weight.device)
             destination[f"{prefix}weight_format"] = format
 
-    def quantize(self, scheme: Scheme, dtype: torch.dtype = torch.float32) -> None:
+    def quantize(
+        self, scheme: Scheme, dtype: torch.dtype = torch.float32, energies: Tensor | None = None
+    ) -> None:
         """Rounds the weights, with scales of that type."""
         if not self.is_quantized:
-            self.adopt(rounding.quantized(self.by_outputs(self.weight.data), scheme), dtype)
+            weight = self.by_outputs(self.weight.data)
+            self.adopt(rounding.quantized(weight, scheme, energies=energies), dtype)
 
     def adopt(self, matrix: Matrix, dtype: torch.dtype) -> None:
         """Takes quantized weights in place of its own."""

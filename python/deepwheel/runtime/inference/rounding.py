@@ -15,7 +15,7 @@ _USUAL_GROUP = {8: 64, 4: 32}
 _INT4_OFFSET = 8
 
 # The codes that a group's largest weight may be scaled to. Beyond 8 it is clipped.
-_TOPS = (7.0, 7.5, 8.0, 8.5, 9.0)
+_TOPS = (6.5, 7.0, 7.4, 7.8, 8.2, 8.7, 9.4, 10.5, -7.0)
 
 
 class Scheme(NamedTuple):
@@ -42,17 +42,15 @@ def _int8_scales(groups: Tensor) -> Tensor:
     return groups.abs().amax(-1, keepdim=True) / 127
 
 
-def _int4_scales(groups: Tensor) -> Tensor:
-    """Returns the scales with the least squared error, in which larger weights count for more.
+def _int4_scales(groups: Tensor, importance: Tensor) -> Tensor:
+    """Returns the scales with the least squared error, each weight's times its importance.
 
-    A scale's sign puts its group's largest weight on the side of -8, which has one more code.
+    A scale's sign mostly puts its group's largest weight on the side of -8, which has one more code.
     """
     low, high = groups.aminmax(dim=-1, keepdim=True)
     peaks = torch.where(high > -low, high, low)
     units = (groups / -peaks).nan_to_num_()
-    squares = units.square()
-    importance = squares.add_(squares.mean(-1, keepdim=True)).sqrt_()
-    best, best_fit = torch.ones_like(peaks), torch.zeros_like(peaks)
+    best, best_fit = torch.full_like(peaks, 1 / _INT4_OFFSET), torch.zeros_like(peaks)
     for top in _TOPS:
         codes = (units * top).round_().clamp_(-_INT4_OFFSET, _INT4_OFFSET - 1)
         weighted = importance * codes
@@ -65,10 +63,13 @@ def _int4_scales(groups: Tensor) -> Tensor:
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def quantized(weight: Tensor, scheme: Scheme, column_factors: Tensor | None = None) -> Matrix:
+def quantized(
+    weight: Tensor, scheme: Scheme, factors: Tensor | None = None, energies: Tensor | None = None
+) -> Matrix:
     """Rounds weights of [outputs, inputs], times any factors. The scales come in float32.
 
-    It takes a few rows at a time, and so needs little memory besides the result.
+    int4 favours the inputs with larger energies. It takes a few rows at a time, and so needs little
+    memory besides the result.
     """
     (outputs, inputs), is_int4 = weight.shape, scheme.bits == 4
     columns = in_whole_units(inputs) if is_int4 else inputs
@@ -76,13 +77,16 @@ def quantized(weight: Tensor, scheme: Scheme, column_factors: Tensor | None = No
     code_type = torch.uint8 if is_int4 else torch.int8
     codes = weight.new_empty((outputs, columns * scheme.bits // 8), dtype=code_type)
     scales = weight.new_empty((outputs, columns // size), dtype=torch.float32)
+    importance = weight.new_ones(inputs, dtype=torch.float32) if energies is None else energies
+    importance = nn.functional.pad(importance, (0, columns - inputs)).view(-1, size)
+    importance = importance + importance.mean(1, keepdim=True) / 100  # An input may have been idle.
     step = max((1 << 18 if weight.is_cpu else 1 << 22) // columns, 1)
     for given, own_codes, own_scales in zip(
         *(torch.split(x, step) for x in (weight, codes, scales))
     ):
-        rows = given.float() if column_factors is None else given.float() * column_factors
+        rows = given.float() if factors is None else given.float() * factors
         groups = nn.functional.pad(rows, (0, columns - inputs)).reshape(len(rows), -1, size)
-        found = _as_stored((_int4_scales if is_int4 else _int8_scales)(groups))
+        found = _as_stored(_int4_scales(groups, importance) if is_int4 else _int8_scales(groups))
         own_scales.copy_(found[..., 0])
         levels = (groups / found).nan_to_num_().round_().flatten(1)
         if is_int4:
