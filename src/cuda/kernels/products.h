@@ -60,7 +60,7 @@ class Products {
   }
 
   DW_INLINE void add_step(Loads loads, Sums<kRows>& sums) const {
-    Scales scales{};
+    Scales scales{};  // NOLINT(misc-const-correctness): only some loaders have any.
     if constexpr (Loader::kIsScaled) {
       DW_UNROLL
       for (int i = 0; i < kWeightRows; ++i) scales[i] = Loader::scale(format_, loads[i]);
