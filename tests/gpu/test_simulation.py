@@ -62,7 +62,7 @@ def test_a_kernel_cannot_reach_host_memory(on_host, monkeypatch):
             "values",
             lambda each: values(elsewhere if each is not None and each.shape == (1, 8) else each),
         )
-    with pytest.raises(RuntimeError, match="kernel matmul_row: CUDA_ERROR_ILLEGAL_ADDRESS"):
+    with pytest.raises(RuntimeError, match="kernel matmul_row_float32: CUDA_ERROR_ILLEGAL_ADDRESS"):
         matmul.linear(x, matrix, x.dtype)
 
 

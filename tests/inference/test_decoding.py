@@ -17,6 +17,7 @@ from _deepwheel.inference.shortcut import Shortcut
 from _deepwheel.inference.stretch import Stretch
 from _deepwheel.native import kv_cache
 
+from ..interrupts.signals import handled
 from . import families, models
 from .models import assert_close, both, cache_in, generate, inject, pairs_in, step, tokens
 
@@ -102,7 +103,8 @@ def test_families_that_take_only_the_shortcut(name):
 @pytest.mark.parametrize("how", ["float16", "bfloat16", "int8", "autocast", "inference_mode"])
 def test_other_types_and_modes_give_the_logits_of_transformers_loop(family, how, place):
     dtype = getattr(torch, how) if how[-1].isdigit() else torch.float32
-    ours, prompt = inject(models.plain_model(family), dtype), padded()
+    # A prompt too long for a GPU's native call would leave a cache of mixed types under autocast.
+    ours, prompt = inject(models.plain_model(family), dtype), padded(batch=2)
     casting = torch.autocast(prompt.device.type, torch.bfloat16, enabled=how == "autocast")
     with casting, torch.inference_mode(how == "inference_mode"):
         with mock.patch.object(Shortcut, "step_of", return_value=None), expecting(0, 0):
@@ -363,7 +365,7 @@ def test_ctrl_c_leaves_the_callers_cache_whole(family, when, place):
             signal.raise_signal(signal.SIGINT)
         return original(stretch, given)
 
-    with mock.patch.object(Stretch, when, interrupted), pytest.raises(KeyboardInterrupt):
+    with handled(), mock.patch.object(Stretch, when, interrupted), pytest.raises(KeyboardInterrupt):
         generate(ours, prompt, 12, **{CACHE: cache})
     length = cache.get_seq_length()
     assert length == 2 + (BEFORE_OUR_LOOP + 4 if when == "run" else 12)

@@ -40,14 +40,14 @@ def check(format, rows, outputs, inputs, group_size=0):
     assert torch.equal(matrix.dequantized(torch.float32), values.float())
 
 
-@pytest.mark.parametrize("format", FORMATS, ids=str)
-def test_any_aligned_size_and_group(format):
+def test_any_aligned_size_and_group():
     torch.manual_seed(0)
     draw = random.Random(0)
-    for rows in (1, 1, 3, 9):
-        size = draw.choice([32, 64, 96])
-        check(format, rows, draw.randint(1, 90), size * draw.randint(1, 40), size)
-    check(format, 1, 5, 9216, 32)  # more than a GPU stages at once
+    for format in FORMATS:  # in one case, since the GPU check sanitizes only a test's first
+        for rows in (1, 1, 3, 9):
+            size = draw.choice([32, 64, 96])
+            check(format, rows, draw.randint(1, 90), size * draw.randint(1, 40), size)
+        check(format, 1, 5, 9216, 32)  # more than a GPU stages at once
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)

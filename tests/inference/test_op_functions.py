@@ -153,9 +153,12 @@ def test_matmuls(dtype, layout, rows, width, place):
     half, hs, half64 = weights(layout, dtype, 11, 6)
     int8, transposed = layout == "int8", layout == "transposed"
 
+    # For int8 weights a CPU rounds the input to 2^-16 of its largest value, which float32 shows.
+    roundings = 4 * (2**-16 / 2e-6 if int8 and x.is_cpu and dtype == torch.float32 else 1)
+
     def agree(actual, *expected):
         for pair in zip([actual] if torch.is_tensor(actual) else actual, expected):
-            check(*pair, dtype, 4)
+            check(*pair, dtype, roundings)
 
     agree(typed("vector_matmul", dtype)(x, up, False, us, int8, transposed), x64 @ up64)
     n = norm(x64, g64, s64)

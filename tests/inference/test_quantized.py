@@ -179,6 +179,16 @@ def test_four_bits_save_as_the_plain_model(family, is_tied, tmp_path):
         assert relative_error(loaded.float()(prompt).logits, ours(prompt).logits.double()) < 4e-2
 
 
+@models.from_release(4, 52)
+def test_a_head_is_saved_after_the_config_has_been_untied(family, tmp_path):
+    plain = plain_model(family, tie_word_embeddings=True)
+    ours = quantized(plain, 8)
+    ours.config.tie_word_embeddings = False
+    ours.save_pretrained(tmp_path)
+    loaded = type(plain).from_pretrained(tmp_path)
+    assert torch.equal(loaded.lm_head.weight.half(), plain.lm_head.weight.half())
+
+
 @BITS
 def test_the_head_is_int8_and_the_embedding_stays(family, bits, place):
     plain = plain_model(family, tie_word_embeddings=True)

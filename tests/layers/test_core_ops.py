@@ -71,12 +71,13 @@ def test_a_plain_matmul(device):
 
 
 @pytest.fixture(params=PLACES)
-def quantizer_place(request):
-    yield from run_in(request.param, "quantizer_calls")
+def fp6_place(request, tokens):
+    """Few rows take our matmul, and many our dequantizer."""
+    yield from run_in(request.param, "inference_calls" if tokens < 16 else "quantizer_calls")
 
 
 @pytest.mark.parametrize(("tokens", "outputs"), [(1, 2), (3, 31), (40, 300)])
-def test_fp6_agrees_with_float64(quantizer_place, tokens, outputs):
+def test_fp6_agrees_with_float64(fp6_place, tokens, outputs):
     normal = [m * 2.0**e for e in range(-2, 5) for m in (1, 1.25, 1.5, 1.75)]
     values = torch.tensor([0, 0.0625, 0.125, 0.1875, *normal])
     weight = torch.cat([values, -values])[torch.rand(outputs, 64).argsort()].half()

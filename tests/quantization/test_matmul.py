@@ -33,6 +33,7 @@ def test_few_rows(any_place, name, has_zero, monkeypatch):
         (2, 4, 70, 512),
         (5, 1100, 6, 72),
         (1, 576, 3, 512),
+        (3, 256, 21, 64),
     )
     for index, (rows, inputs, outputs, group_size) in enumerate(shapes):
         dtype = DTYPES[index % 3]

@@ -85,11 +85,13 @@ GROUPS = (
     ),
     Group(
         "quantizers",
-        (
-            *_matmuls("e4m3", "minifloats"),
-            *("transposed_matmul_row", "transposed_matmul_rows"),
-        ),
+        (*_matmuls("minifloats"), "transposed_matmul_row", "transposed_matmul_rows"),
         Case("quantization/test_matmul.py", "test_few_rows", "True"),
+    ),
+    Group(
+        "quantizers",
+        _matmuls("e4m3"),
+        Case("quantization/test_matmul.py", "test_few_rows", "e4m3-True"),
     ),
     Group(
         "quantizers",

@@ -33,7 +33,9 @@ def plain_state_dict(model: nn.Module, state: dict[str, Tensor] | None = None) -
         keys = (key for key in QUANTIZED_KEYS if module.is_quantized and f"{name}.{key}" in state)
         own = {"weight": weight, **{key: state.pop(f"{name}.{key}") for key in keys}}
         if (tied := module.tied_weight()) is not None:
-            weight = tied.detach()
+            # A shared tensor is left out of the file, and PEFT unties the config of a rounded head.
+            is_tied = getattr(getattr(model, "config", None), "tie_word_embeddings", False)
+            weight = tied.detach() if is_tied else tied.detach().to("cpu", copy=True)
         elif module.is_quantized or module.is_narrow:  # on the CPU, since a GPU may have no room
             weight = module.as_floats({key: each.cpu() for key, each in own.items()})
         state[f"{name}.weight"] = weight.contiguous()
