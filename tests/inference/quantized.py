@@ -18,11 +18,14 @@ def decoded(state, name, inputs, is_transposed=False):
 
 
 def with_weights_of(ours, plain):
-    """Returns the plain model with the values that the quantized one stands for."""
-    twin, state = copy.deepcopy(plain).half().double(), ours.state_dict()
+    """Returns the plain model with the values that the quantized one stands for.
+
+    float32 holds them exactly, and the Llama of transformers 4.31 cannot run in float64.
+    """
+    twin, state = copy.deepcopy(plain).half(), ours.state_dict()
     for name, module in twin.named_modules():
         if f"{name}.scale" in state:
             is_transposed = not isinstance(module, torch.nn.Linear)
             inputs = module.weight.shape[0 if is_transposed else 1]
             module.weight = torch.nn.Parameter(decoded(state, name, inputs, is_transposed))
-    return twin
+    return twin.float()

@@ -90,7 +90,7 @@ def test_a_family_in_four_bits(name, place):
         actual = logits_in_steps(engine.module, sequence, STEPS)
     assert calls.count("dw_program_run") == expected_calls(name), engine.injection_report()
     assert engine.injection_report().int4_layers
-    expected = logits_in_steps(with_weights_of(engine.module, plain).float(), sequence, STEPS)
+    expected = logits_in_steps(with_weights_of(engine.module, plain), sequence, STEPS)
     assert relative_error(actual, expected) < (6e-2 if place == "host" else 1e-2)
 
 

@@ -43,7 +43,7 @@ def check(format, rows, outputs, inputs, group_size=0):
 def test_any_aligned_size_and_group():
     torch.manual_seed(0)
     draw = random.Random(0)
-    for format in FORMATS:  # in one case, since the GPU check sanitizes only a test's first
+    for format in FORMATS:  # in one case, which the GPU check names for all their kernels
         for rows in (1, 1, 3, 9):
             size = draw.choice([32, 64, 96])
             check(format, rows, draw.randint(1, 90), size * draw.randint(1, 40), size)

@@ -102,7 +102,7 @@ def test_a_stack_with_no_embedding_is_rounded_too():
     plain, x = plain_model("gpt2").transformer, torch.randn(1, 3, 48)
     del plain.wte
     ours = quantized(plain, 4)
-    expected = with_weights_of(ours, plain)(inputs_embeds=x.double())[0]
+    expected = with_weights_of(ours, plain)(inputs_embeds=x)[0]
     assert relative_error(ours(inputs_embeds=x.half())[0], expected) < 6e-2
 
 
