@@ -147,7 +147,7 @@ DW_INLINE void matmul(const MatmulLaunch& launch) {
   Result<kRows> result(launch);
   Sums<kRows> sums{};
   DW_ROLLED
-  for (int index = first_tile;; index += launch.tile_stride) {
+  for (int index = first_tile; true; index += launch.tile_stride) {
     const Tile tile = tile_at(launch, lesser(index, launch.tiles - 1));
     Products<Loader, kRows> products(job.matrices[0].weights, slice_of(launch), launch.slice_bits);
     if (index < launch.tiles)
