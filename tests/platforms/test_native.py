@@ -66,10 +66,11 @@ def test_on_an_emulated_x86(processor, default, usable):
 
 
 @pytest.mark.slow(group="arm")
-def test_on_emulated_arm():
+@pytest.mark.parametrize("processor", ["cortex-a53", "cortex-a76"])  # The second has dotprod.
+def test_on_emulated_arm(processor):
     qemu = require_program("qemu-aarch64")
     require(ARM_ROOT.exists(), "libc6-arm64-cross")
-    result = run(qemu, "-L", ARM_ROOT, "-cpu", "cortex-a53", program_for(LINUX_ARM), "--cpu")
+    result = run(qemu, "-L", ARM_ROOT, "-cpu", processor, program_for(LINUX_ARM), "--cpu")
     assert passed_on(result) == ("neon", {"neon"})
 
 
