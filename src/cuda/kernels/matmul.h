@@ -135,7 +135,7 @@ template <class Loader, int kRows>
 DW_INLINE void matmul(const MatmulLaunch& launch) {
   constexpr bool kHasRoom = kRows == 1 || !Loader::kIsScaled;  // in registers, for the result
   // NOLINTNEXTLINE(misc-const-correctness): only some kernels write it.
-  __shared__ Array<Tile, kWarps> tiles;                        // if there is none
+  __shared__ Array<Tile, kWarps> tiles;  // if there is none
   let_next_kernel_start();
   const Matmul& job = launch.job;
   const int first_row = kRows == 1 ? 0 : (this_block() & ((1 << launch.group_bits) - 1)) * kRows;

@@ -45,7 +45,7 @@ def _int8_scales(groups: Tensor) -> Tensor:
 def _int4_scales(groups: Tensor, importance: Tensor) -> Tensor:
     """Returns the scales with the least squared error, weighted by each column's importance.
 
-    A scale's sign mostly puts its group's largest weight on the side of -8, which has one more code.
+    A scale's sign mostly puts the largest weight on the side of -8, which has one more code.
     """
     low, high = groups.aminmax(dim=-1, keepdim=True)
     peaks = torch.where(high > -low, high, low)
