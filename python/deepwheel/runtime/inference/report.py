@@ -45,9 +45,9 @@ class Report:
 
     def __str__(self) -> str:
         lines = [*map(str, self.stacks), *(f"{name}: {why}" for name, why in self.left_out.items())]
-        counts = f"{self.int8_layers} of int8" + f", {self.int4_layers} of int4" * bool(
-            self.int4_layers
-        )
+        counts = f"{self.int8_layers} of int8"
+        if self.int4_layers:
+            counts += f", {self.int4_layers} of int4"
         lines += [f"Injected linear layers: {self.linear_layers} ({counts})"]
         return "\n".join(lines)
 
