@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..native import matmul
+from ..native import matmul, memory
 from ..native.matmul import Matrix
 from ..native.tensors import check_if_dense
 from . import rounding
@@ -31,7 +31,10 @@ def frozen(tensor: Tensor) -> nn.Parameter:
 
 def transpose_in_memory(weight: Tensor) -> None:
     with torch.inference_mode(False):
-        weight.data = weight.data.t().contiguous().t()
+        rows = weight.data.t()
+        if rows.is_cpu and not rows.is_contiguous():
+            rows = memory.empty(rows.numel(), rows.dtype).view(rows.shape).copy_(rows)
+        weight.data = rows.contiguous().t()
 
 
 class Projection(Injected):

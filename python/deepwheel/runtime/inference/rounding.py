@@ -12,6 +12,7 @@ from ..native.matmul import Matrix, in_whole_units
 
 # With one scale for a row, int8 raises SmolLM2's perplexity by up to 0.5%, and this halves that.
 _USUAL_GROUP = {8: 64, 4: 32}
+DEFAULT_BITS = 8
 _INT4_OFFSET = 8
 
 # The codes that a group's largest weight may be scaled to. Beyond 8 it is clipped.
@@ -21,7 +22,7 @@ _TOPS = (6.5, 7.0, 7.4, 7.8, 8.2, 8.7, 9.4, 10.5, -7.0)
 class Scheme(NamedTuple):
     """DeepSpeed's settings num_bits and q_groups, or else the size of a group."""
 
-    bits: int = 8
+    bits: int = DEFAULT_BITS
     groups: int = 0  # the fewest in a row, if that was set
     size: int = 0
 

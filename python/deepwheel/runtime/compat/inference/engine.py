@@ -79,7 +79,8 @@ def _inject(engine: Any, dtype: torch.dtype | None, group: Any, mark: type) -> N
         sharding.shard(model, group or engine.mp_group)
     if dtype == torch.int8:  # This comes first, so that no matrix is copied as float16.
         given = set_by_user(engine._config.quant.weight)
-        models.quantize(model, rounding.Scheme(given.get("num_bits", 8), given.get("q_groups", 0)))
+        bits = given.get("num_bits", rounding.DEFAULT_BITS)
+        models.quantize(model, rounding.Scheme(bits, given.get("q_groups", 0)))
     if dtype:
         precision.convert(model, torch.float16 if dtype == torch.int8 else dtype)
     projection.arrange(model)
