@@ -24,7 +24,7 @@
 extern "C" {
 #endif
 
-enum { DW_ABI_VERSION = 10 };
+enum { DW_ABI_VERSION = 11 };
 
 /* After any status but DW_OK, dw_last_error() gives the cause. */
 typedef int32_t dw_status;
@@ -97,7 +97,9 @@ enum { DW_ADAM, DW_ADAM_ROLLBACK, DW_ADAGRAD, DW_LION, DW_LAMB };
 enum {
   DW_BIAS_CORRECTION = 1, /* Adam, LAMB */
   DW_DECOUPLED_DECAY = 2, /* Adam: AdamW instead of an L2 penalty */
-  DW_EPS_INSIDE_ROOT = 4  /* LAMB */
+  DW_EPS_INSIDE_ROOT = 4, /* LAMB */
+  DW_STOCHASTIC = 8,      /* Adam, Adagrad, Lion: bfloat16 results round stochastically */
+  DW_COPY_ONLY = 16       /* on the CPU, for float32 parameters: only `copy` is written */
 };
 
 /* The hyperparameters of one parameter group. A rule ignores those that it has no use for. */
@@ -111,9 +113,17 @@ typedef struct dw_options {
   double min_trust;  /* LAMB: the bounds of the trust ratio */
   double max_trust;
   int64_t flags;
+  /* A value's random bits depend on the seed, the step and its position. The group's parameters
+   * lie end to end, from `position` on. */
+  int64_t seed;
+  int64_t position;
 } dw_options;
 
-/* One parameter with its gradient and optimizer state: dense arrays of `size` values each. */
+/* Adam's moments in 8 bits: a block has this many bytes, for this many values. */
+enum { DW_BLOCK_BYTES = 520, DW_BLOCK_VALUES = 256 };
+
+/* One parameter with its gradient and optimizer state: dense arrays of `size` values each.
+ * Adam's state_type may be DW_INT8. `mean` then has the blocks, and `square` is unused. */
 typedef struct dw_parameter {
   void* param;
   const void* grad;
@@ -147,6 +157,23 @@ DW_API int64_t dw_optimizer_workspace(const dw_parameter* parameters, int64_t co
  * changed. Parameters that share memory are updated one after another. */
 DW_API dw_status dw_optimizer_step(const dw_step* step, const dw_executor* executor);
 
+/* Adam's moments for `size` values, in blocks and in float32. */
+typedef struct dw_moments {
+  void* blocks;
+  float* mean;
+  float* square;
+  int64_t size;
+  int64_t seed; /* for stochastic rounding into blocks; -1 rounds to nearest */
+} dw_moments;
+
+/* These convert moments into blocks and back, on the CPU. */
+DW_API dw_status dw_pack_moments(const dw_moments* moments, const dw_executor* executor);
+DW_API dw_status dw_unpack_moments(const dw_moments* moments, const dw_executor* executor);
+
+/* Hashes memory on the CPU, at its full speed. The result holds only within this process. */
+DW_API dw_status dw_fingerprint(const void* data, int64_t bytes, const dw_executor* executor,
+                                int64_t* hash);
+
 /* Python lists of tensors, with the two functions that read them. The library links to neither
  * Python nor torch: it only calls these. */
 typedef struct dw_tensor_lists {
@@ -174,6 +201,19 @@ typedef struct dw_values {
   void* data;
   int64_t type;
 } dw_values;
+
+/* A gradient, and the sum of a step's gradients that it goes into. */
+typedef struct dw_gradient_sum {
+  dw_values sum;
+  dw_values grad; /* If it is absent, the sum is only measured. */
+  int64_t size;
+  int64_t adds; /* If 0, the gradient replaces the sum. */
+} dw_gradient_sum;
+
+/* Updates the sum on the CPU. `squares` receives its sum of squares, which is not finite if one of
+ * its values is not. */
+DW_API dw_status dw_add_gradient(const dw_gradient_sum* job, const dw_executor* executor,
+                                 double* squares);
 
 /* A tensor of four dimensions, whose shape the call gives. Strides count values; 0 broadcasts. */
 typedef struct dw_view {

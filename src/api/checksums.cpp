@@ -3,6 +3,7 @@
 #include "api/counters.h"
 #include "api/status.h"
 #include "cpu/crc32.h"
+#include "cpu/fingerprint.h"
 
 namespace {
 
@@ -14,6 +15,17 @@ bool overlaps(const dw_crc32_job& job) {
 }
 
 }  // namespace
+
+dw_status dw_fingerprint(const void* data, int64_t bytes, const dw_executor* executor,
+                         int64_t* hash) {
+  return dw::guarded([&] {
+    if (executor == nullptr || hash == nullptr) dw::refuse("executor or hash is null");
+    if (executor->gpu != DW_CPU) dw::refuse("a fingerprint needs the CPU");
+    if (bytes < 0 || (data == nullptr && bytes > 0)) dw::refuse("data is not an array");
+    *hash = static_cast<int64_t>(
+        dw::cpu::fingerprint(static_cast<const char*>(data), bytes, *executor));
+  });
+}
 
 int32_t dw_has_fast_crc32() { return dw::cpu::has_fast_crc32() ? 1 : 0; }
 

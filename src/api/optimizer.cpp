@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "api/arrays.h"
 #include "api/counters.h"
 #include "api/rules.h"
 #include "api/status.h"
@@ -34,26 +35,56 @@ Dtype checked_type(const char* name, uint8_t type) {
   return static_cast<Dtype>(type);
 }
 
-template <class Rule>
-Operands checked_operands(const dw_parameter& given) {
-  if (given.size < 0 || given.size > kMaxSize) {
-    refuse("size is " + std::to_string(given.size) + ", but must be between 0 and 2^40");
+int64_t checked_length(int64_t size) {
+  if (size < 0 || size > kMaxSize) {
+    refuse("size is " + std::to_string(size) + ", but must be between 0 and 2^40");
   }
-  const auto present = [&](const char* name, auto* data) {
-    if (data == nullptr && given.size > 0) refuse(std::string(name) + " has no memory");
-    return data;
-  };
+  return size;
+}
+
+template <class T>
+T* present(const char* name, T* data, int64_t size) {
+  if (data == nullptr && size > 0) refuse(std::string(name) + " has no memory");
+  return data;
+}
+
+char* writable(const char* name, void* data, int64_t size) {
+  return static_cast<char*>(present(name, data, size));
+}
+
+MomentBlock* checked_blocks(const char* name, void* data, int64_t size) {
+  if (size == 0) return nullptr;
+  return reinterpret_cast<MomentBlock*>(aligned(name, data, alignof(MomentBlock)));
+}
+
+// `position` is that of the parameter's first value within its group.
+template <class Rule>
+Operands checked_operands(const dw_parameter& given, const dw_options& options, uint32_t position) {
+  const int64_t size = checked_length(given.size);
+  const bool has_blocks = std::is_same_v<Rule, Adam> && given.state_type == DW_INT8;
+  const bool is_stochastic = (options.flags & DW_STOCHASTIC) != 0;
+  const bool is_copy_only = (options.flags & DW_COPY_ONLY) != 0;
+  if (is_stochastic && !kMayBeStochastic<Rule>) refuse("this rule has no stochastic rounding");
+  if (is_copy_only && (given.param_type != DW_FLOAT32 || has_blocks)) {
+    refuse("a step that only writes the copy needs float32 parameters, and no 8-bit moments");
+  }
+  if (has_blocks) checked_blocks("mean", given.mean, size);
+  const Rounding rounding{.is_stochastic = true, .seed = static_cast<uint32_t>(options.seed)};
   return {
-      .param = static_cast<char*>(present("param", given.param)),
-      .grad = static_cast<const char*>(present("grad", given.grad)),
-      .mean = Rule::kHasMean ? static_cast<char*>(present("mean", given.mean)) : nullptr,
-      .square = Rule::kHasSquare ? static_cast<char*>(present("square", given.square)) : nullptr,
+      .param = writable("param", given.param, size),
+      .grad = static_cast<const char*>(present("grad", given.grad, size)),
+      .mean = Rule::kHasMean ? writable("mean", given.mean, size) : nullptr,
+      .square = Rule::kHasSquare && !has_blocks ? writable("square", given.square, size) : nullptr,
       .copy = static_cast<char*>(given.copy),
-      .size = given.size,
+      .size = size,
+      .noise = rounding.key_of(given.step) + static_cast<uint32_t>(options.position) + position,
       .param_type = checked_type("param_type", given.param_type),
       .grad_type = checked_type("grad_type", given.grad_type),
-      .state_type = checked_type("state_type", given.state_type),
+      .state_type = has_blocks ? Dtype::kInt8 : checked_type("state_type", given.state_type),
       .copy_type = checked_type("copy_type", given.copy_type),
+      .is_stochastic =
+          is_stochastic && (given.param_type == DW_BFLOAT16 || given.state_type == DW_BFLOAT16),
+      .is_copy_only = is_copy_only,
   };
 }
 
@@ -65,14 +96,15 @@ std::vector<Update<Rule>> checked_updates(const dw_step& step) {
   std::vector<Update<Rule>> updates;
   updates.reserve(parameters.size());
   const dw_parameter* previous = nullptr;
+  std::vector<uint32_t> positions(groups.size());
   for (const dw_parameter& given : parameters) {
     if (given.group < 0 || given.group >= step.group_count) refuse("group is out of range");
     const bool same_rule =
         previous != nullptr && previous->group == given.group && previous->step == given.step;
-    const Rule rule = same_rule
-                          ? updates.back().rule
-                          : make_rule<Rule>(groups[static_cast<size_t>(given.group)], given.step);
-    updates.push_back({rule, checked_operands<Rule>(given)});
+    const auto group = static_cast<size_t>(given.group);
+    const Rule rule = same_rule ? updates.back().rule : make_rule<Rule>(groups[group], given.step);
+    updates.push_back({rule, checked_operands<Rule>(given, groups[group], positions[group])});
+    positions[group] += static_cast<uint32_t>(given.size);
     previous = &given;
   }
   return updates;
@@ -136,7 +168,10 @@ void run(const dw_step& step, const dw_executor& executor) {
   const auto checked = checked_updates<Rule>(step);
   const std::span updates(checked);
   if (executor.gpu != DW_CPU) {
-    for (const auto& each : updates) check_alignment(each.operands);
+    for (const auto& each : updates) {
+      check_alignment(each.operands);
+      if (each.operands.is_copy_only) refuse("a step that only writes the copy needs the CPU");
+    }
   }
   const size_t together = params_overlap(updates) ? 1 : updates.size();
   for (size_t first = 0; first < updates.size(); first += together) {
@@ -155,8 +190,55 @@ void dispatch(const dw_step& step, const dw_executor& executor) {
   }
 }
 
+void require_cpu(const void* job, const dw_executor* executor) {
+  if (job == nullptr || executor == nullptr) refuse("the arguments or the executor are null");
+  if (executor->gpu != DW_CPU) refuse("this call runs only on the CPU");
+}
+
+dw_status convert_moments(const dw_moments* given, const dw_executor* executor, auto convert) {
+  return guarded([&] {
+    require_cpu(given, executor);
+    const int64_t size = checked_length(given->size);
+    convert(
+        cpu::Moments{
+            .blocks = checked_blocks("blocks", given->blocks, size),
+            .mean = writable("mean", given->mean, size),
+            .square = writable("square", given->square, size),
+            .size = size,
+            .rounding = {.is_stochastic = given->seed >= 0,
+                         .seed = scrambled(static_cast<uint32_t>(given->seed))},
+        },
+        *executor);
+  });
+}
+
 }  // namespace
 }  // namespace dw
+
+static_assert(DW_BLOCK_BYTES == sizeof(dw::MomentBlock) && DW_BLOCK_VALUES == dw::kValuesInBlock);
+
+dw_status dw_pack_moments(const dw_moments* moments, const dw_executor* executor) {
+  return dw::convert_moments(moments, executor, dw::cpu::pack);
+}
+
+dw_status dw_unpack_moments(const dw_moments* moments, const dw_executor* executor) {
+  return dw::convert_moments(moments, executor, dw::cpu::unpack);
+}
+
+dw_status dw_add_gradient(const dw_gradient_sum* job, const dw_executor* executor,
+                          double* squares) {
+  return dw::guarded([&] {
+    dw::require_cpu(job, executor);
+    if (squares == nullptr) dw::refuse("squares is null");
+    *squares = 0;
+    if (dw::checked_length(job->size) == 0) return;
+    const dw::Values sum = dw::required_values("sum", job->sum);
+    const dw::Values grad = dw::optional_values("grad", job->grad);
+    *squares = dw::cpu::add_gradient(
+        {.sum = sum, .grad = grad, .size = job->size, .adds = job->adds != 0}, *executor);
+    ++dw::optimizer_calls;
+  });
+}
 
 int64_t dw_optimizer_workspace(const dw_parameter* parameters, int64_t count) {
   int64_t bytes = 8;  // never empty, so that it has an address

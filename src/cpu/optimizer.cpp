@@ -2,6 +2,8 @@
 #include "cpu/optimizer.h"
 
 #include <algorithm>
+#include <numeric>
+#include <type_traits>
 #include <vector>
 
 #include "core/sizes.h"
@@ -73,14 +75,27 @@ auto update_kernel(const dw_executor& executor) {
   return with_isa(executor, [](auto isa) { return &update_chunk<decltype(isa)::value, Rule>; });
 }
 
+void for_each_moment_block(const Moments& moments, const dw_executor& executor, auto kernel) {
+  const auto convert = [&](int64_t first, int64_t last) {
+    for (int64_t block = first; block < last; ++block) kernel(moments, block * kValuesInBlock);
+  };
+  platform::parallel_ranges(executor, divide_up(moments.size, kValuesInBlock),
+                            kShortChunk / kValuesInBlock, convert);
+}
+
 }  // namespace
 
 template <class Rule>
 void update(std::span<const Update<Rule>> updates, const dw_executor& executor) {
   const auto kernel = update_kernel<Rule>(executor);
+  const auto blocks_kernel =
+      with_isa(executor, [](auto isa) { return &update_blocks_chunk<decltype(isa)::value>; });
   const bool is_large = total_size(updates) > kLongChunk * kChunksPerThread * executor.threads;
   const Chunks chunks(updates, is_large ? kLongChunk : kShortChunk);
   chunks.for_each(executor, [&](size_t tensor, size_t, const Operands& operands) {
+    if constexpr (std::is_same_v<Rule, Adam>) {
+      if (operands.has_blocks()) return blocks_kernel(updates[tensor].rule, operands);
+    }
     kernel(updates[tensor].rule, operands);
   });
 }
@@ -113,6 +128,34 @@ void update(std::span<const Update<Lamb>> updates, float* trust, const dw_execut
   chunks.for_each(executor, [&](size_t tensor, size_t, const Operands& operands) {
     kernel(updates[tensor].rule.trusting(trust[tensor]), operands);
   });
+}
+
+void pack(const Moments& moments, const dw_executor& executor) {
+  for_each_moment_block(moments, executor, with_isa(executor, [](auto isa) {
+                          return &pack_block<decltype(isa)::value>;
+                        }));
+}
+
+void unpack(const Moments& moments, const dw_executor& executor) {
+  for_each_moment_block(moments, executor, with_isa(executor, [](auto isa) {
+                          return &unpack_block<decltype(isa)::value>;
+                        }));
+}
+
+double add_gradient(const GradientSum& job, const dw_executor& executor) {
+  const auto kernel =
+      with_isa(executor, [](auto isa) { return &add_gradient_chunk<decltype(isa)::value>; });
+  // The chunk size is fixed, since it decides how the sums round.
+  const int64_t chunks = divide_up(job.size, kShortChunk);
+  std::vector<float> squares(static_cast<size_t>(chunks));
+  platform::parallel_ranges(executor, chunks, 1, [&](int64_t first, int64_t last) {
+    for (int64_t chunk = first; chunk < last; ++chunk) {
+      const int64_t start = chunk * kShortChunk;
+      squares[static_cast<size_t>(chunk)] =
+          kernel(job, start, std::min(kShortChunk, job.size - start));
+    }
+  });
+  return std::accumulate(squares.begin(), squares.end(), 0.0);
 }
 
 }  // namespace dw::cpu

@@ -3,6 +3,7 @@
 #include "cuda/optimizer.h"
 
 #include <algorithm>
+#include <string_view>
 #include <type_traits>
 #include <vector>
 
@@ -21,6 +22,15 @@ struct Launch {
   int32_t blocks;
 };
 
+// Returns the kernel that applies a rule to these operands. For LAMB it is the last of three.
+template <class Rule>
+const char* kernel_for(const Operands& operands) {
+  if (std::is_same_v<Rule, Lamb>) return "lamb_update";
+  if (std::is_same_v<Rule, Lion>) return "lion_update";
+  if (operands.has_blocks()) return "adam_update_blocks";
+  return operands.is_stochastic ? "adam_update_stochastic" : "adam_update";
+}
+
 // Groups the updates into launches. A launch has one set of coefficients, so tensors that share
 // them go together, wherever they stand in the step.
 template <class Rule>
@@ -29,8 +39,10 @@ std::vector<Launch<Rule>> plan(std::span<const Update<Rule>> updates) {
   for (size_t index = 0; index < updates.size(); ++index) {
     const Update<Rule>& update = updates[index];
     const auto blocks = static_cast<int32_t>(divide_up(update.operands.size, kChunkSize));
+    const std::string_view kernel = kernel_for<Rule>(update.operands);
     const auto last = std::find_if(launches.rbegin(), launches.rend(), [&](const auto& launch) {
-      return launch.tensors.rule == update.rule;
+      return launch.tensors.rule == update.rule &&
+             kernel == kernel_for<Rule>(launch.tensors.slots[0].operands);
     });
     const bool has_room = last != launches.rend() && last->tensors.count < kSlots &&
                           last->blocks <= INT32_MAX - blocks;
@@ -49,7 +61,7 @@ template <class Rule>
 void update(std::span<const Update<Rule>> updates, const dw_executor& executor) {
   const Launcher gpu(executor.gpu, executor.stream);
   for (const auto& [tensors, blocks] : plan(updates)) {
-    gpu.launch(std::is_same_v<Rule, Adam> ? "adam_update" : "lion_update", blocks, tensors);
+    gpu.launch(kernel_for<Rule>(tensors.slots[0].operands), blocks, tensors);
   }
 }
 

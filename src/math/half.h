@@ -32,6 +32,15 @@ DW_INLINE U narrow_bfloat16(F value) {
   return Lanes<F>::below(U(0x7f800000U), magnitude, U(0x7fc0U), round_bfloat16(value));
 }
 
+// Adds `fraction` / 2^16 of a bfloat16 step to the magnitude, and truncates. With a random fraction
+// that is stochastic rounding. The result is still a float.
+template <class F, class U>
+DW_INLINE F truncate_to_bfloat16(F value, U fraction) {
+  const U bits = Lanes<F>::bits(value);
+  const U cut = (bits + fraction) & U(0xffff0000U);
+  return Lanes<F>::from_bits(Lanes<F>::below(U(0x7f800000U), bits & U(0x7fffffffU), bits, cut));
+}
+
 template <class F, class U = typename Lanes<F>::Bits>
 DW_INLINE F widen_float16(U code) {
   using L = Lanes<F>;

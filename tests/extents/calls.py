@@ -57,6 +57,29 @@ def _adam(count, *, scale=()):
     return call
 
 
+def _zenflow_step(f, d):
+    """These functions work only together, so each one's call is a whole step."""
+    op = ops.load("cpu_adam")
+    control = torch.zeros(op.zenflow_adam_ctrl_size(), dtype=torch.uint8, device="cpu")
+    op.create_adam(77)
+    handle = op.zenflow_adam_create(77, [])
+    op.zenflow_adam_register_group(handle, *d.xs(8))
+    op.zenflow_adam_ctrl_init(control.data_ptr(), 1)
+    op.zenflow_adam_submit(control.data_ptr(), 1, 2, *([each] for each in (*ADAM, 0.1, 1)))
+    op.zenflow_adam_ctrl_exit(control.data_ptr())
+    op.zenflow_adam_run_worker(handle, control.data_ptr())
+    op.zenflow_adam_destroy(handle)
+    return op.zenflow_adam_wait(control.data_ptr(), 0)
+
+
+def _reflow(rule, count, *settings):
+    def call(f, d):
+        getattr(ops.load(f"reflow_cpu_{rule}"), f"reflow_create_{rule}")(77)
+        return f(77, 2, *ADAM, *settings, *d.xs(count), 4.0)
+
+    return call
+
+
 def _given(*arguments):
     return lambda f, d: f(*arguments)
 
@@ -72,6 +95,10 @@ OPTIMIZERS = {
         "create_adam destroy_adam": _given(78),
         "adam_block_numel adam_copy_supported adam_grad_scale_supported": _NO_ARGUMENTS,
         "options": _given(*ADAM, 0.1, True, True),
+        "zenflow_adam_ctrl_size": _NO_ARGUMENTS,
+        "zenflow_adam_create zenflow_adam_register_group zenflow_adam_run_worker "
+        "zenflow_adam_destroy zenflow_adam_ctrl_init zenflow_adam_ctrl_exit "
+        "zenflow_adam_submit zenflow_adam_wait": _zenflow_step,
     },
     "cpu_adagrad": {
         "adagrad_update": lambda f, d: f(0, 1, 0.1, EPS, 0.1, *d.xs(3)),
@@ -82,6 +109,19 @@ OPTIMIZERS = {
         "lion_update": lambda f, d: f(0, 1, *ADAM, *d.xs(3)),
         "lion_update_copy": lambda f, d: f(0, 1, *ADAM, *d.xs(4)),
         "create_lion destroy_lion": _given(78),
+    },
+    "reflow_cpu_adam": {
+        "reflow_adam_update_params_halfgrad": _reflow("adam", 5, 0.1, True),
+        "reflow_adam_update_state_halfgrad": _reflow("adam", 4, 0.1, True),
+        "reflow_bf16_accumulate": lambda f, d: f(*d.xs(2)),
+        "reflow_create_adam reflow_destroy_adam": _given(78),
+        "reflow_adam_memory_fence": _NO_ARGUMENTS,
+    },
+    "reflow_cpu_lion": {
+        "reflow_lion_update_params_halfgrad": _reflow("lion", 4),
+        "reflow_lion_update_state_halfgrad": _reflow("lion", 3),
+        "reflow_create_lion reflow_destroy_lion": _given(78),
+        "reflow_lion_memory_fence": _NO_ARGUMENTS,
     },
     "fused_adam": {
         "multi_tensor_adam": lambda f, d: f(

@@ -17,8 +17,8 @@ from .calls import CALLS, Draw
 from .views import View, flattened, is_refused, shrunk
 
 SEEDS = {"cpu": range(4), "cuda": range(1)}
-ON_CPU_ONLY = re.compile(r"cpu_.*|.*crc32")
-NEEDS_CONTIGUOUS = re.compile(r".*crc32|allocate_view_.*")
+ON_CPU_ONLY = re.compile(r"(reflow_)?cpu_.*|.*crc32")
+NEEDS_CONTIGUOUS = re.compile(r".*crc32|allocate_view_.*|.*_accumulate")
 
 
 def functions_of(op):

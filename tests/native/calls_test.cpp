@@ -45,7 +45,7 @@ const Case kRefusals("a bad argument is named, and nothing changes", [](const au
        .make = [](Call& call) { call.rows.back().square = nullptr; }},
       {.named = "state_type",
        .rule = DW_ADAM,
-       .make = [](Call& call) { call.rows.back().state_type = 3; }},
+       .make = [](Call& call) { call.rows.back().state_type = DW_BOOL; }},
       {.named = "group", .rule = DW_ADAM, .make = [](Call& call) { call.rows.back().group = 1; }},
       {.named = "step", .rule = DW_ADAM, .make = [](Call& call) { call.rows.back().step = 0; }},
       {.named = "lr",

@@ -107,7 +107,7 @@ const Case kFewLaunches("2000 tensors take few launches", Where::kGpu, [](const 
   other.weight_decay = 0;
   const int64_t before = emulator_launches();
   Call(DW_ADAM, model, {kOptions, other}).run(executor);
-  expect(emulator_launches() - before <= 34, "two groups that alternate, 62 to a launch");
+  expect(emulator_launches() - before <= 38, "two groups that alternate, 55 to a launch");
 });
 
 const Case kCapture("a step can be captured and replayed", Where::kGpu, [](const auto& executor) {

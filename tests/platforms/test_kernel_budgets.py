@@ -16,6 +16,8 @@ from .test_device_code import ARM_IMAGES
 # 80 and two at 128.
 BUDGETS = {
     "adam_update": 64,
+    "adam_update_stochastic": 80,
+    "adam_update_blocks": 80,
     "lion_update": 48,
     "lamb_measure": 64,
     "lamb_update": 64,

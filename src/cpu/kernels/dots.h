@@ -6,18 +6,10 @@
 #include "core/sizes.h"
 #include "cpu/kernels/formats.h"
 
-// DW_INLINE for a lambda. One that is called would keep the sums that it captures in memory.
-#ifdef __SANITIZE_ADDRESS__
-#define DW_INLINED
-#else
-#define DW_INLINED __attribute__((always_inline))
-#endif
-
 namespace dw::cpu::inline DW_ISA {
 
 // A row-major matrix, read as four streams that each cover a quarter of its rows. A core fetches
-// that a fifth faster than one stream or than neighbouring rows, and prefetch instructions only
-// slow it down.
+// that a fifth faster than one stream or than neighbouring rows.
 struct Rows {
   const char* data;
   int64_t count;
@@ -32,15 +24,17 @@ struct Rows {
 
   // Calls use(column, load) across one step's four rows, where load(stream) gives a vector.
   // Rows past the end repeat the last, and columns past the end are zeros.
-  template <class Format, class Use>
+  template <class Format, bool kPrefetches = false, class Use>
   DW_INLINE void read_step(int64_t step, const Use& use) const {
     const auto rows = per_vector([&](size_t stream) {
       return data + (lesser(index(stream, step), count - 1) * width * Format::bytes());
     });
     int64_t column = 0;
     for (; column + kLanes <= width; column += kLanes) {
-      use(column,
-          [&](size_t i) { return Format::load_vector(rows[i] + (column * Format::bytes())); });
+      use(column, [&](size_t i) {
+        if constexpr (kPrefetches) prefetch<kIntoL2>(rows[i], (column * Format::bytes()) + 2048);
+        return Format::load_vector(rows[i] + (column * Format::bytes()));
+      });
     }
     if (column == width) return;
     const Block ends = per_vector(
@@ -90,7 +84,10 @@ DW_INLINE void dot_tile(const Dots& dots, int64_t step, int64_t first_input) {
   const float* const inputs = dots.inputs + (first_input * dots.input_stride);
   std::array<Block, kInputs> sums{};
   for (Block& each : sums) each = zero_block();
-  dots.rows.read_step<Format>(step, [&](int64_t column, const auto& load) {
+  // Arithmetic leaves the processor less room to load ahead. One input in float32 has too little
+  // for that, and a tile of many inputs mostly finds its rows in cache.
+  constexpr bool kPrefetches = kInputs <= 4 && (kInputs > 1 || Format::bytes() < 4);
+  dots.rows.read_step<Format, kPrefetches>(step, [&](int64_t column, const auto& load) {
     const auto input_at = [&](size_t input) {
       return Floats::load_unaligned(inputs + (static_cast<int64_t>(input) * dots.input_stride) +
                                     column);

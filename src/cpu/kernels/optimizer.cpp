@@ -5,7 +5,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "cpu/kernels/formats.h"
+#include "cpu/kernels/parameters.h"
 #include "math/adagrad.h"
 #include "math/adam.h"
 #include "math/lion.h"
@@ -16,7 +16,7 @@ namespace {
 using Elements = std::array<Element<Floats>, kBlockVectors>;
 
 // A chunk's arrays, with their formats.
-template <class Rule, class Param, class Grad, class State>
+template <class Rule, bool kIsStochastic, class Param, class Grad, class State>
 struct Arrays {
   Operands at;
   Param param;
@@ -44,11 +44,36 @@ struct Arrays {
     if (Rule::kHasSquare) prefetch_ahead(state, at.square, index);
   }
 
-  DW_INLINE void store_moments(int64_t index, auto extent, const Elements& values) const {
+  // Returns the block's random bits, or nothing if it rounds to nearest.
+  [[nodiscard]] DW_INLINE auto noise(int64_t index) const {
+    if constexpr (kIsStochastic) {
+      return noise_at<Param>(at, index);
+    } else {
+      return nullptr;
+    }
+  }
+
+  // Returns the values that `format` must store. `which` picks one of their Fractions.
+  DW_INLINE static Block rounded(auto format, const Block& block, const auto& noise, auto which) {
+    if constexpr (kIsStochastic) {
+      return at_random(format, block, [&](size_t i) { return (noise[i].*which)(); });
+    } else {
+      return block;
+    }
+  }
+
+  DW_INLINE void store_moments(int64_t index, auto extent, const Elements& values,
+                               const auto& noise) const {
+    if (at.is_copy_only) return;
     const Block means = per_vector([&](size_t i) { return values[i].mean; });
     const Block squares = per_vector([&](size_t i) { return values[i].square; });
-    if (Rule::kHasMean) extent.store(state, at.mean, index, means);
-    if (Rule::kHasSquare) extent.store(state, at.square, index, squares);
+    if (Rule::kHasMean) {
+      extent.store(state, at.mean, index, rounded(state, means, noise, &Fractions<Bits>::mean));
+    }
+    if (Rule::kHasSquare) {
+      extent.store(state, at.square, index,
+                   rounded(state, squares, noise, &Fractions<Bits>::square));
+    }
   }
 };
 
@@ -56,8 +81,9 @@ struct Arrays {
 // code of their own, and the rest use AnyFormat.
 template <class Rule, class AllBfloat16, class Body>
 DW_INLINE auto with_arrays(const Operands& operands, const Body& body) {
-  const auto run = [&]<class Param, class Grad, class State>(Param param, Grad grad, State state) {
-    return body(Arrays<Rule, Param, Grad, State>{
+  const auto run = [&]<class Param, class Grad, class State>(auto is_stochastic, Param param,
+                                                             Grad grad, State state) {
+    return body(Arrays<Rule, is_stochastic(), Param, Grad, State>{
         .at = operands, .param = param, .grad = grad, .state = state});
   };
   const auto is = [&](Dtype param, Dtype state) {
@@ -65,13 +91,26 @@ DW_INLINE auto with_arrays(const Operands& operands, const Body& body) {
            operands.state_type == state;
   };
   using enum Dtype;
-  if (is(kFloat32, kFloat32)) return run(Float32{}, Float32{}, Float32{});
-  if (is(kFloat16, kFloat32)) return run(Float16{}, Float16{}, Float32{});
-  if (is(kFloat16, kFloat16)) return run(Float16{}, Float16{}, Float16{});
-  if (is(kBfloat16, kFloat32)) return run(Bfloat16{}, Bfloat16{}, Float32{});
-  if (is(kBfloat16, kBfloat16)) return run(AllBfloat16{}, AllBfloat16{}, AllBfloat16{});
-  return run(AnyFormat{operands.param_type}, AnyFormat{operands.grad_type},
-             AnyFormat{operands.state_type});
+  const AnyFormat param{operands.param_type};
+  const AnyFormat grad{operands.grad_type};
+  const AnyFormat state{operands.state_type};
+  if constexpr (kMayBeStochastic<Rule>) {
+    if (operands.is_stochastic) {
+      const TruncatedBfloat16 all;
+      return is(kBfloat16, kBfloat16) ? run(std::true_type{}, all, all, all)
+                                      : run(std::true_type{}, param, grad, state);
+    }
+  }
+  constexpr std::false_type kNearest;
+  if (is(kFloat32, kFloat32)) return run(kNearest, Float32{}, Float32{}, Float32{});
+  if (is(kFloat16, kFloat32)) return run(kNearest, Float16{}, Float16{}, Float32{});
+  if (is(kFloat16, kFloat16)) return run(kNearest, Float16{}, Float16{}, Float16{});
+  if (is(kBfloat16, kFloat32)) return run(kNearest, Bfloat16{}, Bfloat16{}, Float32{});
+  if (is(kBfloat16, kBfloat16)) return run(kNearest, AllBfloat16{}, AllBfloat16{}, AllBfloat16{});
+  if (param.type == kFloat32 && state.type == kFloat32) {
+    return run(kNearest, Float32{}, grad, Float32{});
+  }
+  return run(kNearest, param, grad, state);
 }
 
 // Applies a rule to a chunk, in two short loops over each tile: moments, then parameters.
@@ -84,22 +123,26 @@ DW_INLINE void update_arrays(const Rule& rule, const Arrays& arrays) {
   using Step = decltype(rule.advance(std::declval<Element<Floats>&>()));
   // NOLINTNEXTLINE(*-member-init): each is written before it is read.
   std::array<std::array<Step, kBlockVectors>, kTileBlocks> steps;
+  std::array<decltype(arrays.noise(0)), kTileBlocks> noises;  // NOLINT(*-member-init): likewise
 
-  const auto update_tile = [&](int64_t start, int64_t blocks, auto extent) {
+  const auto update_tile = [&](int64_t start, int64_t blocks, auto extent) DW_INLINED {
     for (int64_t block = 0; block < blocks; ++block) {
       const int64_t index = start + (block * kBlockSize);
       arrays.prefetch(index);
       Elements values = arrays.load(index, extent);
       steps[static_cast<size_t>(block)] =
           per_vector([&](size_t i) { return rule.advance(values[i]); });
-      arrays.store_moments(index, extent, values);
+      const auto& noise = noises[static_cast<size_t>(block)] = arrays.noise(index);
+      arrays.store_moments(index, extent, values, noise);
     }
     for (int64_t block = 0; block < blocks; ++block) {
       const int64_t index = start + (block * kBlockSize);
       const auto& step = steps[static_cast<size_t>(block)];
       const Block params = extent.load(arrays.param, arrays.at.param, index);
-      extent.store(arrays.param, arrays.at.param, index,
-                   per_vector([&](size_t i) { return rule.moved(params[i], step[i]); }));
+      const Block moved = per_vector([&](size_t i) { return rule.moved(params[i], step[i]); });
+      const auto& noise = noises[static_cast<size_t>(block)];
+      store_params(arrays.at, arrays.param, index, extent,
+                   Arrays::rounded(arrays.param, moved, noise, &Fractions<Bits>::param));
     }
   };
 
@@ -111,14 +154,6 @@ DW_INLINE void update_arrays(const Rule& rule, const Arrays& arrays) {
   if (const int64_t rest = arrays.at.size % kBlockSize; rest > 0) {
     update_tile(whole * kBlockSize, 1, Partial{rest});
   }
-}
-
-// Converts the updated parameter into `operands.copy`.
-void write_copy(const Operands operands) {
-  for_each_block(operands.size, [&](int64_t index, auto extent) {
-    const Block params = extent.load(AnyFormat{operands.param_type}, operands.param, index);
-    extent.store(AnyFormat{operands.copy_type}, operands.copy, index, params);
-  });
 }
 
 // Clears the lanes past an array's end, where 0 / 0 may have given NaN.
@@ -140,7 +175,7 @@ DW_FLATTEN void update_chunk(const Rule& rule, const Operands& operands) {
   const Rule local = rule;  // Stores through char* would otherwise force it to be read again.
   with_arrays<Rule, InterleavedBfloat16>(operands,
                                          [&](const auto arrays) { update_arrays(local, arrays); });
-  if (operands.copy != nullptr) write_copy(operands);
+  finish_copy(operands);
 }
 
 template <Isa kIsa>

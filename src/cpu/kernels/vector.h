@@ -31,6 +31,13 @@
 #define DW_ONE_BY_ONE
 #endif
 
+// DW_INLINE for a lambda. One that is called would keep the sums that it captures in memory.
+#ifdef __SANITIZE_ADDRESS__
+#define DW_INLINED
+#else
+#define DW_INLINED __attribute__((always_inline))
+#endif
+
 namespace dw::cpu::inline DW_ISA {
 
 constexpr Isa kThisIsa = Isa::DW_ISA;

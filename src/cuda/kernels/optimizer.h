@@ -51,6 +51,29 @@ DW_INLINE Elements<Width> load(const Operands& at, int64_t index) {
   return values;
 }
 
+// Rounds the bfloat16 results of the value at `index` stochastically, so that they store exactly.
+DW_INLINE void round_at_random(const Operands& at, int64_t index, Element<float>& element) {
+  const auto fractions = at.fractions_at(static_cast<uint32_t>(index));
+  if (at.param_type == Dtype::kBfloat16) {
+    element.param = truncate_to_bfloat16(element.param, fractions.param());
+  }
+  if (at.state_type == Dtype::kBfloat16) {
+    element.mean = truncate_to_bfloat16(element.mean, fractions.mean());
+    element.square = truncate_to_bfloat16(element.square, fractions.square());
+  }
+}
+
+template <class Width>
+DW_INLINE void store_copy(const Operands& at, int64_t index, const Elements<Width>& values) {
+  const auto& lanes = values.lanes;
+  if (at.copy == nullptr) return;
+  Width::store(at.copy, at.copy_type, index, [&](int i) {
+    // The copy must match the parameter as it was stored, not as it was computed.
+    const bool is_exact = at.param_type == Dtype::kFloat32;
+    return is_exact ? lanes[i].param : widen(narrow(lanes[i].param, at.param_type), at.param_type);
+  });
+}
+
 template <class Rule, class Width>
 DW_INLINE void store(const Operands& at, int64_t index, const Elements<Width>& values) {
   const auto& lanes = values.lanes;
@@ -61,12 +84,7 @@ DW_INLINE void store(const Operands& at, int64_t index, const Elements<Width>& v
   if (Rule::kHasSquare) {
     Width::store(at.square, at.state_type, index, [&](int i) { return lanes[i].square; });
   }
-  if (at.copy == nullptr) return;
-  Width::store(at.copy, at.copy_type, index, [&](int i) {
-    // The copy must match the parameter as it was stored, not as it was computed.
-    const bool is_exact = at.param_type == Dtype::kFloat32;
-    return is_exact ? lanes[i].param : widen(narrow(lanes[i].param, at.param_type), at.param_type);
-  });
+  store_copy(at, index, values);
 }
 
 // Calls body(width, index) for this thread's share: four values at a time where every array is
@@ -85,13 +103,16 @@ DW_INLINE void for_each_index(const Operands& at, const Body& body) {
 }
 
 // Applies a rule to one chunk.
-template <class Rule>
+template <class Rule, bool kMayRound = kMayBeStochastic<Rule>>
 DW_INLINE void update(const Rule rule, const Operands& at) {
   for_each_index(at, [&](auto width, int64_t index) {
     auto values = load<Rule, decltype(width)>(at, index);
-    for (Element<float>& element : values.lanes) {
+    DW_UNROLL
+    for (int lane = 0; lane < width.kCount; ++lane) {
+      Element<float>& element = values.lanes[lane];
       const auto step = rule.advance(element);
       element.param = rule.moved(element.param, step);
+      if (kMayRound && at.is_stochastic) round_at_random(at, index + lane, element);
     }
     store<Rule>(at, index, values);
   });
@@ -106,7 +127,7 @@ DW_INLINE bool are_octets_of(Dtype type, const Operands& at) {
 
 // Applies a rule with two moments to a chunk for which are_octets_of(kType) holds. With 16-bit
 // types, update() has too few bytes in flight and too many branches to reach the memory's limit.
-template <Dtype kType, class Rule>
+template <Dtype kType, bool kRounds = false, class Rule>
 DW_INLINE void update_octets(const Rule rule, const Operands& at) {
   DW_ROLLED
   for (int index = this_thread() * kOctet; index < at.size; index += kThreads * kOctet) {
@@ -116,9 +137,22 @@ DW_INLINE void update_octets(const Rule rule, const Operands& at) {
                                        .mean = octet.load(at.mean, kType),
                                        .square = octet.load(at.square, kType)};
     const auto step = rule.advance(element);
+    if constexpr (kRounds) {
+      element.param = rule.moved(element.param, step);
+      DW_UNROLL
+      for (int lane = 0; lane < kOctet; ++lane) {
+        const auto fractions = at.fractions_at(static_cast<uint32_t>(index + lane));
+        const auto round = [&](auto& values, uint32_t fraction) {
+          values.lanes[lane] = truncate_to_bfloat16(values[lane], fraction);
+        };
+        round(element.param, fractions.param());
+        round(element.mean, fractions.mean());
+        round(element.square, fractions.square());
+      }
+    }
     octet.store(at.mean, kType, element.mean);
     octet.store(at.square, kType, element.square);
-    octet.store(at.param, kType, rule.moved(element.param, step));
+    octet.store(at.param, kType, kRounds ? element.param : rule.moved(element.param, step));
   }
 }
 

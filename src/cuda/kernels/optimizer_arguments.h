@@ -12,7 +12,7 @@ namespace dw::cuda {
 constexpr int64_t kChunkSize = 4096;
 
 // The most tensors in one launch, whose argument must fit kMaxArgumentBytes.
-constexpr int kSlots = 62;
+constexpr int kSlots = 55;
 
 // One tensor of a launch.
 struct Slot {
@@ -37,6 +37,6 @@ struct Tensors {
   Rule rule;
 };
 
-static_assert(sizeof(Operands) == 56 && sizeof(Slot) == 64);
+static_assert(sizeof(Operands) == 64 && sizeof(Slot) == 72);
 
 }  // namespace dw::cuda

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from operator import itemgetter
 from typing import Any
 
-ABI_VERSION = 10
+ABI_VERSION = 11
 CPU = -1  # in place of a GPU's ordinal
 MAX_HEAD_SIZE = 256
 NO_BUFFER = -1
@@ -26,6 +26,12 @@ GROUP_UNIT = 32
 BIAS_CORRECTION = 1
 DECOUPLED_DECAY = 2
 EPS_INSIDE_ROOT = 4
+STOCHASTIC = 8
+COPY_ONLY = 16
+
+# A block of Adam's moments in 8 bits
+BLOCK_BYTES = 520
+BLOCK_VALUES = 256
 
 # Flags of integer codes
 ASYMMETRIC = 1
@@ -202,6 +208,8 @@ OPTIONS = Layout(
     min_trust=F64,
     max_trust=F64,
     flags=I64,
+    seed=I64,
+    position=I64,
 )
 PARAMETER = Layout(
     "dw_parameter",
@@ -228,6 +236,7 @@ STEP = Layout(
     trust=POINTER,
     workspace=POINTER,
 )
+MOMENTS = Layout("dw_moments", blocks=POINTER, mean=POINTER, square=POINTER, size=I64, seed=I64)
 TENSOR_LISTS = Layout(
     "dw_tensor_lists",
     get_item=POINTER,
@@ -245,6 +254,7 @@ TENSOR_LISTS = Layout(
 # Row kernels
 
 VALUES = Layout("dw_values", data=POINTER, type=I64)
+GRADIENT_SUM = Layout("dw_gradient_sum", sum=VALUES, grad=VALUES, size=I64, adds=I64)
 VIEW = Layout("dw_view", values=VALUES, strides=_FOUR_INTEGERS)
 TERM = Layout("dw_term", view=VIEW, factor=F64, role=I64)
 DROPOUT = Layout("dw_dropout", ratio=F64, seed=I64)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..gaps import advice
 from ..native.abi import BIAS_CORRECTION, DECOUPLED_DECAY, Rule
 from ..native.optimizers.batch import Options
+from . import zenflow_adam
 from .calls import update_one
 
 # By optimizer id. This is the only setting that an update does not pass again.
@@ -128,6 +130,17 @@ def adam_grad_scale_supported() -> bool:
     return True
 
 
-def __getattr__(name: str) -> None:
-    why = f" {advice('zenflow_adam_*')}" if name.startswith("zenflow_adam_") else ""
-    raise AttributeError(f"deepwheel's cpu_adam has no {name}.{why}")
+def zenflow_adam_create(optimizer_id: int, cores: Sequence[int]) -> int:
+    """Returns the handle of a worker that takes this optimizer's steps on those cores."""
+    _adamw(optimizer_id)
+    return zenflow_adam.create(partial(adam_update, optimizer_id), cores)
+
+
+zenflow_adam_register_group = zenflow_adam.register_group
+zenflow_adam_run_worker = zenflow_adam.run_worker
+zenflow_adam_destroy = zenflow_adam.destroy
+zenflow_adam_ctrl_size = zenflow_adam.ctrl_size
+zenflow_adam_ctrl_init = zenflow_adam.ctrl_init
+zenflow_adam_ctrl_exit = zenflow_adam.ctrl_exit
+zenflow_adam_submit = zenflow_adam.submit
+zenflow_adam_wait = zenflow_adam.wait

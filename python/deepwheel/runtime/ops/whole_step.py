@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -10,13 +10,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..native.abi import BIAS_CORRECTION, Rule
+from ..native import memory
+from ..native.abi import BIAS_CORRECTION, STOCHASTIC, Rule
 from ..native.interrupts import deferred
+from ..native.optimizers import moments, runs
 from ..native.optimizers import step as native
 from ..native.optimizers.batch import Batch, Options
 from ..native.tensors import check_dense
 
 State = dict[str, Any]
+
+# An optimizer may have this attribute for one step: by the id of a flat parameter, its Runs.
+RUNS = "_deepwheel_runs"
+
+
+def runs_of(optimizer: object) -> Mapping[int, Sequence[runs.Run]]:
+    return vars(optimizer).get(RUNS, {})  # type: ignore[no-any-return]
+
+
+def new_state(
+    param: Tensor, keys: Sequence[str], dtype: torch.dtype | None, steps_before: int = 0
+) -> State:
+    """Returns the state of a parameter that has not been stepped."""
+    state: State = {"step": steps_before}
+    for key in keys:
+        if key == moments.BLOCKS:
+            state[key] = moments.zeros(param.numel(), param.device)
+        elif param.is_cpu and param.is_contiguous():
+            state[key] = memory.zeros(param.numel(), dtype or param.dtype).view(param.shape)
+        else:
+            state[key] = torch.zeros_like(param.data, dtype=dtype)
+    return state
 
 
 class _Labels:
@@ -59,12 +83,14 @@ class WholeStep:
         """`state_keys` names the state tensors to create, if not just the rule's moments."""
         self._optimizer = optimizer
         self._labels = _Labels(optimizer)
-        self._batch = Batch(rule, cpu_only=cpu_only, label=self._labels)
+        has_blocks = moments.BLOCKS in state_keys
+        self._batch = Batch(rule, cpu_only=cpu_only, has_blocks=has_blocks, label=self._labels)
         self._labels.params = self._batch.operands["param"]
         self._state_dtype = torch.float32 if fp32_state else None
         self._state_keys = state_keys or rule.moments
         self._states: list[State] = []
         self._new_states: dict[Tensor, State] = {}
+        self._in_runs: list[tuple[Options, Tensor, State]] = []
 
     def add_group(self, group: dict[str, Any], options: Options, steps_before: int = 0) -> None:
         """Adds a group's parameters that have a gradient.
@@ -72,6 +98,12 @@ class WholeStep:
         A parameter with no state yet starts its step count at `steps_before`.
         """
         params = group["params"]
+        if in_runs := runs_of(self._optimizer):
+            for param in (each for each in params if id(each) in in_runs):
+                state = self._optimizer.state.get(param) or self._new_state(param, steps_before)
+                self._in_runs.append((options, param, state))
+                self._states.append(state)
+            params = [each for each in params if id(each) not in in_runs]
         grads = list(map(attrgetter("grad"), params))
         if type(None) in set(map(type, grads)):
             params = [param for param, grad in zip(params, grads) if grad is not None]
@@ -89,7 +121,7 @@ class WholeStep:
         find = self._optimizer.state.get
         states = [find(param) or self._new_state(param, steps_before) for param in params]
         try:
-            moments = [list(map(itemgetter(key), states)) for key in self._batch.rule.moments]
+            columns = [list(map(itemgetter(key), states)) for key in self._batch.state_keys]
             steps = [int(state["step"]) + 1 for state in states]
         except KeyError as error:
             param = next(p for p, state in zip(params, states) if error.args[0] not in state)
@@ -97,14 +129,12 @@ class WholeStep:
                 f"the state of {self._labels.of(param)} has no {error}. "
                 "Was it saved by another kind of optimizer?"
             ) from None
-        self._batch.add(options, [params, grads, *moments], steps, copies)
+        self._batch.add(options, [params, grads, *columns], steps, copies)
         self._states += states
 
     def _new_state(self, param: Tensor, steps_before: int) -> State:
         check_dense(f"param of {self._labels.of(param)}", param)
-        state: State = {"step": steps_before}
-        for key in self._state_keys:
-            state[key] = torch.zeros_like(param.data, dtype=self._state_dtype)
+        state = new_state(param, self._state_keys, self._state_dtype, steps_before)
         self._new_states[param] = state
         return state
 
@@ -115,6 +145,12 @@ class WholeStep:
             raise RuntimeError(
                 "A CUDA graph would repeat this step's bias correction at every replay. "
                 "Call step() outside the capture, or set bias_correction=False."
+            )
+        is_random = moments.BLOCKS in self._state_keys or any(o.flags & STOCHASTIC for o in options)
+        if is_captured and is_random:
+            raise RuntimeError(
+                "A CUDA graph would repeat this step's random rounding at every replay. Call "
+                "step() outside the capture, or leave out state_bits and stochastic_rounding."
             )
 
     def run(self) -> list[Tensor]:
@@ -127,6 +163,12 @@ class WholeStep:
         self._refuse_capture()
         with deferred():
             trust = native.run(self._batch)
+            for options, param, state in self._in_runs:
+                tensors = [state[key] for key in self._batch.state_keys]
+                assert param.grad is not None
+                flat = runs.Flat(param.detach(), param.grad, tensors)
+                own = runs_of(self._optimizer)[id(param)]
+                runs.step(self._batch.rule, options, int(state["step"]) + 1, flat, own)
             self._optimizer.state.update(self._new_states)
             for state in self._states:
                 # Not +=: a loaded count can be one tensor that several parameters share.

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 from types import ModuleType
 from typing import Any
 
-from ..patching import Function, optimizer_class, wrap
+from ..patching import Function, add_keywords, optimizer_class, wrap
 
 
 def sign(group: dict[str, Any]) -> float:
@@ -20,7 +19,6 @@ def sign(group: dict[str, Any]) -> float:
 def take_maximize(module: ModuleType) -> None:
     """Adds `maximize` to an optimizer's constructor, and so to the params in a config."""
     optimizer = optimizer_class(module)
-    signature = inspect.signature(optimizer.__init__)
 
     @wrap(optimizer, "__init__")
     def _(original: Function, self: Any, *args: Any, maximize: bool = False, **kwargs: Any) -> None:
@@ -29,7 +27,4 @@ def take_maximize(module: ModuleType) -> None:
             for settings in (self.defaults, *self.param_groups):
                 settings.setdefault("maximize", True)
 
-    added = inspect.Parameter("maximize", inspect.Parameter.KEYWORD_ONLY, default=False)
-    optimizer.__init__.__signature__ = signature.replace(
-        parameters=[*signature.parameters.values(), added]
-    )
+    add_keywords(optimizer.__init__, maximize=(bool, False))

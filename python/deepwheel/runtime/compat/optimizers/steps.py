@@ -23,10 +23,15 @@ from ...ops import cpu_adam as adam_op
 from ...ops import fused_lamb as lamb_op
 from ...ops.whole_step import WholeStep
 from ..patching import Function, optimizer_class, wrap
+from . import precision
 from .maximize import sign
 
 Closure = Optional[Callable[[], Any]]
 Group = dict[str, Any]
+
+# A CPU optimizer's class has this attribute if its step() is ours. While ZeRO's offloaded update
+# sets it on an instance, step() hands each master to that function.
+UPDATE = "_deepwheel_update"
 
 
 @contextmanager
@@ -35,6 +40,7 @@ def _stock_loop(optimizer: Any) -> Iterator[None]:
 
     The loops give the op no sign, and pass `param.data`, which has its own version counter.
     """
+    precision.refuse_stock_loop(optimizer)
     stepped = [
         (param, sign(group))
         for group in optimizer.param_groups
@@ -115,11 +121,18 @@ def _adagrad_options(group: Group) -> Options:
 
 def _step_on_cpu(optimizer: Any, rule: Rule, options_of: Callable[[Group], Options]) -> None:
     # DeepSpeedCPULion stores a second moment that it never uses; checkpoint tools expect it.
-    keys = (Rule.ADAM if rule is Rule.LION else rule).moments
+    keys = precision.state_keys(optimizer, Rule.ADAM if rule is Rule.LION else rule)
+    groups = optimizer.param_groups
+    options = [precision.prepare(optimizer, group, options_of(group)) for group in groups]
+    if update := vars(optimizer).get(UPDATE):
+        for group, own in zip(groups, options):
+            for master in group["params"]:
+                update(master, rule, own, keys)
+        return
     fp32_state = optimizer.fp32_optimizer_states
     whole = WholeStep(optimizer, rule, cpu_only=True, fp32_state=fp32_state, state_keys=keys)
-    for group in optimizer.param_groups:
-        whole.add_group(group, options_of(group))
+    for group, own in zip(groups, options):
+        whole.add_group(group, own)
     whole.run()
 
 
@@ -134,6 +147,7 @@ def _on_subgroup(
 
 def cpu_adam(module: ModuleType) -> None:
     """Makes DeepSpeedCPUAdam.step one native call. It refuses amsgrad, which 0.17.5 ignores."""
+    setattr(module.DeepSpeedCPUAdam, UPDATE, None)
 
     @_replace_step(module)
     def _(
@@ -157,6 +171,8 @@ def cpu_adam(module: ModuleType) -> None:
 
 
 def _plain_cpu_step(module: ModuleType, rule: Rule, options_of: Callable[[Group], Options]) -> None:
+    setattr(optimizer_class(module), UPDATE, None)
+
     @_replace_step(module)
     def _(original: Function, self: Any, closure: Closure = None) -> Any:
         loss = _loss(closure)
@@ -194,11 +210,12 @@ def _fused_step(
         if any(each is not None for each in (grads, output_params, scale, grad_norms)):
             raise RuntimeError(f"{type(self).__name__}.step takes only a closure")
         loss = _loss(closure)
-        whole = WholeStep(self, rule)
+        whole = WholeStep(self, rule, state_keys=precision.state_keys(self, rule))
         for group in self.param_groups:
             if group["params"]:
+                options = precision.prepare(self, group, options_of(self, group))
                 # ZeRO's elastic checkpoints read and restore the group's count.
-                whole.add_group(group, options_of(self, group), group.setdefault("step", 0))
+                whole.add_group(group, options, group.setdefault("step", 0))
         whole.run()
         return loss
 

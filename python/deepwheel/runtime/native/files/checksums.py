@@ -1,4 +1,4 @@
-"""Computes zlib's CRC-32 of a tensor's bytes, and can copy them in the same pass."""
+"""Checksums of a tensor's bytes: zlib's CRC-32, which can copy them too, and a quicker hash."""
 
 from __future__ import annotations
 
@@ -45,6 +45,15 @@ def _run(source: Tensor, destination: int, crc: int, is_streaming: bool) -> int:
     )
     result = ctypes.c_uint32()
     check(library().dw_crc32(job, executor(source.device), ctypes.byref(result)))
+    return result.value
+
+
+def fingerprint(data: Tensor) -> int:
+    """Returns a hash in the range of int64, which holds only within this process."""
+    _check_bytes("data", data)
+    result, address = ctypes.c_int64(), ctypes.c_void_p(data.data_ptr())
+    size, where = ctypes.c_int64(len(data)), executor(data.device)
+    check(library().dw_fingerprint(address, size, where, ctypes.byref(result)))
     return result.value
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..abi import Rule
+from .moments import BLOCKS
 
 
 class Options(NamedTuple):
@@ -22,6 +23,11 @@ class Options(NamedTuple):
     min_trust: float = 0.0
     max_trust: float = 0.0
     flags: int = 0
+    seed: int = 0
+    position: int = 0
+
+
+_NUMBERS = Options._fields.index("flags")  # The fields before it come from users.
 
 
 def _number(name: str, value: object) -> float:
@@ -39,14 +45,16 @@ class Batch:
         rule: Rule,
         *,
         cpu_only: bool = False,
+        has_blocks: bool = False,
         label: Callable[[int], str] = lambda row: f"tensor {row}",
     ) -> None:
         self.rule = rule
         self.cpu_only = cpu_only
         self.label = label  # how an error message refers to a row
         self.options: list[Options] = []
+        self.state_keys = (BLOCKS,) if has_blocks else rule.moments
         self.operands: dict[str, list[Tensor]] = {
-            name: [] for name in ("param", "grad", *rule.moments)
+            name: [] for name in ("param", "grad", *self.state_keys)
         }
         self.steps: list[int] = []
         self.groups: list[int] = []
@@ -64,7 +72,7 @@ class Batch:
     ) -> None:
         """Adds parameters that share one set of options.
 
-        `operands` has a list of parameters, one of gradients, and one for each moment.
+        `operands` has a list of parameters, one of gradients, and one for each state key.
         """
         if len(operands) != len(self.operands):
             raise ValueError(
@@ -78,5 +86,5 @@ class Batch:
         self.steps.extend(steps)
         self.copies.extend([None] * len(steps) if copies is None else copies)
         self.groups.extend([len(self.options)] * len(steps))
-        numbers = map(_number, Options._fields, options[:-1])
-        self.options.append(Options._make((*numbers, options.flags)))
+        numbers = map(_number, Options._fields, options[:_NUMBERS])
+        self.options.append(Options._make((*numbers, *options[_NUMBERS:])))

@@ -23,6 +23,7 @@ from ..executor import gpu_of
 from ..extents import all_fit
 from ..tensors import DTYPE_CODES, DeviceError, owns_its_values
 from .batch import Batch
+from .moments import BLOCKS, bytes_for
 
 # The field of dw_parameter that points at each of a batch's operands.
 _FIELDS = {"param": "param", "grad": "grad", "exp_avg": "mean", "exp_avg_sq": "square"}
@@ -30,6 +31,7 @@ _TYPE_FIELDS = {"param": "param_type", "grad": "grad_type"}  # The moments share
 _ITEM_SIZES = bytes.maketrans(
     bytes(DTYPE_CODES.values()), bytes(dtype.itemsize for dtype in DTYPE_CODES)
 )
+_BLOCK_CODES = {torch.uint8: abi.Dtype.INT8}
 
 
 class _Column(NamedTuple):
@@ -38,16 +40,18 @@ class _Column(NamedTuple):
     dtypes: list[int]
 
 
-def _describe(tensors: Sequence[Tensor]) -> _Column:
+def _describe(name: str, tensors: Sequence[Tensor]) -> _Column:
+    codes = _BLOCK_CODES if name == BLOCKS else DTYPE_CODES
     return _Column(
         list(map(Tensor.data_ptr, tensors)),
         list(map(Tensor.numel, tensors)),
-        list(map(DTYPE_CODES.__getitem__, map(attrgetter("dtype"), tensors))),
+        list(map(codes.__getitem__, map(attrgetter("dtype"), tensors))),
     )
 
 
 def _pack_columns(batch: Batch, columns: dict[str, _Column]) -> bytes:
     def addresses(name: str) -> Iterable[int]:
+        name = batch.state_keys[0] if name == batch.rule.moments[0] else name
         return columns[name].addresses if name in columns else repeat(0)
 
     return abi.PARAMETER.pack_array(
@@ -58,14 +62,14 @@ def _pack_columns(batch: Batch, columns: dict[str, _Column]) -> bytes:
         group=batch.groups,
         param_type=columns["param"].dtypes,
         grad_type=columns["grad"].dtypes,
-        state_type=columns[batch.rule.moments[0]].dtypes,
+        state_type=columns[batch.state_keys[0]].dtypes,
         copy_type=columns["copy"].dtypes if "copy" in columns else repeat(0),
     )
 
 
 def pack(batch: Batch, operands: dict[str, list[Tensor]], copies: Sequence[Tensor | None]) -> bytes:
     """Packs checked tensors, which take the place of the batch's own."""
-    columns = {name: _describe(tensors) for name, tensors in operands.items()}
+    columns = {name: _describe(name, tensors) for name, tensors in operands.items()}
     columns["copy"] = _Column(
         [0 if copy is None else copy.data_ptr() for copy in copies],
         [],
@@ -95,10 +99,11 @@ def _read_in_python(batch: Batch, device: torch.device) -> bytes | None:
             return None
         if not all(map(Tensor.is_contiguous, tensors)):
             return None
-        columns[name] = column = _describe(tensors)
-        if column.sizes != columns["param"].sizes:
+        columns[name] = column = _describe(name, tensors)
+        sizes = columns["param"].sizes
+        if column.sizes != ([*map(bytes_for, sizes)] if name == BLOCKS else sizes):
             return None
-    moments = [columns[name].dtypes for name in batch.rule.moments]
+    moments = [columns[name].dtypes for name in batch.state_keys]
     return _pack_columns(batch, columns) if moments[0] == moments[-1] else None
 
 
@@ -135,7 +140,11 @@ def _all_fit(batch: Batch, packed: bytes) -> bool:
     sizes = words[offset_of("size") // words.itemsize :: row // words.itemsize].tolist()
     for name, tensors in batch.operands.items():
         types = packed[offset_of(_TYPE_FIELDS.get(name, "state_type")) :: row]
-        if not all_fit(tensors, sizes, types.translate(_ITEM_SIZES)):
+        if name == BLOCKS:
+            is_within = all_fit(tensors, [*map(bytes_for, sizes)], bytes([1]) * len(sizes))
+        else:
+            is_within = all_fit(tensors, sizes, types.translate(_ITEM_SIZES))
+        if not is_within:
             return False
     return True
 
@@ -149,7 +158,7 @@ def pack_if_ready(batch: Batch) -> tuple[bytes, torch.device] | None:
     try:
         if gpu_of(device) != CPU and batch.cpu_only:
             return None
-        packed = _reader()(batch, device)
+        packed = (_read_in_python if BLOCKS in batch.operands else _reader())(batch, device)
     except (BufferError, DeviceError, KeyError, RuntimeError):  # another device, dtype or layout
         return None
     return (packed, device) if packed is not None and _all_fit(batch, packed) else None

@@ -15,8 +15,9 @@ from torch import Tensor
 from ..abi import Rule
 from ..executor import gpu_of
 from ..extents import check_extent
-from ..tensors import DeviceError, check_dense, check_writable
+from ..tensors import DeviceError, check_dense, check_typed, check_writable
 from .batch import Batch
+from .moments import BLOCKS, bytes_for
 
 
 def _memory_order(tensor: Tensor) -> list[int]:
@@ -95,7 +96,10 @@ class Staging:
 
     def _check(self, tensors: dict[str, Tensor], label: str) -> None:
         for name, tensor in tensors.items():
-            check_dense(f"{name} of {label}", tensor)
+            if name == BLOCKS:
+                check_typed(f"{name} of {label}", tensor, torch.uint8)
+            else:
+                check_dense(f"{name} of {label}", tensor)
             if name != "grad":
                 check_writable(f"{name} of {label}", tensor)
 
@@ -112,14 +116,14 @@ class Staging:
                     f"{name} of {label} is on {tensor.device}, but param is on {param.device}. "
                     "Move them to one device."
                 )
-            if tensor.numel() != param.numel():
-                is_state = name in self._batch.rule.moments
+            if tensor.numel() != (bytes_for(param.numel()) if name == BLOCKS else param.numel()):
+                is_state = name in self._batch.state_keys
                 raise ValueError(
                     f"{name} of {label} has {tensor.numel()} values, but param has "
                     f"{param.numel()}. "
                     + ("Is the state from another model?" if is_state else "Give it the same size.")
                 )
-        first, last = (self._batch.rule.moments[end] for end in (0, -1))
+        first, last = (self._batch.state_keys[end] for end in (0, -1))
         if tensors[first].dtype != tensors[last].dtype:
             raise TypeError(
                 f"{last} of {label} is {tensors[last].dtype}, but {first} is "
