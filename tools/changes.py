@@ -40,7 +40,8 @@ GROUPS = {
     # The whole training grid on each older release that is listed
     "grid": (
         *("requirements-dev.txt", "python/deepwheel/release/matrix.py", "tests/training/grid/"),
-        *(f"{_RUNTIME}compat/{each}" for each in ("training/", "offload/", "fixes/training.py")),
+        *(f"{_RUNTIME}compat/{each}" for each in ("training/", "offload/", "update/")),
+        *(f"{_RUNTIME}compat/fixes/{each}.py" for each in ("training", "update")),
     ),
     # A kill and a failure at each file operation of a save, for each writer, also under Wine
     "checkpoints": (

@@ -13,7 +13,9 @@ import pytest
 import torch
 
 from ..disk import folders as swap_folders
+from ..features import reflow_runs
 from ..interrupts import runs as interrupted_runs
+from ..update import symptoms as update_symptoms
 from . import (
     checkpoint_symptoms,
     client_symptoms,
@@ -37,7 +39,7 @@ SUPPLIED |= {
     "utils",
 }
 SUPPLIED |= {"transformer", "stochastic_transformer", "random_ltd", "spatial_inference"}
-SUPPLIED |= {"inference_core_ops", "ragged_ops"}
+SUPPLIED |= {"inference_core_ops", "ragged_ops", "reflow_cpu_adam", "reflow_cpu_lion"}
 OPTIMIZERS = {
     "cpu-adam": "adam.DeepSpeedCPUAdam",
     "cpu-adagrad": "adagrad.DeepSpeedCPUAdagrad",
@@ -85,6 +87,7 @@ def supplied():
 
     later = {"pin_memory": "PinMemory", "fp_quantizer": "FPQuantizer", "utils": "Utils"}
     later.update(inference_core_ops="InferenceCore", ragged_ops="RaggedUtils")
+    later.update(reflow_cpu_adam="ReflowCPUAdam", reflow_cpu_lion="ReflowCPULion")
     return SUPPLIED - {
         op for op, name in later.items() if not hasattr(op_builder, f"{name}Builder")
     }
@@ -262,9 +265,11 @@ CHECKS = {
             *inference_symptoms.CHECKS,
             *interrupted_runs.CHECKS,
             *part_symptoms.CHECKS,
+            *reflow_runs.CHECKS,
             *release_symptoms.CHECKS,
             *swap_folders.CHECKS,
             *training_symptoms.CHECKS,
+            *update_symptoms.CHECKS,
         )
     },
 }

@@ -33,6 +33,15 @@ def is_quick(name, version):
     return version == installs.NEWEST and name not in FAULTS
 
 
+# Another fix hides these faults from their checks, though other optimizers or models meet them.
+HIDDEN_BY = {
+    "offload-sums": "two-pass-update",
+    "zero3-sums": "two-pass-update",
+    "swap-buffers": "two-pass-update",
+    "swap-names": "two-pass-update",
+    "zero3-buckets": "bucket-size",
+}
+
 SLOW = pytest.mark.slow(group="compat")
 CASES = [
     pytest.param(fix.name, version, marks=() if is_quick(fix.name, version) else SLOW)
@@ -66,8 +75,9 @@ def test_a_fix_works(name, version, tmp_path):
 @pytest.mark.slow(group="compat")
 @pytest.mark.parametrize(("name", "version"), CASES)
 def test_a_fix_is_needed(name, version, tmp_path):
+    skipped = f"{name} {HIDDEN_BY[name]}" if name in HIDDEN_BY else name
     with pytest.raises(AssertionError):
-        check_fix(name, version, tmp_path, skipped=name)
+        check_fix(name, version, tmp_path, skipped=skipped)
 
 
 def import_deepspeed():

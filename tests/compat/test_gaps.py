@@ -25,8 +25,3 @@ def test_the_docs_list_every_op_and_every_gap():
     page = (ROOT / "docs/ops.md").read_text(encoding="utf-8")
     assert [op for op in ops.SUPPLIED if f"`{op}`" not in page] == []
     assert [g for g in gaps.GAPS if f"| `{g.op}` | {g.needed_by} | {g.instead} |" not in page] == []
-
-
-def test_zenflows_worker_is_refused_with_advice():
-    with pytest.raises(AttributeError, match="overlap_step"):
-        ops.load("cpu_adam").zenflow_adam_create(0, [])

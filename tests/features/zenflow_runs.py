@@ -138,7 +138,7 @@ def update_by_the_gradients(folder):
 
 def refuse_what_cannot_run(folder):
     for zero, zenflow, cause in (
-        ({"stage": 2}, {**USUAL, "overlap_step": True}, "overlap_step"),
+        ({"stage": 3, **on_disk(folder)}, {**USUAL, "overlap_step": True}, "overlap_step.*nvme"),
         ({"stage": 2, "offload_optimizer": None}, USUAL, "offloaded optimizer"),
         ({"stage": 2}, {**USUAL, "select_interval": 2}, "at least its update_interval"),
         ({"stage": 2}, {"select_interval": 2}, "select_strategy"),

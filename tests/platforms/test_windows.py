@@ -53,7 +53,7 @@ def test_the_doctor():
 @pytest.mark.xdist_group("commands")
 def test_the_report_lists_all_our_ops():
     report = succeeds(SCRIPTS / "ds_report.exe")
-    assert (report.count("[YES]"), "FAIL" in report, "Error" in report) == (18, False, False)
+    assert (report.count("[YES]"), "FAIL" in report, "Error" in report) == (20, False, False)
 
 
 @pytest.mark.slow(group="packaging")
@@ -85,10 +85,14 @@ def pytest_passes(*arguments, **variables):
     succeeds(wine.PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments, **variables)
 
 
-@pytest.mark.parametrize("has_ranks", [True, False], ids=["ranks", "the rest"])
-def test_what_depends_on_the_system(has_ranks):
-    """Runs in two halves, so that two workers can share the work."""
-    files = [each for each in files_marked("by_system") if ("/distributed/" in each) == has_ranks]
+PARTS = {"distributed": "ranks", "checkpoints": "checkpoints", "disk": "disk"}
+
+
+@pytest.mark.parametrize("part", [*PARTS.values(), "the rest"])
+def test_what_depends_on_the_system(part):
+    """Runs in parts, so that the workers can share the work."""
+    marked = files_marked("by_system")
+    files = [each for each in marked if PARTS.get(each.split("/")[1], "the rest") == part]
     pytest_passes(*files, "-m", "by_system and not (cuda or slow)", "-k", "not emulator")
 
 

@@ -99,7 +99,7 @@ def train(engine, data, is_ours=True):
     return losses
 
 
-def follow_and_resume(folder, names, backend=None):
+def follow_and_resume(folder, names, backend=None, more_checks=()):
     """Each run follows its reference, and a new engine resumes its checkpoint to the same curve.
 
     With no backend it starts as plain `python train.py` does.
@@ -117,6 +117,8 @@ def follow_and_resume(folder, names, backend=None):
         resumed = engine_for(name, seed=1)
         resumed.load_checkpoint(str(folder / name))
         torch.testing.assert_close(train(resumed, data[3:]), losses[3:], rtol=0, atol=1e-6)
+    for check in more_checks:
+        check()
     torch.distributed.destroy_process_group()
 
 

@@ -4,14 +4,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from ..features import reflow_runs
 from ..support.machine import linux_only
 from ..support.processes import in_fresh_process
+from ..support.releases import is_release
 from . import runs
 
 
 @pytest.mark.by_system
 def test_every_optimizer_follows_torch_and_resumes(tmp_path):
-    in_fresh_process(runs.follow_and_resume, tmp_path, list(runs.RUNS), PATH="")
+    # Reflow shares this process, since another would take long to start under Wine.
+    more = [reflow_runs.run_on_this_system] if is_release(">=0.20.2") else []
+    in_fresh_process(runs.follow_and_resume, tmp_path, list(runs.RUNS), None, more, PATH="")
 
 
 @linux_only

@@ -46,3 +46,15 @@ def test_training_from_disk_learns_and_watches_its_memory(tmp_path):
     refused = run(sys.executable, "examples/train_from_disk.py", *small, "--memory=9", check=False)
     assert (refused.returncode, "Raise --memory" in refused.stderr) == (1, True)
     assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.slow(group="examples")
+def test_compact_fine_tuning_learns_and_saves(tmp_path):
+    require_model("distilbert/distilgpt2")
+    command = (sys.executable, "examples/finetune_compact.py", "--steps")
+    tuned, again = (
+        [*map(float, re.findall(r"loss \w+: +(\S+)", run(*command, *options).stdout))]
+        for options in (("12", "--output", tmp_path), ("0", "--model", tmp_path))
+    )
+    assert tuned[1] < tuned[0] - 0.05
+    assert again[0] == pytest.approx(tuned[1], abs=0.002)

@@ -13,9 +13,6 @@ from packaging.specifiers import SpecifierSet
 from ..runtime.compat.fixes import FIXES, Fix
 from .archives import Files, inside
 
-# ZenFlow's worker process is not supplied.
-_KNOWN_GAPS = ("zenflow_",)
-
 # A name that pybind11 exports. If a # follows, it is a stem, to which a macro appends each dtype.
 _EXPORT = re.compile(rb'(?:\.def\w*\(|\.value\(|class_<[^;"]*?>\(\s*m,)\s*"(\w+)"(\s*#)?')
 _SOURCE_PATH = re.compile(rb"['\"]((?:csrc|inference)/[\w/]+\.(?:cpp|cu))['\"]")
@@ -135,8 +132,7 @@ def breaches(version: str, sdist: Files, runtime: Files) -> list[str]:
         if re.fullmatch(r"[a-z_]+\.py", name)
     }
     for op, module in sorted(ours.items()):
-        lacking = source.calls(op) - functions_of(module)
-        if lacking := {name for name in lacking if not name.startswith(_KNOWN_GAPS)}:
+        if lacking := source.calls(op) - functions_of(module):
             found.append(f"Our op {op} lacks {', '.join(sorted(lacking))}.")
     for fix in FIXES:
         if version in SpecifierSet(fix.releases) and (missing := _missing_targets(fix, source)):

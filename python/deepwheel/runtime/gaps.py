@@ -12,7 +12,6 @@ class Gap(NamedTuple):
 
 
 _OLD_ENGINE = "Use deepspeed.init_inference()."
-_PLAIN_OFFLOAD = "Use plain offload_optimizer."
 
 GAPS = (
     Gap("sparse_attn", "SparseSelfAttention", "Use torch's FlexAttention."),
@@ -29,9 +28,6 @@ GAPS = (
     Gap("deepspeed_ccl_comm", "the oneCCL backend", "Use gloo."),
     Gap("custom_collective", "a faster all-reduce between two GPUs", "nccl takes its place."),
     Gap("fused_glu", "segment kernel injection", "Use replace_with_kernel_inject."),
-    Gap("reflow_cpu_adam", "Reflow with Adam", _PLAIN_OFFLOAD),
-    Gap("reflow_cpu_lion", "Reflow with Lion", _PLAIN_OFFLOAD),
-    Gap("zenflow_adam_*", "ZenFlow's worker process", "Leave overlap_step off."),
 )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import inspect
 import marshal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -66,6 +67,16 @@ def optimizer_class(module: ModuleType) -> Any:
         if is_own_class and hasattr(value, "add_param_group"):
             return value
     raise LookupError("it defines no optimizer")
+
+
+def add_keywords(function: Any, **keywords: tuple[type, object]) -> None:
+    """Shows a wrapper's own keywords in its signature, each with its type and default."""
+    signature = inspect.signature(function)
+    added = (
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
+        for name, (kind, default) in keywords.items()
+    )
+    function.__signature__ = signature.replace(parameters=[*signature.parameters.values(), *added])
 
 
 def require_mention(module: Any, name: str) -> None:

@@ -70,6 +70,24 @@ def _load(op: str) -> Any:
     return getattr(importlib.import_module("deepspeed.ops.op_builder"), ops.SUPPLIED[op])().load()
 
 
+def _try_reflow(op: str, device: str) -> str:
+    """Checks both halves of a step: the 16-bit weights, and then the master weights."""
+    module, rule = _load(op), op.removeprefix("reflow_cpu_")
+    start, grad = torch.randn(2, SIZE, generator=torch.Generator().manual_seed(0))
+    grad, master, weights = grad.bfloat16(), start.clone(), torch.zeros(SIZE, dtype=torch.bfloat16)
+    own, moments, direction = ((EPS, 0, True), 2, _adam) if rule == "adam" else ((0,), 1, _lion)
+    arguments = (-1, 1, LR, 0.9, 0.999, *own, master, grad, *torch.zeros(moments, SIZE))
+    calls = library.info().optimizer_calls
+    getattr(module, f"reflow_create_{rule}")(-1)  # DeepSpeed's ids start at 0.
+    getattr(module, f"reflow_{rule}_update_params_halfgrad")(*arguments, weights, 1.0)
+    getattr(module, f"reflow_{rule}_update_state_halfgrad")(*arguments, 1.0)
+    if library.info().optimizer_calls == calls:
+        raise RuntimeError(f"{op} did not call deepwheel's library")
+    if not torch.equal(weights, master.bfloat16()):
+        raise ArithmeticError("the two halves of a step disagree")
+    return _judge("a step", master, start.double() - LR * direction(start.double(), grad.double()))
+
+
 def _try_layer_op(op: str, device: str) -> str:
     calls = library.info().inference_calls
     outcome = layer_trials.TRIALS[op](_load(op), device)
@@ -143,6 +161,7 @@ def _try_op(op: str, device: str) -> str:
         "fp_quantizer": _try_quantizer,
         "pin_memory": _try_locking,
         "quantizer": _try_quantizer,
+        **dict.fromkeys(("reflow_cpu_adam", "reflow_cpu_lion"), _try_reflow),
         **dict.fromkeys(layer_trials.TRIALS, _try_layer_op),
         "utils": _try_cast,
     }
@@ -152,13 +171,13 @@ def _try_op(op: str, device: str) -> str:
 def trials() -> dict[str, Callable[[], str]]:
     """Returns a named check for each of our ops that this DeepSpeed release knows.
 
-    Each op is checked on the CPU and, unless it is a cpu_* op, on every NVIDIA GPU.
+    Each op is checked on the CPU and, unless its name has cpu_, on every NVIDIA GPU.
     """
     builders = importlib.import_module("deepspeed.ops.op_builder")
     known = [op for op, builder in ops.SUPPLIED.items() if hasattr(builders, builder)]
     found: dict[str, Callable[[], str]] = {op: partial(_try_op, op, "cpu") for op in known}
     has_gpu = torch.cuda.is_available() and torch.version.hip is None
     for device in (f"cuda:{index}" for index in range(torch.cuda.device_count() * has_gpu)):
-        able = (op for op in known if not op.startswith("cpu_"))
+        able = (op for op in known if "cpu_" not in op)
         found.update({f"{op} {device}": partial(_try_op, op, device) for op in able})
     return found

@@ -22,6 +22,8 @@ _BUILDERS = {
     "quantizer": "QuantizerBuilder",
     "ragged_ops": "RaggedUtilsBuilder",
     "random_ltd": "RandomLTDBuilder",
+    "reflow_cpu_adam": "ReflowCPUAdamBuilder",
+    "reflow_cpu_lion": "ReflowCPULionBuilder",
     "spatial_inference": "SpatialInferenceBuilder",
     "stochastic_transformer": "StochasticTransformerBuilder",
     "transformer": "TransformerBuilder",

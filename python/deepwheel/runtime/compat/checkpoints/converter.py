@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...native.abi import BLOCK_BYTES, BLOCK_VALUES, Rule
+from ...native.optimizers import moments
 from ..hook import is_release
 from ..offload.checkpoints import mapped_copy
 from ..patching import replace
@@ -39,6 +41,15 @@ def _bring_from_disk(zero: dict[str, Any], folder: Path, rank: int) -> None:
     masters[:] = [mapped_copy(each, folder, rank) for each in masters]
 
 
+def _unpack_moments(optimizer: object) -> None:
+    """Turns 8-bit moments into float32, with the padding of their last block."""
+    for state in optimizer["state"].values() if isinstance(optimizer, dict) else ():
+        if (blocks := state.pop(moments.BLOCKS, None)) is not None:
+            floats = moments.unpack(blocks, blocks.numel() // BLOCK_BYTES * BLOCK_VALUES)
+            for name, each in zip(Rule.ADAM.moments, floats):
+                state.setdefault(name, each)
+
+
 def _join_sub_groups(zero: dict[str, Any], model_file: Path) -> None:
     """Puts all the values into the first sub-group."""
     masters, states = zero["fp32_flat_groups"], zero["optimizer_state_dict"]["state"]
@@ -62,8 +73,11 @@ class _ConverterTorch(reading.CarefulTorch):
         versions = [reading.version_of(path.parent / n) for n in layout.state_files(path.parent)]
         _check_once(path.parent, tuple(versions))
         saved = reading.load(file, map_location, **options)
-        if "fp32_flat_groups" in (zero := saved["optimizer_state_dict"]):
+        zero = saved["optimizer_state_dict"]
+        _unpack_moments(zero.get("base_optimizer_state"))
+        if "fp32_flat_groups" in zero:
             _bring_from_disk(zero, path.parent, int(match[1]) * len(files) + int(match[2]))
+            _unpack_moments(zero["optimizer_state_dict"])
             if is_release("<0.18") and len(zero["fp32_flat_groups"]) > 1:
                 model_name = path.name.removeprefix("bf16_").replace("_optim_", "_model_")
                 _join_sub_groups(zero, path.with_name(model_name))

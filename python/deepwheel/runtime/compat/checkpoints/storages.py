@@ -6,7 +6,6 @@ torch reads each on one thread, and spends most of that time on page faults.
 from __future__ import annotations
 
 import ctypes
-import mmap
 import sys
 import zipfile
 from collections.abc import Callable
@@ -17,19 +16,10 @@ from typing import Any
 
 import torch
 
+from ...native.memory import empty
 from . import checksums
 
 LARGE = 4 << 20  # bytes; torch reads the smaller ones
-
-
-def _allocate(size: int) -> torch.Tensor:
-    memory = torch.empty(size, dtype=torch.uint8, device="cpu")
-    if sys.platform == "linux":
-        lead = -memory.data_ptr() % mmap.PAGESIZE
-        length = (size - lead) // mmap.PAGESIZE * mmap.PAGESIZE
-        start = ctypes.c_void_p(memory.data_ptr() + lead)
-        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
-    return memory
 
 
 def _large_parts(path: Path) -> dict[str, zipfile.ZipInfo]:
@@ -62,7 +52,7 @@ class StorageReader:
                 raise checksums.damaged(self._path, f"its part {part.filename} is cut short")
 
     def _read(self, part: zipfile.ZipInfo) -> torch.UntypedStorage:
-        memory = _allocate(part.file_size)
+        memory = empty(part.file_size, torch.uint8)
         # numpy() would forbid resizing the storage for good.
         view = memoryview((ctypes.c_char * len(memory)).from_address(memory.data_ptr())).cast("B")
         view.obj.owner = memory  # type: ignore[attr-defined]  # for threads that outlast a Ctrl-C

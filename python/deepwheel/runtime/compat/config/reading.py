@@ -182,6 +182,19 @@ def _check_nvme(config: Config, reader: _Reader) -> bool:
     return bool(on_disk)
 
 
+def _check_bf16_state(config: Config, about: Section, reader: _Reader) -> None:
+    """Refuses the settings that an older release would ignore, and so take twice the memory."""
+    for section in ("bf16", "bfloat16"):
+        given, known = config.get(section), about.keys.get(section)
+        if not isinstance(given, Mapping) or not isinstance(known, Section):
+            continue
+        for key in ("bf16_master_weights_and_grads", "bf16_optimizer_states"):
+            is_set = str(given.get(key)).strip().lower() in ("true", "1")
+            if is_set and key not in known.keys and not _is_off(given, known):
+                remedy = "needs DeepSpeed 0.18.3 or later. Upgrade, or remove it."
+                raise reader.error(f"{section}.{key}", remedy)
+
+
 def read_training(config: object, using: Collection[str] = ()) -> Config:
     """Returns a copy of a training config for DeepSpeed, or raises ConfigError.
 
@@ -191,6 +204,7 @@ def read_training(config: object, using: Collection[str] = ()) -> Config:
     values, about = _for_this_release(values), _schema_for(values)
     reader = _Reader(source, {"aio", *_USED_LATER.difference(using)})
     copy = reader.section(values, about, "", used=True)
+    _check_bf16_state(values, about, reader)
     if _check_nvme(copy, reader) or "writer" in copy.get("checkpoint", ()):
         _Reader(source).section({"aio": copy.get("aio")}, about, "", used=True)
     if copy.get("gradient_clipping", 0) is None:  # Without the key, some releases clip at 1.

@@ -167,6 +167,8 @@ def _of_signatures(classes: Iterable[Any]) -> dict[str, Setting | Section]:
             setting = _by_default(name, about.default)
             if setting.kind is Kind.UNKNOWN and about.annotation in (int, float):
                 setting = Setting(Kind.NUMBER, about.annotation())
+            elif setting.kind is Kind.UNKNOWN and about.annotation is bool:
+                setting = Setting(Kind.TRUTH)
             keys.setdefault(name, setting)
     return keys
 

@@ -29,9 +29,11 @@ def _params(config: Config, name: str) -> Config:
 
 def _check_optimizer(engine: Any) -> None:
     config = read_training(engine._config._param_dict, using=["optimizer.params"])
-    if "type" not in config.get("optimizer", ()) or not _params(config, "optimizer").get(
-        "maximize"
-    ):
+    params = _params(config, "optimizer") if "type" in config.get("optimizer", ()) else {}
+    for name in ("state_bits", "stochastic_rounding"):
+        if name in params and engine.optimizer_name() == "muon":
+            raise ConfigError(f"optimizer.params.{name} does not work with Muon. Remove it.")
+    if not params.get("maximize"):
         return
     zero = engine._config.zero_config
     descending = {

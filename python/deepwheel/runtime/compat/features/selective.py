@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..optimizers.precision import SEED
 from ..patching import Function, swapped
 from ..training.pieces import KEEP_WHOLE, Piece, accelerator_device
+from .delayed import DelayedUpdates
 
 
 @dataclass(frozen=True)
@@ -86,16 +88,29 @@ class SelectiveSteps:
 
     The optimizer's own state takes every update, with the mean gradient. The selected elements
     follow a second state, which starts as a copy of the first whenever columns are selected.
+    If `delayed` has a worker, each update reaches the weights at the step of the next one.
     """
 
     def __init__(
-        self, optimizer: Any, pieces: dict[Tensor, list[Piece]], schedule: Schedule
+        self,
+        optimizer: Any,
+        pieces: dict[Tensor, list[Piece]],
+        schedule: Schedule,
+        delayed: DelayedUpdates,
     ) -> None:
         self._optimizer, self._pieces, self._schedule = optimizer, pieces, schedule
+        self._delayed = delayed
         self._plain_step: Function = optimizer.step
         self._progress: dict[Tensor, _Progress] = {}
         self._steps = self._waited = 0
         self._is_overdue = self._has_stepped = False
+
+    def begin_step(self) -> None:
+        """Waits for the worker, if the coming step needs its result."""
+        self._delayed.start()
+        if self._is_updating() or self._schedule.selects_at(self._steps):
+            self._delayed.collect()
+        self._keep_whole()
 
     @torch.no_grad()
     def step(self) -> None:
@@ -125,7 +140,8 @@ class SelectiveSteps:
     def state_dict(self) -> dict[str, Any]:
         found = [self._progress.get(master) for master in self._pieces]
         counts = self._steps, self._waited, self._is_overdue
-        return {"counts": counts, "progress": [each and dict(vars(each)) for each in found]}
+        progress = [each and dict(vars(each)) for each in found]
+        return {"counts": counts, "progress": progress, "changes": self._delayed.changes()}
 
     def load_state_dict(self, saved: dict[str, Any] | None) -> None:
         """Restores the state, or starts from the beginning if there is none."""
@@ -133,6 +149,7 @@ class SelectiveSteps:
         self._steps, self._waited, self._is_overdue = saved["counts"]
         pairs = zip(self._pieces, saved["progress"])
         self._progress = {master: _Progress(**each) for master, each in pairs if each}
+        self._delayed.reset(saved.get("changes", []))
         self._keep_whole()
 
     def _keep_whole(self) -> None:
@@ -149,6 +166,8 @@ class SelectiveSteps:
         progress = self._progress[master]
         if not self._schedule.update_interval:
             self._measure(progress, _column_sizes(gradient, _matrices(self._pieces[master])))
+        if self._is_updating():
+            self._delayed.land(master)
         selected = master[progress.index]
         if selected.numel():
             self._optimizer.state[selected] = progress.state
@@ -158,18 +177,28 @@ class SelectiveSteps:
                 progress.state = self._optimizer.state.pop(selected)
         progress.pending += gradient
         if self._is_updating():
-            self._step_alone(master, progress.pending.div_(self._waited + 1), group)
-            progress.pending.zero_()
-            progress.sizes = []
+            self._update(master, progress, group)
         master[progress.index] = selected
+
+    def _update(self, master: Tensor, progress: _Progress, group: dict[str, Any]) -> None:
+        total, count = progress.pending, self._waited + 1
+        if self._delayed.worker is None:
+            self._step_alone(master, total.div_(count), group)
+            total.zero_()
+        else:
+            progress.pending = self._delayed.queue(master, total, count, progress.index, group)
+        progress.sizes = []
 
     def _step_alone(self, weights: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         former, weights.grad = weights.grad, gradient
+        alone = {**group, "params": [weights]}
         try:
-            with swapped(self._optimizer, "param_groups", [{**group, "params": [weights]}]):
+            with swapped(self._optimizer, "param_groups", [alone]):
                 self._plain_step()
         finally:
             weights.grad = former
+        if SEED in alone:  # A group's first step draws it, and checkpoints must hold it.
+            group[SEED] = alone[SEED]
 
     def _select(self, master: Tensor, gradient: Tensor) -> None:
         pieces, ratio = self._pieces[master], self._schedule.ratio

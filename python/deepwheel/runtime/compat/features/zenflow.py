@@ -6,14 +6,19 @@ master weights' back. The rest of DeepSpeed knows of neither.
 
 from __future__ import annotations
 
+import contextlib
+import math
 from types import MethodType
 from typing import Any
 
 import torch
 
 from ..patching import Function, replace, wrap
+from ..training.idle import SAT_OUT
 from ..training.pieces import pieces_by_master
+from .delayed import DelayedUpdates, WorkerError
 from .selective import Schedule, SelectiveSteps
+from .worker import Worker
 
 STATE_KEY = "zenflow"  # in the optimizer's state_dict; a stock checkpoint lacks it
 
@@ -33,7 +38,6 @@ def _check_engine(engine: Any) -> None:
             'and "offload_optimizer": {"device": "cpu"}.'
         )
     unfit = {
-        "overlap_step, since deepwheel lacks its worker process": zero.zenflow.overlap_step,
         "an offload_optimizer ratio below 1": offload.ratio != 1,
         "super_offload": getattr(offload, "super_offload", False),
         "elastic_checkpoint, which has no place for its state": zero.elastic_checkpoint,
@@ -41,6 +45,11 @@ def _check_engine(engine: Any) -> None:
     for setting, is_set in unfit.items():
         if is_set:
             raise ValueError(f"zenflow cannot run with {setting}. Remove that setting, or zenflow.")
+    if zero.zenflow.overlap_step and offload.device == "nvme":
+        raise ValueError(
+            "zenflow's overlap_step needs the optimizer's state in memory between steps, but "
+            'offload_optimizer\'s device is "nvme". Set it to "cpu", or remove overlap_step.'
+        )
 
 
 def _schedule(engine: Any) -> Schedule:
@@ -69,22 +78,73 @@ def _schedule(engine: Any) -> Schedule:
     )
 
 
-def _attach(zero: Any, schedule: Schedule) -> None:
-    optimizer = zero.optimizer
+def _worker(config: Any) -> Worker | None:
+    if not config.overlap_step:
+        return None
+    threads = torch.get_num_threads()
+    share = getattr(config, "pt_reserved_cores_perc", 0.5)  # 0.17.5 lacks the setting.
+    return Worker(max(1, threads - math.ceil(share * threads)))
+
+
+def _link_moments(zero: Any) -> None:
+    """Renews the views through which the `safe_*` functions read moments on stages 1 and 2."""
+    if hasattr(zero, "_hp_optimizer_states_linked"):
+        zero._hp_optimizer_states_linked = False
+        zero._lazy_init_hp_params_optimizer_state()
+
+
+def _follow_engine(engine: Any, delayed: DelayedUpdates) -> None:
+    """Starts the worker after each step, and keeps it out of the way of loads and of the end."""
+    optimizer = engine.optimizer.optimizer
+
+    @wrap(engine, "_take_model_step")
+    def _(original: Function, *args: Any, **kwargs: Any) -> Any:
+        before = dict(optimizer.param_groups[0].get(SAT_OUT, {}))
+        result = original(*args, **kwargs)
+        after = optimizer.param_groups[0].get(SAT_OUT, {})
+        idle = {name for name, count in after.items() if count != before.get(name)}
+        names = engine.param_names.items() if idle else ()
+        delayed.start({id(each) for each, name in names if name in idle})
+        return result
+
+    @wrap(engine, "load_checkpoint")
+    def _(original: Function, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.suppress(WorkerError):  # A load is the remedy.
+            delayed.collect()
+        resets = delayed.resets
+        path, client_state = original(*args, **kwargs)
+        if path is not None and delayed.resets == resets:
+            delayed.reset([])  # The update in flight was for other weights.
+        return path, client_state
+
+    @wrap(engine.optimizer, "destroy")
+    def _(original: Function) -> None:
+        if delayed.worker is not None:
+            delayed.worker.close()
+        original()
+
+
+def _attach(engine: Any, schedule: Schedule) -> None:
+    zero, optimizer = engine.optimizer, engine.optimizer.optimizer
     if any(group.get("use_muon") for group in optimizer.param_groups):
         raise ValueError("zenflow steps single columns, which Muon cannot. Use AdamW with it.")
-    steps = SelectiveSteps(optimizer, pieces_by_master(zero), schedule)
+    pieces, worker = pieces_by_master(zero), _worker(engine._config.zero_config.zenflow)
+    delayed = DelayedUpdates(optimizer, pieces, worker, lambda: _link_moments(zero))
+    steps = SelectiveSteps(optimizer, pieces, schedule, delayed)
+    _follow_engine(engine, delayed)
     optimizer.step = MethodType(lambda self: steps.step(), optimizer)  # Schedulers want a method.
     zero._grad_scale_for_cpu_adam = lambda *arguments: None  # That shortcut goes around step().
 
     @wrap(zero, "step")
     def _(original: Function, *args: Any, **kwargs: Any) -> Any:
+        steps.begin_step()
         result = original(*args, **kwargs)
         steps.finish_step()
         return result
 
     @wrap(optimizer, "state_dict")
     def _(original: Function) -> Any:
+        delayed.collect()
         return {**original(), STATE_KEY: steps.state_dict()}
 
     @wrap(optimizer, "load_state_dict")
@@ -139,6 +199,6 @@ def run_on_plain_offload(module: Any) -> None:
         _check_engine(engine)
         schedule = _schedule(engine)
         original(engine, *args, **kwargs)
-        _attach(engine.optimizer, schedule)
+        _attach(engine, schedule)
         if not engine.zero_optimization_partition_weights():
             _convert_stock_checkpoints(engine)

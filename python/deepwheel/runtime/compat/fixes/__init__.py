@@ -11,10 +11,12 @@ from . import (
     ops,
     optimizers,
     parts,
+    reflow,
     settings,
     startup,
     swap,
     training,
+    update,
 )
 from .fix import Fix, Harm
 
@@ -30,10 +32,12 @@ FIXES = (
     *parts.FIXES,
     *settings.FIXES,
     *features.FIXES,
+    *reflow.FIXES,
     *clients.FIXES,
     *layers.FIXES,
     *linear.FIXES,
     *disk.FIXES,
     *swap.FIXES,
+    *update.FIXES,
     *checkpoints.FIXES,
 )

@@ -51,7 +51,8 @@ FIXES = (
         function="features.zenflow.run_on_plain_offload",
         inside_deepspeed=ENGINE,
         targets="DeepSpeedEngine.zenflow_config DeepSpeedEngine._configure_optimizer "
-        "DeepSpeedEngine._load_checkpoint ~_restore_from_bit16_weights ~steps_per_epoch",
+        "DeepSpeedEngine._load_checkpoint ~_restore_from_bit16_weights ~steps_per_epoch "
+        "DeepSpeedEngine._take_model_step ~overlap_step ~_lazy_init_hp_params_optimizer_state",
         harm=Harm.WRONG,
         symptom="With ZenFlow on stages 1 and 2, `initialize()` or the export of a checkpoint "
         "scrambles the matrices. `gradient_accumulation_steps` is ignored.",

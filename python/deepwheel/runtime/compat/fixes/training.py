@@ -18,11 +18,11 @@ _MASTERS = (
 _GRADIENTS = (
     Fix(
         name="offload-sums",
-        function="training.zero2.sum_on_the_host",
+        function="update.zero2.sum_for_any_optimizer",
         inside_deepspeed=_ZERO2,
         targets="*.copy_grads_in_partition *.independent_gradient_partition_epilogue *.step "
         "*.get_param_gradient_attribute *.clear_grad_attribute grad_position norm_for_param_grads "
-        "local_overflow gradient_accumulation_dtype cpu_offload_pin_memory",
+        "local_overflow",
         harm=Harm.WRONG,
         symptom="Under ZeRO-1 and 2 with offload, a layer that sits out a batch gets an old "
         "gradient again, or loses its new one. With a boundary set by hand, or two `backward()` "

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...native.optimizers.moments import BLOCKS
 from ..checkpoints.layout import SWAP_COPIES
 from ..checkpoints.saving import copy_into_checkpoint
 from ..patching import Function, overridden, wrap
-from .restoring import MASTER, Source, in_saved_order, restore, swap_file, swap_paths
+from .restoring import MASTER, Source, in_saved_order, live_files, restore, stored_form, swap_file
 
 Shapes = Sequence[Mapping[str, Sequence[int]]]  # the parameters of each flat master tensor
 
@@ -43,8 +44,9 @@ def mapped_copy(master: Any, folder: Path, rank: int, name: str = MASTER) -> Ten
     files = files / f"rank{rank:02}" if any(files.glob("rank*")) else files
     if not (path := swap_file(files, name, master)).is_file():
         raise FileNotFoundError(f"{path} is missing. It holds values that were offloaded to disk.")
-    size = path.stat().st_size // master.element_size()
-    return torch.from_file(str(path), shared=False, size=size, dtype=master.dtype, device="cpu")
+    dtype = torch.uint8 if name == BLOCKS else master.dtype
+    size = path.stat().st_size // dtype.itemsize
+    return torch.from_file(str(path), shared=False, size=size, dtype=dtype, device="cpu")
 
 
 def _refuse(reason: str) -> ValueError:
@@ -75,17 +77,17 @@ def _find_sources(
     numbers = {index: number for number, index in enumerate(in_saved_order(zero))}
     found = []
     for index, master in enumerate(masters):
-        size = zero.fp16_partitioned_groups_flat_numel[index]
-        dtype = zero.fp32_partitioned_groups_flat[index].dtype
+        own_dtype = zero.fp32_partitioned_groups_flat[index].dtype
         sources: dict[str, Source] = {}
         for name, value in {MASTER: master, **states.get(numbers[index], {})}.items():
+            size, dtype = stored_form(zero, index, name)
             if not isinstance(value, Tensor) or (name and value.numel() not in (0, size)):
                 continue
             if value.numel() == size:
                 sources[name] = value
                 continue
             sources[name] = path = swap_file(folder, name, master)
-            if value.numel() or master.dtype != dtype:
+            if value.numel() or master.dtype != own_dtype:
                 raise _refuse(f"sub-group {index} has another size or type")
             if not path.is_file() or path.stat().st_size < size * dtype.itemsize:
                 raise _refuse(f"{path} is missing or too short")
@@ -151,15 +153,22 @@ class Load:
         return result
 
 
+def _has_swap_files(load_dir: str, tag: object = None, *args: object, **kwargs: object) -> bool:
+    folders = Path(load_dir).glob("*") if tag is None else [Path(load_dir, str(tag))]
+    return any((each / SWAP_COPIES).is_dir() for each in folders)
+
+
 def resume_whole(module: Any) -> None:
-    """Makes load_checkpoint() restore all the state of an engine that offloads to disk.
+    """Makes load_checkpoint() restore all state that is on disk, or was when it was saved.
 
     Stock fails, or silently loses the moments and step counts, or all the weights.
     """
 
     @wrap(module.DeepSpeedEngine, "load_checkpoint")
     def _(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
-        if not uses_disk(engine) or engine.load_universal_checkpoint():
+        is_stage_3 = hasattr(engine.optimizer, "sub_group_to_group_id")
+        needs_ours = uses_disk(engine) or (is_stage_3 and _has_swap_files(*args, **kwargs))
+        if not needs_ours or engine.load_universal_checkpoint():
             return original(engine, *args, **kwargs)
         return Load(engine).run(original, *args, **kwargs)
 
@@ -183,9 +192,8 @@ def save_live_files(module: Any) -> None:
             save_zero(directory, tag)
             folder = _rank_folder(engine, directory, tag)
             folder = folder if has_rank_folders or engine.world_size > 1 else folder.parent
-            for swapped in engine.optimizer.optimizer_swapper.swap_params_info.values():
-                for path in map(Path, swap_paths(swapped)):
-                    copy_into_checkpoint(engine, path, folder / path.name)
+            for path in live_files(engine.optimizer):
+                copy_into_checkpoint(engine, path, folder / path.name)
             is_copied = True
 
         copying = _copying_files(lambda: not is_copied)

@@ -56,6 +56,7 @@ def _own_optimizer_folder(module: Any) -> None:
             folder.remove()
             zero.checkpoint_event_prologue = _refuse_after_destroy
             zero.optimizer_swapper.swap_in_optimizer_state = _refuse_after_destroy
+            zero._pre_step = _refuse_after_destroy
         original(zero)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..optimizers.windows import is_packed, note_owners
 from ..patching import Function, swapped, wrap
 
 
@@ -23,32 +24,25 @@ def follow_round_robin(module: Any) -> None:
 def follow_optimizer_state(module: Any) -> None:
     """Looks a moment up when it is asked for, since loading a checkpoint replaces its tensor."""
 
-    def link(original: Function, self: Any) -> None:
-        original(self)
-        for group in getattr(self, "bit16_groups", None) or self.bf16_groups:
-            for parameter in group:
-                if parameter._hp_mapping is not None:
-                    parameter._hp_mapping.owner = weakref.ref(self)
-
     def access(original: Function, parameter: Any, *args: Any, **kwargs: Any) -> Any:
         mapping = parameter._hp_mapping
         if hasattr(mapping, "owner") and (owner := mapping.owner()) is not None:
             flat = owner.optimizer.param_groups[mapping.param_group_index]["params"][0]
             place = mapping.hp_fragment_address
             mapping.hp_fragment = flat.detach().narrow(0, place.start, place.numel)
-            mapping.optim_fragment = {
-                key: value.narrow(0, place.start, place.numel)
-                for key, value in owner.optimizer.state.get(flat, {}).items()
-                if torch.is_tensor(value) and value.shape == flat.shape
-            }
+            if not is_packed(state := owner.optimizer.state.get(flat, {}), "exp_avg"):
+                mapping.optim_fragment = {
+                    key: value.narrow(0, place.start, place.numel)
+                    for key, value in state.items()
+                    if torch.is_tensor(value) and value.shape == flat.shape
+                }
         return original(parameter, *args, **kwargs)
 
     if module.__name__.endswith(".tensor_fragment"):
         wrap(module, "get_full_hp_param")(access)
         wrap(module, "set_full_hp_param")(access)
     else:
-        optimizer = getattr(module, "BF16_Optimizer", None) or module.DeepSpeedZeroOptimizer
-        wrap(optimizer, "_link_all_hp_params")(link)
+        note_owners(module)
 
 
 def use_accumulated_gradients(module: Any) -> None:

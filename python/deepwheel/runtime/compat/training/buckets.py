@@ -14,7 +14,11 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from ..patching import Function, overridden, wrap
-from .masters import groups_of, wrapper_class
+from .masters import wrapper_class
+
+
+def _trained(zero: Any) -> list[Any]:
+    return [each for group in vars(zero).get("bit16_groups") or zero.fp16_groups for each in group]
 
 
 def _end_batch_early(zero: Any) -> None:
@@ -29,6 +33,24 @@ def _end_batch_early(zero: Any) -> None:
         zero.optimizer_swapper.post_backward()
 
 
+def watch_for_second_gradients(zero: Any) -> None:
+    """Empties the buckets before a parameter gets another gradient in the same backward()."""
+    owner, taken = weakref.ref(zero), vars(zero).get("_deepwheel_taken", ())
+
+    def watch(param: Any) -> Any:
+        key = id(param)
+
+        @unserializable_hook  # type: ignore[untyped-decorator]
+        def before_it_accumulates(grad: Tensor | None) -> None:
+            if key in taken:
+                _end_batch_early(owner())
+
+        return param.register_hook(before_it_accumulates)
+
+    hooks = [watch(each) for each in _trained(zero) if each.requires_grad]
+    weakref.finalize(zero, lambda: [each.remove() for each in hooks])
+
+
 def accept_second_gradient(module: Any) -> None:
     """Lets a parameter get several gradients in one backward(), or an undefined one.
 
@@ -38,26 +60,10 @@ def accept_second_gradient(module: Any) -> None:
 
     @wrap(kind, "__init__")
     def _start(original: Function, zero: Any, *args: Any, **kwargs: Any) -> None:
-        taken: set[int] = set()
-        zero._deepwheel_taken = taken
+        zero._deepwheel_taken = set()
         original(zero, *args, **kwargs)
-        owner = weakref.ref(zero)
-
-        def watch(param: Any) -> Any:
-            key = id(param)
-
-            @unserializable_hook  # type: ignore[untyped-decorator]
-            def before_it_accumulates(grad: Tensor | None) -> None:
-                if key in taken:
-                    _end_batch_early(owner())
-
-            return param.register_hook(before_it_accumulates)
-
         if type(zero) is kind:
-            hooks = [
-                watch(each) for group in groups_of(zero) for each in group if each.requires_grad
-            ]
-            weakref.finalize(zero, lambda: [each.remove() for each in hooks])
+            watch_for_second_gradients(zero)
 
     @wrap(kind, "reduce_independent_p_g_buckets_and_remove_grads")
     def _take(original: Function, zero: Any, param: Any, *args: Any) -> None:
@@ -107,14 +113,12 @@ def _can_wait(zero: Any) -> bool:
     return is_one_bucket or not (zero.partition_gradients or zero.overlap_comm)
 
 
-def _require_same_gradients(zero: Any, counts: Counter[int]) -> None:
+def require_same_gradients(zero: Any, counts: Counter[int]) -> None:
     from deepspeed import comm
     from deepspeed.accelerator import get_accelerator
 
     # Experts differ from rank to rank, and are reduced in groups of their own.
-    params = [
-        each for group in groups_of(zero) for each in group if getattr(each, "allreduce", True)
-    ]
+    params = [each for each in _trained(zero) if getattr(each, "allreduce", True)]
     device = get_accelerator().current_device_name()
     ours = torch.tensor([counts[id(each)] for each in params], dtype=torch.int32, device=device)
     extremes = torch.stack([ours, -ours])
@@ -174,5 +178,5 @@ def line_up_ranks(module: Any) -> None:
     def _step(original: Function, zero: Any, *args: Any, **kwargs: Any) -> Any:
         if (counts := zero._deepwheel_counts) is not None:
             zero._deepwheel_counts = Counter()
-            _require_same_gradients(zero, counts)
+            require_same_gradients(zero, counts)
         return original(zero, *args, **kwargs)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..offload.parameters import read_partition
 from ..patching import Function, overridden, wrap
+from ..update.plan import plan_of
 from . import masters
 from .checksums import Checksums
 from .masters import Master
@@ -28,7 +29,13 @@ def _values_of(piece: Piece) -> Tensor:
     return piece.within(piece.parameter.detach())
 
 
-class _Changes:
+def _follow(master: Tensor, weights: Tensor) -> None:
+    """Copies weights into a master, except where it rounds to them: there it has more digits."""
+    new = weights.to(master.device).view(master.shape)
+    master.copy_(torch.where(master.to(new.dtype) == new, master, new))
+
+
+class Changes:
     def __init__(self, wrapper: Any, found: list[Master], groups: list[list[Tensor]]) -> None:
         # Under ZeRO-3, every change is made inside GatheredParameters, which counts it.
         self.sums = None if hasattr(wrapper, "swap_optimizer") else Checksums(wrapper, groups)
@@ -53,9 +60,18 @@ class _Changes:
         for piece in self._stale.pop(id(master), ()):
             # Only a flat master is sure to be contiguous.
             old = piece.of(master.detach()) if master.dim() == 1 else master.detach()
-            new = _values_of(piece).to(old.device).view(old.shape)
-            # A master that rounds to its weight is kept, since it has more digits.
-            old.copy_(torch.where(old.to(new.dtype) == new, old, new))
+            _follow(old, _values_of(piece))
+
+    def _refresh_in_files(self, wrapper: Any, index: int, master: Tensor) -> None:
+        stale, stream = self._stale.pop(id(master)), wrapper._deepwheel_stream
+        for start, values, _ in stream.pieces(wrapper, index, ()):
+            for piece in stale:
+                low = max(start, piece.offset)
+                high = min(start + len(values), piece.offset + piece.length)
+                if low < high:
+                    new = _values_of(piece)[low - piece.offset : high - piece.offset]
+                    _follow(values[low - start : high - start], new)
+        stream.finish(wrapper)
 
     def before(self, optimizer: Any, step: Function, *args: Any, **kwargs: Any) -> Any:
         """Refreshes the masters that an optimizer is about to step, while they are in memory."""
@@ -71,6 +87,9 @@ class _Changes:
             on_disk = hasattr(wrapper, "swap_optimizer") and wrapper._swappable_optimizer_subgroup(
                 index
             )
+            if on_disk and plan_of(wrapper):
+                self._refresh_in_files(wrapper, index, master.tensor)
+                continue
             if on_disk:
                 wrapper._prepare_sub_group(index, set())
             self._refresh(master.tensor)
@@ -92,13 +111,16 @@ def follow_weights(module: Any) -> None:
     def _configure(original: Function, engine: Any, *args: Any, **kwargs: Any) -> None:
         original(engine, *args, **kwargs)
         if layout := masters.find(engine.optimizer):
-            engine._deepwheel_changes = _Changes(engine.optimizer, *layout)
+            engine._deepwheel_changes = Changes(engine.optimizer, *layout)
 
     @wrap(kind, "_take_model_step")
     def _step(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
         changes = engine._deepwheel_changes
         with ExitStack() as overrides:
-            if changes and changes.look(engine):
+            is_stale = changes and changes.look(engine)
+            if is_stale and plan_of(engine.optimizer):  # Its step never holds a whole master.
+                changes.refresh_all(engine.optimizer)
+            elif is_stale:
                 for each in masters.optimizers_of(engine):
                     ours = functools.partial(changes.before, each, each.step)
                     overrides.enter_context(overridden(each, step=ours))

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...native.files.checksums import fingerprint
+
 _WORD = 8  # bytes
 _STRIDE = 65521  # words; a prime, so that rows which change places land in other sums
 # The parameters are views of these.
@@ -14,11 +16,13 @@ _BUFFERS = ("bit16_groups_flat", "bf16_groups_flat", "fp16_groups_flat")
 
 
 def checksum(values: Tensor) -> Tensor:
-    """Returns the sums of every `_STRIDE`th word of a tensor's memory, and its last bytes.
+    """Returns bytes that change when the tensor's do, after one pass at the speed of memory.
 
-    Integer sums are exact in any order, and take one pass at the speed of memory.
+    On a GPU they are the sums of every `_STRIDE`th word, which are exact in any order.
     """
     data = values.detach().reshape(-1).view(torch.uint8)
+    if data.is_cpu:
+        return torch.tensor([fingerprint(data)], device="cpu").view(torch.uint8)
     first = -data.storage_offset() % _WORD
     rows = max(0, len(data) - first) // (_STRIDE * _WORD)
     if not rows:
@@ -60,7 +64,12 @@ class Checksums:
         return next((has[name] for name in _BUFFERS if name in has), [])
 
     def _read(self) -> list[Tensor]:
-        groups = [buffers] if (buffers := self._buffers()) else self._groups
+        groups = self._groups
+        if buffers := self._buffers():
+            # Weights that are their own master cannot leave it behind.
+            masters = vars(self._wrapper).get("single_partition_of_fp32_groups", ())
+            shared = {(each.data_ptr(), len(each)) for each in masters}
+            groups = [[each] for each in buffers if (each.data_ptr(), len(each)) not in shared]
         return [torch.cat([checksum(each) for each in group]) for group in groups if group]
 
     def note(self) -> None:
@@ -72,4 +81,6 @@ class Checksums:
             _take_back(buffer, places)
         earlier, self._sums = self._sums, self._read()
         pairs = zip(earlier, self._sums)
-        return not all(torch.equal(old, new.to(old.device)) for old, new in pairs)
+        return len(earlier) != len(self._sums) or not all(
+            torch.equal(old, new.to(old.device)) for old, new in pairs
+        )

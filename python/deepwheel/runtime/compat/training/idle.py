@@ -10,10 +10,14 @@ import itertools
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
+from ...native.optimizers.runs import Run
+from ...ops.whole_step import RUNS
+from ..optimizers.precision import has_blocks
+from ..optimizers.steps import UPDATE
 from ..patching import Function, overridden, wrap
 from . import masters
 from .masters import Master
@@ -24,19 +28,12 @@ from .pieces import Piece
 SAT_OUT = "deepwheel_sat_out"
 
 
-class _Run(NamedTuple):
-    """Neighbours in a flat master that can be stepped as one tensor."""
-
-    where: slice
-    behind: int | None  # the steps that they have sat out, or None if they sit this one out
-
-
 def _is_elementwise(value: object, master: Tensor) -> bool:
     return isinstance(value, Tensor) and value.shape == master.shape and value.is_floating_point()
 
 
 @contextmanager
-def _putting_back(optimizer: Any, master: Tensor, runs: list[_Run]) -> Iterator[None]:
+def _putting_back(optimizer: Any, master: Tensor, runs: list[Run]) -> Iterator[None]:
     """Lets the whole master be stepped, and then undoes that where it is idle.
 
     This is for the step that creates the state, and for state that cannot be sliced.
@@ -55,7 +52,7 @@ def _putting_back(optimizer: Any, master: Tensor, runs: list[_Run]) -> Iterator[
 
 
 @contextmanager
-def _in_slices(optimizer: Any, group: Any, master: Any, runs: list[_Run]) -> Iterator[None]:
+def _in_slices(optimizer: Any, group: Any, master: Any, runs: list[Run]) -> Iterator[None]:
     """Puts views of the active runs in the master's place, each with its own step count."""
     state, params, views = optimizer.state[master], group["params"], {}
     for run in (each for each in runs if each.behind is not None):
@@ -92,22 +89,15 @@ def _without_gradient(master: Tensor) -> Iterator[None]:
 class _Step:
     """One step of an engine, in which some parameters are idle or have been before."""
 
-    def __init__(self, watch: _Watch, idle: set[int], sat_out: dict[str, int]) -> None:
+    def __init__(self, watch: Watch, idle: set[int], sat_out: dict[str, int]) -> None:
         self._watch, self.idle, self._sat_out = watch, idle, sat_out
         self.is_taken = False
 
-    def _runs(self, master: Master) -> list[_Run]:
-        def behind(piece: Piece) -> int | None:
-            key = id(piece.parameter)
-            return None if key in self.idle else self._sat_out.get(self._watch.names[key], 0)
+    def _runs(self, master: Master) -> list[Run]:
+        assert master.tensor.grad is not None  # It has the size, even if the master is on disk.
+        return self._watch.runs(master, master.tensor.grad.numel(), self.idle, self._sat_out)
 
-        firsts = [
-            (next(each).offset, key) for key, each in itertools.groupby(master.pieces, behind)
-        ]
-        ends = [*(start for start, _ in firsts[1:]), master.tensor.numel()]
-        return [_Run(slice(start, end), key) for (start, key), end in zip(firsts, ends)]
-
-    def _checked_runs(self, master: Master) -> list[_Run]:
+    def _checked_runs(self, master: Master) -> list[Run]:
         """A gradient that did not come from autograd, as from safe_set_full_grad(), counts too."""
         grad, runs = master.tensor.grad, self._runs(master)
         assert grad is not None
@@ -121,7 +111,10 @@ class _Step:
 
     def take(self, optimizer: Any, step: Function, *args: Any, **kwargs: Any) -> Any:
         self.is_taken = True
+        takes_runs = has_blocks(optimizer) or UPDATE in vars(optimizer)
+        given: dict[int, list[Run]] = {}
         with ExitStack() as changes:
+            changes.enter_context(overridden(optimizer, **{RUNS: given}))
             for group in optimizer.param_groups:
                 for tensor in [each for each in group["params"] if each.grad is not None]:
                     master = self._watch.masters.get(id(tensor))
@@ -132,6 +125,8 @@ class _Step:
                     rest = [value for key, value in state.items() if key != "step"]
                     if not master.is_flat:
                         changes.enter_context(_without_gradient(tensor))
+                    elif takes_runs:
+                        given[id(tensor)] = runs
                     elif rest and all(_is_elementwise(value, tensor) for value in rest):
                         changes.enter_context(_in_slices(optimizer, group, tensor, runs))
                     else:
@@ -139,7 +134,7 @@ class _Step:
             return step(*args, **kwargs)
 
 
-class _Watch:
+class Watch:
     """Notes which of an engine's parameters get a gradient."""
 
     def __init__(self, engine: Any, found: list[Master], params: list[Any]) -> None:
@@ -156,7 +151,22 @@ class _Watch:
         self._hooked = set(hooks)
         weakref.finalize(self, lambda: [each.remove() for each in hooks.values()])
 
-    def _take_idle(self, engine: Any) -> set[int]:
+    def runs(self, master: Master, size: int, idle: set[int], sat_out: dict[str, int]) -> list[Run]:
+        """Splits a master wherever the number of steps that its parameters have sat out changes."""
+
+        def behind(piece: Piece) -> int | None:
+            key = id(piece.parameter)
+            return None if key in idle else sat_out.get(self.names[key], 0)
+
+        firsts = [
+            (next(each).offset, key) for key, each in itertools.groupby(master.pieces, behind)
+        ]
+        edges = [0, *(start for start, _ in firsts[1:]), size]
+        return [
+            Run(slice(start, end), key) for start, end, (_, key) in zip(edges, edges[1:], firsts)
+        ]
+
+    def take_idle(self, engine: Any) -> set[int]:
         """Returns the ids of the parameters that no rank has used since the last call."""
         flags = [
             id(each) in self._used if id(each) in self._hooked else each.requires_grad
@@ -170,7 +180,7 @@ class _Watch:
     def stepping(self, engine: Any) -> Iterator[None]:
         optimizers = masters.optimizers_of(engine)
         first_group = optimizers[0].param_groups[0]
-        idle, sat_out = self._take_idle(engine), dict(first_group.get(SAT_OUT, {}))
+        idle, sat_out = self.take_idle(engine), dict(first_group.get(SAT_OUT, {}))
         if not idle and not sat_out:
             yield
             return
@@ -188,7 +198,7 @@ class _Watch:
             first_group[SAT_OUT] = {**sat_out, **{each: sat_out.get(each, 0) + 1 for each in names}}
 
 
-def _watch_for(engine: Any) -> _Watch | None:
+def _watch_for(engine: Any) -> Watch | None:
     if engine.optimizer is engine.basic_optimizer:
         groups = [group["params"] for group in engine.optimizer.param_groups]
         found = [masters.whole(each) for group in groups for each in group]
@@ -196,7 +206,7 @@ def _watch_for(engine: Any) -> _Watch | None:
         found, groups = layout
     else:
         return None
-    return _Watch(engine, found, [each for group in groups for each in group]) if found else None
+    return Watch(engine, found, [each for group in groups for each in group]) if found else None
 
 
 def skip_idle(module: Any) -> None:

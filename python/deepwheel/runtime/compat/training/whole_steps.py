@@ -5,10 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from ...native import interrupts
+from ...native.files.transfers import TransferError
 from ..patching import Function, wrap
 
 # While an engine updates its model, this attribute holds the count of forced exits until then.
 _MARK = "_deepwheel_updating"
+
+_FAILED_IO = "_deepwheel_failed_io"  # the error of the disk that cut an update short
 
 _STEPS = {
     "DeepSpeedHybridEngine": "step",
@@ -23,15 +26,26 @@ def _undisturbed(original: Function, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
+def _refuse_after_failed_io(engine: Any) -> None:
+    if error := vars(engine).get(_FAILED_IO):
+        raise RuntimeError(
+            "An earlier step failed halfway, so the weights and the optimizer do not agree. "
+            f"{error} Mend that, and load the last checkpoint."
+        )
+
+
 def _guard_saves(kind: Any) -> None:
-    """Refuses to save an engine whose update a repeated Ctrl-C has cut short."""
+    """Refuses to save an engine whose update a repeated Ctrl-C, or the disk, has cut short."""
 
     @wrap(kind, "_take_model_step")
     def update(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+        _refuse_after_failed_io(self)
         before = vars(self)[_MARK] = interrupts.forced_exits
         try:
             result = original(self, *args, **kwargs)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, TransferError):
+                vars(self)[_FAILED_IO] = str(error)
             if interrupts.forced_exits == before:
                 vars(self).pop(_MARK, None)
             raise
@@ -40,6 +54,7 @@ def _guard_saves(kind: Any) -> None:
 
     @wrap(kind, "save_checkpoint")
     def save(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+        _refuse_after_failed_io(self)
         if vars(self).get(_MARK, interrupts.forced_exits) != interrupts.forced_exits:
             raise RuntimeError(
                 "A repeated Ctrl-C cut the last step short, so the weights and the optimizer may "
@@ -52,6 +67,7 @@ def _guard_saves(kind: Any) -> None:
         path, client_state = original(self, *args, **kwargs)
         if path is not None:
             vars(self).pop(_MARK, None)
+            vars(self).pop(_FAILED_IO, None)
         return path, client_state
 
 

@@ -11,7 +11,8 @@ from ..patching import Function, overridden, wrap
 from .boundary import is_boundary
 
 
-def _sum_of(zero: Any, param: Any) -> Tensor:
+def sum_of(zero: Any, param: Any) -> Tensor:
+    """Returns this rank's share of the sum of a parameter's gradients."""
     sums = zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
     return sums[param.ds_id]  # type: ignore[no-any-return]
 
@@ -26,7 +27,7 @@ def _complete(zero: Any, device: str) -> None:
     reached = _reached(zero)
     params = [each for group in zero.fp16_groups for each in group]
     for param in (each for each in params if each.ds_id not in reached):
-        _sum_of(zero, param).zero_()
+        sum_of(zero, param).zero_()
         reached[param.ds_id] = False
     if not zero.offload_optimizer:
         return
@@ -37,7 +38,7 @@ def _complete(zero: Any, device: str) -> None:
         for param in (each for each in params if not reached[each.ds_id]):
             # Adding zeros takes the sum down the usual path, which ends by releasing the gradient.
             param.grad = torch.zeros_like(param)
-            zero.partition_grads([param], [torch.zeros_like(_sum_of(zero, param), device=device)])
+            zero.partition_grads([param], [torch.zeros_like(sum_of(zero, param), device=device)])
 
 
 def sum_by_parameter(module: Any) -> None:
