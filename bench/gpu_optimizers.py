@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from deepspeed.ops.adam import FusedAdam
 
-from . import stock, verdicts
+from . import gpu_offload, stock, verdicts
 from .gpu_timing import DEVICE, HAS_GPU, REPEATS, describe_machine, synchronized
 from .optimizers import ACCESSES, LR, WEIGHT_DECAY, parameters, require_agreement
 from .race import NEAR_THE_LIMIT, race, speedup
@@ -88,7 +88,11 @@ def measure(name: str, sizes: list[int], dtype: torch.dtype, makers: dict[str, A
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     stock.add_options(parser)
+    parser.add_argument("--offload", action="store_true", help="time whole iterations instead")
     arguments = parser.parse_args()
+    if arguments.offload:
+        print(describe_machine())
+        return verdicts.exit_status([gpu_offload.measure])
     makers: dict[str, Any] = {
         "ours": FusedAdam,
         "torch": lambda *args, **kwargs: torch.optim.AdamW(*args, **kwargs, fused=True),

@@ -32,11 +32,7 @@ def configuration(batch_size: int, adamw: dict[str, Any], **settings: Any) -> di
         "train_micro_batch_size_per_gpu": batch_size,
         "gradient_clipping": MAX_GRAD_NORM,
         "optimizer": {"type": "AdamW", "params": dict(adamw)},
-        "zero_optimization": {
-            "stage": 2,
-            "offload_optimizer": {"device": "cpu"},
-            "reduce_bucket_size": 10_000_000,
-        },
+        "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}},
         **settings,
     }
 

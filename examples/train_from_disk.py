@@ -6,13 +6,10 @@ ZeRO-Infinity keeps the state and the parameters on disk. The defaults need 11 G
 from __future__ import annotations
 
 import argparse
-import ctypes
 import gc
-import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 import deepspeed
 import torch
@@ -38,31 +35,6 @@ def next_byte_model(width: int, layers: int) -> nn.Module:
     return nn.Sequential(embedding, nn.Flatten(), *blocks, nn.Linear(width, 256))
 
 
-def offload_settings(folder: str, width: int) -> dict[str, Any]:
-    """Returns ZeRO-3 settings for NVMe offload, with every buffer the size of one layer."""
-    disk, layer = {"device": "nvme", "nvme_path": folder}, width * width
-    return {
-        "stage": 3,
-        "offload_optimizer": disk,
-        "offload_param": {**disk, "buffer_size": layer, "max_in_cpu": 0},
-        "sub_group_size": layer,
-        "reduce_bucket_size": layer,
-        "stage3_prefetch_bucket_size": layer,
-        "stage3_max_live_parameters": 2 * layer,
-        "stage3_max_reuse_distance": 0,
-    }
-
-
-def return_freed_memory() -> None:
-    """Makes glibc return large freed blocks to the system, as MALLOC_MMAP_THRESHOLD_=1048576 does.
-
-    Otherwise it keeps about as much memory as offloading frees.
-    """
-    if sys.platform == "linux":
-        mmap_threshold = -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 20)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", default=".", help="on the disk to use")
@@ -71,11 +43,11 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=2048)
     parser.add_argument("--steps", type=int, default=4)
     options = parser.parse_args()
-    return_freed_memory()
     windows = torch.tensor([*TEXT.read_bytes()]).unfold(0, CONTEXT + 1, 1)[:BATCH]
 
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        zero = offload_settings(folder, options.width)
+        disk = {"device": "nvme", "nvme_path": folder}
+        zero = {"stage": 3, "offload_optimizer": disk, "offload_param": disk}
         config = configuration(BATCH, {"lr": 2e-4}, zero_optimization=zero, bf16={"enabled": True})
         torch.manual_seed(0)
         with deepspeed.zero.Init(config_dict_or_path=config):  # Each layer goes to disk at once.
@@ -91,7 +63,7 @@ def main() -> None:
             if peak_bytes() / 1e6 > options.memory:
                 break
         files = Path(folder).rglob("optimizer/*/*.swp")
-        state = sum(each.stat().st_size for each in files if "gradient" not in each.name) / 1e6
+        state = sum(each.stat().st_size for each in files) / 1e6
         # Windows cannot delete the folder while the engine or the model holds a lock in it.
         engine.destroy()
         del engine, model, loss

@@ -1,6 +1,8 @@
 """The GPU branches of the benchmarks run, at tiny sizes. The rehearsal takes their CPU branches."""
 
+import contextlib
 import importlib
+import io
 import re
 import sys
 
@@ -8,6 +10,8 @@ import pytest
 import torch
 
 from bench import verdicts
+
+from ..support.processes import in_fresh_process
 
 pytestmark = [pytest.mark.cuda, pytest.mark.needs_simulation]
 
@@ -41,3 +45,17 @@ def test_a_benchmark_reaches_its_verdict(name, monkeypatch, capsys):
     assert status in (0, verdicts.MISSED_STATUS), printed
     assert "Simulated GPU" in printed
     assert len(re.findall(r"\d\.\d\dx", printed)) == count, printed
+
+
+def _time_offload():
+    from bench import gpu_offload
+
+    gpu_offload.SHAPE, gpu_offload.BATCH, gpu_offload.ROUNDS = (64, 1, 64), (1, 4), 1
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        gpu_offload.measure()
+    return printed.getvalue()
+
+
+def test_the_benchmark_of_offload_reaches_its_verdict():
+    printed = in_fresh_process(_time_offload, DS_ACCELERATOR="cuda")
+    assert len(re.findall(r"\d\.\d\dx the time", printed)) == 2, printed

@@ -75,7 +75,15 @@ GROUPS = (
             "eager",
         ),
     ),
-    Group("optimizers", ("adam_update",), _optimizer("adam")),
+    Group(
+        "optimizers",
+        ("adam_update", "adam_update_stochastic", "adam_update_blocks"),
+        Case(
+            "optimizers/test_precision.py",
+            "test_each_form_takes_every_type_in_one_step",
+            "newest",
+        ),
+    ),
     Group("optimizers", ("lion_update",), _optimizer("lion")),
     Group("optimizers", ("lamb_measure", "lamb_trust", "lamb_update"), _optimizer("lamb")),
     Group(

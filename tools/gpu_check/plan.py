@@ -120,6 +120,8 @@ def _test_steps(machine: Machine, part: str) -> Iterator[Step]:
         hardware = "tests/gpu/test_on_hardware.py"
         streams = tests("streams and graphs", 120, hardware, "-k", "not training")
         yield streams if machine.has_gpu else replace(streams, skip_reason=NEEDS_GPU)
+        if machine.has_gpu:
+            yield tests("offloaded updates", 240, "tests/update/test_update.py", "-m", "cuda")
         on_cpu = ("tests/training/test_engine.py", "-k", "not two_ranks")
         yield tests("training", 240, *((hardware, "-k", "training") if machine.has_gpu else on_cpu))
 
@@ -181,11 +183,13 @@ def python_path(folder: Path, *first: str) -> str:
 def whole_plan(machine: Machine) -> list[Step]:
     """Returns every step. A step has the same number on every machine with a GPU."""
     more = _timing("inference", 150, "indextts", "gpt2", name="timings of other models")
+    offload = _timing("optimizers", 120, "--offload", name="offload timings")
     steps = [
         *preparation(machine),
         *headline(machine),
         *(step for part in PARTS for step in _test_steps(machine, part)),
         *(step for part in PARTS for step in _sanitizer_steps(machine, part)),
+        offload,
         more if machine.has_gpu else replace(more, skip_reason=NEEDS_GPU),
         *_stock_steps(machine),
     ]
