@@ -23,6 +23,7 @@ import deepspeed
 import torch
 import transformers
 from deepspeed.ops.adam import DeepSpeedCPUAdam
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tools.paths import BUILD
 
@@ -122,6 +123,15 @@ def loss(name: str, most: float) -> bool:
     )
 
 
+class _QuickMatmuls(TorchDispatchMode):
+    """Multiplies bfloat16 in float32 and rounds, as torch does, but quickly on any processor."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            return op(*(each.float() for each in args), **kwargs or {}).to(args[0].dtype)
+        return op(*args, **kwargs or {})
+
+
 def real_loss(most: float) -> bool:
     """Fine-tunes distilgpt2 with the compact settings, and with float32 masters and moments."""
     name, length = "distilbert/distilgpt2", 48
@@ -133,12 +143,13 @@ def real_loss(most: float) -> bool:
     for who in ("untuned", "float32", "compact"):
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
         model.loss_type = "ForCausalLM"
-        if who == "float32":
-            [*map(with_torch(model, FINE_TUNING_LR), data)]
-        elif who == "compact":
-            [*map(with_deepspeed(model, SETUPS[who], FINE_TUNING_LR), data)]
-        with torch.no_grad():
-            losses[who] = mean(model(each, labels=each).loss.item() for each in held_out)
+        with _QuickMatmuls():  # type: ignore[no-untyped-call]
+            if who == "float32":
+                [*map(with_torch(model, FINE_TUNING_LR), data)]
+            elif who == "compact":
+                [*map(with_deepspeed(model, SETUPS[who], FINE_TUNING_LR), data)]
+            with torch.no_grad():
+                losses[who] = mean(model(each, labels=each).loss.item() for each in held_out)
     return report(
         losses["compact"] <= most * losses["float32"],
         f"loss-distilgpt2 after {len(data)} steps",
