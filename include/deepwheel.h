@@ -24,7 +24,7 @@
 extern "C" {
 #endif
 
-enum { DW_ABI_VERSION = 11 };
+enum { DW_ABI_VERSION = 12 };
 
 /* After any status but DW_OK, dw_last_error() gives the cause. */
 typedef int32_t dw_status;
@@ -174,11 +174,20 @@ DW_API dw_status dw_unpack_moments(const dw_moments* moments, const dw_executor*
 DW_API dw_status dw_fingerprint(const void* data, int64_t bytes, const dw_executor* executor,
                                 int64_t* hash);
 
-/* Python lists of tensors, with the two functions that read them. The library links to neither
+/* The functions of torch's stable C interface that tell of a storage. Each returns 0 on success. */
+typedef struct dw_storage_api {
+  int32_t (*open)(void* object, void** tensor);     /* torch_tensor_from_pyobject */
+  int32_t (*bytes)(void* tensor, int64_t* bytes);   /* aoti_torch_get_storage_size */
+  int32_t (*offset)(void* tensor, int64_t* values); /* aoti_torch_get_storage_offset */
+  int32_t (*close)(void* tensor);                   /* aoti_torch_delete_tensor_object */
+} dw_storage_api;
+
+/* Python lists of tensors, with the functions that read them. The library links to neither
  * Python nor torch: it only calls these. */
 typedef struct dw_tensor_lists {
   void* (*get_item)(void* list, intptr_t index); /* PyList_GetItem */
   const void* dlpack_exchange_api;               /* a DLPackExchangeAPI */
+  dw_storage_api storages;                       /* all null if the caller checks the storages */
   void* params;
   void* grads;
   void* means;   /* null if the rule has none */
@@ -190,8 +199,8 @@ typedef struct dw_tensor_lists {
 } dw_tensor_lists;
 
 /* Fills in `count` parameters from the lists, several times faster than Python can. Needs the GIL.
- * Returns 0, perhaps with a Python exception set, unless all tensors are dense, are on that device
- * and fit together. */
+ * Returns 0, perhaps with a Python exception set, unless all tensors are dense, are on that device,
+ * lie within their storages and fit together. */
 DW_API int32_t dw_read_parameters(const dw_tensor_lists* lists, dw_parameter* parameters);
 
 /* Rows. Arithmetic is in float32, whatever the types in memory. */

@@ -1,4 +1,6 @@
 // dw_read_parameters: reads Python lists of tensors through DLPack.
+#include <array>
+#include <cstring>
 #include <optional>
 
 #include "api/dlpack.h"
@@ -30,6 +32,17 @@ std::optional<int64_t> size_if_contiguous(const dlpack::Tensor& view) {
   return size;
 }
 
+// Whether a contiguous tensor lies within its storage, which may have been shrunk under it.
+bool fits(const dw_storage_api& api, void* object, int64_t size, int64_t item_bytes) {
+  void* tensor = nullptr;
+  if (api.open(object, &tensor) != 0) return false;
+  int64_t held = 0;
+  int64_t offset = 0;
+  const bool is_known = api.bytes(tensor, &held) == 0 && api.offset(tensor, &offset) == 0;
+  api.close(tensor);
+  return is_known && offset + size <= held / item_bytes;
+}
+
 // Reads one tensor of a list. The result is empty unless it is dense, of a floating-point type and
 // on the right device.
 std::optional<DenseArray> read(const dw_tensor_lists& lists, void* list, int64_t index) {
@@ -43,8 +56,30 @@ std::optional<DenseArray> read(const dw_tensor_lists& lists, void* list, int64_t
   const auto type = type_of(view);
   const auto size = size_if_contiguous(view);
   if (!type || !size || (view.data == nullptr && *size > 0)) return {};
+  const bool is_checked = lists.storages.open != nullptr && *size > 0;
+  if (is_checked && !fits(lists.storages, object, *size, view.type_bits / 8)) return {};
   void* data = view.data == nullptr ? nullptr : static_cast<char*>(view.data) + view.byte_offset;
   return DenseArray{.data = data, .size = *size, .type = *type};
+}
+
+// A step leaves the caches cold, so reading a tensor is mostly a wait for its Python object and
+// then for torch's record of it. The object's first field is likely to point there. A wrong guess
+// only wastes the prefetch.
+void prefetch_after(const dw_tensor_lists& lists, int64_t index) {
+  constexpr int64_t kAhead = 2;
+  constexpr uintptr_t kRecordBytes = 256;
+  if (index + (2 * kAhead) >= lists.count) return;
+  for (void* list : {lists.params, lists.grads, lists.means, lists.squares}) {
+    const void* later = list == nullptr ? nullptr : lists.get_item(list, index + (2 * kAhead));
+    if (later == nullptr) continue;
+    __builtin_prefetch(later);
+    std::array<uintptr_t, 3> words{};  // Python's header, and the first field
+    std::memcpy(words.data(), lists.get_item(list, index + kAhead), sizeof(words));
+    for (uintptr_t line = 0; line < kRecordBytes; line += 64) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      __builtin_prefetch(reinterpret_cast<const void*>(words[2] + line));
+    }
+  }
 }
 
 // Reads one parameter with its gradient and moments. The result is empty unless they fit together.
@@ -86,6 +121,7 @@ std::optional<dw_parameter> read_row(const dw_tensor_lists& lists, int64_t index
 int32_t dw_read_parameters(const dw_tensor_lists* lists, dw_parameter* parameters) {
   if (lists == nullptr || parameters == nullptr) return 0;
   for (int64_t index = 0; index < lists->count; ++index) {
+    dw::prefetch_after(*lists, index);
     const auto row = dw::read_row(*lists, index);
     if (!row) return 0;
     parameters[index] = *row;

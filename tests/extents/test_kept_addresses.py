@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from _deepwheel.native import extents
+from _deepwheel.native import extents, objects
 from _deepwheel.native.optimizers import parameter_table
 
 from ..inference import models
@@ -31,11 +31,23 @@ def test_the_check_is_exact():
         assert is_refused(lambda: extents.check_extent("it", shrunk(tensor)))  # noqa: B023
 
 
-@pytest.mark.parametrize("in_python", [False, True])
+@pytest.mark.by_system
+def test_the_library_checks_the_storages_of_a_step_itself(monkeypatch):
+    if torch.__version__ < "2.14":
+        pytest.skip("This torch has no C interface for that.")
+    monkeypatch.delattr(parameter_table, "_all_fit")
+    optimizer = CPU_KINDS[0].make([weight := parameter(9)])
+    optimizer.step()
+    come_back_smaller(weight)
+    was_refused = is_refused(optimizer.step)
+    assert was_refused
+
+
+@pytest.mark.parametrize("missing", [None, "storage_api", "dlpack_api"])
 @pytest.mark.parametrize("kind", CPU_KINDS + FUSED_KINDS, ids=lambda kind: kind.name)
-def test_a_step_changes_nothing(kind, in_python, monkeypatch):
-    if in_python:
-        monkeypatch.setattr(parameter_table, "_reader", lambda: parameter_table._read_in_python)
+def test_a_step_changes_nothing(kind, missing, monkeypatch):
+    if missing:  # as in an older torch
+        monkeypatch.setattr(objects, missing, lambda: b"" if missing == "storage_api" else None)
     first, last = parameter(9), torch.nn.Parameter(torch.ones(50, dtype=torch.bfloat16)[7:])
     last.grad = torch.ones_like(last)
     optimizer = kind.make([first, last])

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from operator import itemgetter
 from typing import Any
 
-ABI_VERSION = 11
+ABI_VERSION = 12
 CPU = -1  # in place of a GPU's ordinal
 MAX_HEAD_SIZE = 256
 NO_BUFFER = -1
@@ -237,10 +237,12 @@ STEP = Layout(
     workspace=POINTER,
 )
 MOMENTS = Layout("dw_moments", blocks=POINTER, mean=POINTER, square=POINTER, size=I64, seed=I64)
+STORAGE_API = Layout("dw_storage_api", open=POINTER, bytes=POINTER, offset=POINTER, close=POINTER)
 TENSOR_LISTS = Layout(
     "dw_tensor_lists",
     get_item=POINTER,
     dlpack_exchange_api=POINTER,
+    storages=STORAGE_API,
     params=POINTER,
     grads=POINTER,
     means=POINTER,

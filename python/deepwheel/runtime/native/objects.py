@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Sized
 from typing import Any
 
@@ -43,6 +44,24 @@ def dlpack_api() -> int | None:
     except (AttributeError, ValueError):  # an older torch
         return None
     return api if ctypes.c_uint32.from_address(api).value == 1 else None
+
+
+@functools.cache
+def storage_api() -> bytes:
+    """Returns a dw_storage_api, which is empty if torch lacks those functions, as before 2.14."""
+    names = {
+        "open": "torch_tensor_from_pyobject",
+        "bytes": "aoti_torch_get_storage_size",
+        "offset": "aoti_torch_get_storage_offset",
+        "close": "aoti_torch_delete_tensor_object",
+    }
+    try:
+        # Both are loaded. Only Linux finds a symbol through the module that depends on its library.
+        loaded = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+        found = {field: library.address_of_function(loaded[name]) for field, name in names.items()}
+    except (AttributeError, OSError):
+        return b""
+    return abi.STORAGE_API.pack(**found)
 
 
 class Entries:

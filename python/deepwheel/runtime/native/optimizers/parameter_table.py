@@ -92,47 +92,6 @@ def without_values(batch: Batch, chosen: Iterable[int]) -> bytes:
     )
 
 
-def _read_in_python(batch: Batch, device: torch.device) -> bytes | None:
-    columns: dict[str, _Column] = {}
-    for name, tensors in batch.operands.items():
-        if list(map(attrgetter("device"), tensors)).count(device) < len(tensors):
-            return None
-        if not all(map(Tensor.is_contiguous, tensors)):
-            return None
-        columns[name] = column = _describe(name, tensors)
-        sizes = columns["param"].sizes
-        if column.sizes != ([*map(bytes_for, sizes)] if name == BLOCKS else sizes):
-            return None
-    moments = [columns[name].dtypes for name in batch.state_keys]
-    return _pack_columns(batch, columns) if moments[0] == moments[-1] else None
-
-
-def _read_in_library(api: int, batch: Batch, device: torch.device) -> bytes | None:
-    steps, groups = array("q", batch.steps), array("q", batch.groups)
-    ids = {name: id(tensors) for name, tensors in batch.operands.items()}
-    lists = abi.TENSOR_LISTS.pack(
-        get_item=objects.GET_FROM_LIST,
-        dlpack_exchange_api=api,
-        params=ids["param"],
-        grads=ids["grad"],
-        means=ids.get("exp_avg", 0),
-        squares=ids.get("exp_avg_sq", 0),
-        steps=steps.buffer_info()[0],
-        groups=groups.buffer_info()[0],
-        count=len(batch),
-        gpu=gpu_of(device),
-    )
-    rows = bytearray(abi.PARAMETER.size * len(batch) + 1)  # An empty buffer has no address.
-    read = objects.holding_the_gil("dw_read_parameters", 2)
-    is_ready = read(lists, ctypes.addressof(ctypes.c_char.from_buffer(rows)))
-    return bytes(rows) if is_ready else None
-
-
-def _reader() -> Callable[[Batch, torch.device], bytes | None]:
-    api = objects.dlpack_api()
-    return _read_in_python if api is None else functools.partial(_read_in_library, api)
-
-
 def _all_fit(batch: Batch, packed: bytes) -> bool:
     """Whether every tensor lies within its storage. Sizes and types are read from the table."""
     row, offset_of = abi.PARAMETER.size, abi.PARAMETER.offset_of
@@ -149,6 +108,50 @@ def _all_fit(batch: Batch, packed: bytes) -> bool:
     return True
 
 
+def _read_in_python(batch: Batch, device: torch.device) -> bytes | None:
+    columns: dict[str, _Column] = {}
+    for name, tensors in batch.operands.items():
+        if list(map(attrgetter("device"), tensors)).count(device) < len(tensors):
+            return None
+        if not all(map(Tensor.is_contiguous, tensors)):
+            return None
+        columns[name] = column = _describe(name, tensors)
+        sizes = columns["param"].sizes
+        if column.sizes != ([*map(bytes_for, sizes)] if name == BLOCKS else sizes):
+            return None
+    moments = [columns[name].dtypes for name in batch.state_keys]
+    packed = _pack_columns(batch, columns)
+    return packed if moments[0] == moments[-1] and _all_fit(batch, packed) else None
+
+
+def _read_in_library(api: int, batch: Batch, device: torch.device) -> bytes | None:
+    steps, groups = array("q", batch.steps), array("q", batch.groups)
+    ids = {name: id(tensors) for name, tensors in batch.operands.items()}
+    lists = abi.TENSOR_LISTS.pack(
+        get_item=objects.GET_FROM_LIST,
+        dlpack_exchange_api=api,
+        storages=objects.storage_api(),
+        params=ids["param"],
+        grads=ids["grad"],
+        means=ids.get("exp_avg", 0),
+        squares=ids.get("exp_avg_sq", 0),
+        steps=steps.buffer_info()[0],
+        groups=groups.buffer_info()[0],
+        count=len(batch),
+        gpu=gpu_of(device),
+    )
+    rows = bytearray(abi.PARAMETER.size * len(batch) + 1)  # An empty buffer has no address.
+    read = objects.holding_the_gil("dw_read_parameters", 2)
+    is_ready = read(lists, ctypes.addressof(ctypes.c_char.from_buffer(rows)))
+    packed = bytes(rows)
+    return packed if is_ready and (objects.storage_api() or _all_fit(batch, packed)) else None
+
+
+def _reader() -> Callable[[Batch, torch.device], bytes | None]:
+    api = objects.dlpack_api()
+    return _read_in_python if api is None else functools.partial(_read_in_library, api)
+
+
 def pack_if_ready(batch: Batch) -> tuple[bytes, torch.device] | None:
     """Packs the batch as it is, or returns None if a tensor is wrong or needs a copy."""
     kinds = set().union(*(map(type, tensors) for tensors in batch.operands.values()))
@@ -161,4 +164,4 @@ def pack_if_ready(batch: Batch) -> tuple[bytes, torch.device] | None:
         packed = (_read_in_python if BLOCKS in batch.operands else _reader())(batch, device)
     except (BufferError, DeviceError, KeyError, RuntimeError):  # another device, dtype or layout
         return None
-    return (packed, device) if packed is not None and _all_fit(batch, packed) else None
+    return (packed, device) if packed is not None else None
