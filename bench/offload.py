@@ -123,7 +123,7 @@ def loss(name: str, most: float) -> bool:
     )
 
 
-class _QuickMatmuls(TorchDispatchMode):
+class _QuickMatmuls(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Multiplies bfloat16 in float32 and rounds, as torch does, but quickly on any processor."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
