@@ -77,4 +77,4 @@ def compare_all(folder):
 
 
 def test_adapters_before_and_after_injection_and_merged(tmp_path):
-    in_fresh_process(compare_all, tmp_path, path=installs.alone("peft==0.22.0"))
+    in_fresh_process(compare_all, tmp_path, path=installs.alone(installs.PEFT))

@@ -57,8 +57,6 @@ def accelerate_no_sync(folder):
 
 
 def frozen_recompute(folder):
-    import deepspeed
-
     class Checkpointed(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -69,7 +67,26 @@ def frozen_recompute(folder):
         def forward(self, batch):
             return self.last(checkpoint(self.block, batch, use_reentrant=False))
 
-    plain, net, batch = Checkpointed(), Checkpointed(), loops.rows(2)
+    follows_torch_under_zero3(Checkpointed(), Checkpointed())
+
+
+def frozen_leaf_input(folder):
+    from deepspeed.utils import set_z3_leaf_modules
+
+    class Leaf(torch.nn.Sequential):
+        pass
+
+    plain, net = (
+        torch.nn.Sequential(Leaf(*each[:2]), each[2]) for each in (loops.model(), loops.model())
+    )
+    set_z3_leaf_modules(net, [Leaf])
+    follows_torch_under_zero3(plain, net)
+
+
+def follows_torch_under_zero3(plain, net):
+    import deepspeed
+
+    batch = loops.rows(2)
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (plain, net)]
     config = {"train_batch_size": 2, "gradient_clipping": 0, "zero_allow_untested_optimizer": True}
     config["zero_optimization"] = {"stage": 3, "reduce_bucket_size": 1000}
@@ -87,5 +104,5 @@ def frozen_recompute(folder):
 
 CHECKS = (
     *(accelerate_cpu_ranks, zero_init_ranks, accelerate_optimizer),
-    *(accelerate_short_window, accelerate_no_sync, frozen_recompute),
+    *(accelerate_short_window, accelerate_no_sync, frozen_recompute, frozen_leaf_input),
 )

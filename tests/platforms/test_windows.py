@@ -10,7 +10,7 @@ from tools.once import once
 from tools.paths import BUILD
 from tools.targets import WINDOWS
 
-from ..support.installs import NEWEST, whole_release
+from ..support.installs import NEWEST, PEFT, alone, whole_release
 from ..support.machine import require_program, require_x86_linux
 
 pytestmark = pytest.mark.rerun
@@ -93,7 +93,10 @@ def test_what_depends_on_the_system(part):
     """Runs in parts, so that the workers can share the work."""
     marked = files_marked("by_system")
     files = [each for each in marked if PARTS.get(each.split("/")[1], "the rest") == part]
-    pytest_passes(*files, "-m", "by_system and not (cuda or slow)", "-k", "not emulator")
+    peft = wine.windows_path(alone(PEFT))
+    pytest_passes(
+        *files, "-m", "by_system and not (cuda or slow)", "-k", "not emulator", PYTHONPATH=peft
+    )
 
 
 @pytest.mark.slow(group="checkpoints")

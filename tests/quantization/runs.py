@@ -114,6 +114,9 @@ def on_one_rank(folder, backend="gloo"):
         deepspeed.init_distributed()
     for stage in range(4):
         follow_and_resume(folder / str(stage), stage)
+    disk = {"stage": 3, "offload_param": {"device": "nvme", "nvme_path": str(folder)}}
+    with pytest.raises(ValueError, match="swaps parameters to NVMe as floats"):
+        engine_for(network(0), zero_optimization=disk)
     for is_quantized in (False, True):
         settings = {"is_quantized": is_quantized, "offload_ratio": 0.5}
         engine = follow_and_resume(folder / str(is_quantized), 2, **settings)
@@ -156,7 +159,8 @@ def on_one_of_two_ranks(folder, rank):
         own = copy.deepcopy(model.state_dict())
         torch.distributed.all_gather_object(states := [None, None], own)
         model.load_state_dict(own)
-        for state in (states[1 - rank], dict(own)):
+        unrecorded = {key: each for key, each in own.items() if not key.endswith("_format")}
+        for state in (states[1 - rank], unrecorded):
             with pytest.raises(RuntimeError, match="one rank's shard"):
                 model.load_state_dict(state)
 

@@ -117,7 +117,7 @@ def with_negative_scale(state):
     [
         (lambda make: make(QuantizationConfig(8, 2, 64)).state_dict(), "exponent_bits 5"),
         (lambda make: make(shape=(30, 20)).state_dict(), r"shape \[20, 30\]"),
-        (lambda make: dict(make(QuantizationConfig(4, 1, 64)).state_dict()), "other settings"),
+        (lambda make: {"weight": make(QuantizationConfig(4, 1, 64)).weight}, "other settings"),
         (lambda make: with_negative_scale(make().state_dict()), "damaged"),
         (lambda make: {"weight": make().weight.data[:-1]}, r"needs \(10, 68\)"),
         (lambda make: {"weight": torch.ones(20, 30)}, r"needs \(30, 20\)"),

@@ -16,6 +16,7 @@ from .processes import run
 
 NEWEST, OLDEST = wheels.RELEASES[0].version, wheels.RELEASES[-1].version
 OLDEST_WITH_LINEAR = "0.16.7"  # of the usual releases, the first with deepspeed.linear
+PEFT = "peft==0.22.0"
 VERSIONS = [release.version for release in wheels.RELEASES]
 # Each release that a run uses costs a wheel, so the ordinary run keeps to these where it can.
 USUAL = [NEWEST, "0.20.3", "0.17.5", "0.17.1", "0.16.7", "0.14.0", "0.13.1", "0.12.6", OLDEST]

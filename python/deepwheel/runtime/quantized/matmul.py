@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple, Union
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..native import executor
-from ..native.matmul import FEW_ROWS, multiply, working_dtype
+from ..native.matmul import FEW_ROWS, by_torch, multiply, working_dtype
 from ..native.minifloats import QUAD, Packed
 from ..native.tensors import check_dense, check_if_dense
 from . import codec
@@ -31,7 +31,26 @@ class PackedMatrix(NamedTuple):
         return values[: self.height * self.width].view(self.height, self.width)
 
 
-Fetch = Callable[[], Union[PackedMatrix, Tensor]]
+Matrix = Union[PackedMatrix, Tensor]
+Fetch = Callable[[], Matrix]
+
+
+def floats_of(matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    return matrix.to(dtype) if isinstance(matrix, Tensor) else matrix.dequantized(dtype)
+
+
+def rows_of(matrix: Matrix, first: int, count: int) -> Matrix:
+    """Returns a run of rows. They stay packed if they start with a group."""
+    if isinstance(matrix, Tensor):
+        return matrix[first : first + count]
+    packed, _, width = matrix
+    format = packed.format
+    start, skipped = divmod(first * width, format.group_size)
+    stop, _ = codec.shape_for((first + count) * width, format)
+    groups = codec.as_packed("the weight", packed.data[start:stop], format)
+    if not skipped:
+        return PackedMatrix(groups, count, width)
+    return codec.dequantized(groups, torch.float32)[skipped:][: count * width].view(count, width)
 
 
 def _most_rows(x: Tensor, is_transposed: bool) -> int:
@@ -78,10 +97,10 @@ def _is_autocasting(x: Tensor) -> bool:
     return torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
 
 
-def _matmul(x: Tensor, matrix: PackedMatrix | Tensor, is_transposed: bool) -> Tensor:
+def _matmul(x: Tensor, matrix: Matrix, is_transposed: bool) -> Tensor:
     if isinstance(matrix, Tensor):
         check_if_dense("the input or the weight", (x, matrix))
-        return x @ (matrix if is_transposed else matrix.t()).to(x.dtype)
+        return by_torch(x, (matrix if is_transposed else matrix.t()).to(x.dtype))
     packed, height, width = matrix
     inputs, outputs = (height, width) if is_transposed else (width, height)
     check_dense("the input", x)
@@ -101,23 +120,44 @@ def _matmul(x: Tensor, matrix: PackedMatrix | Tensor, is_transposed: bool) -> Te
     return out.view(*shape[:-1], outputs)
 
 
+def _grouped(x: Tensor, matrix: Matrix, is_transposed: bool, counts: Sequence[int]) -> Tensor:
+    if not counts:
+        return _matmul(x, matrix, is_transposed)
+    height = (len(matrix) if isinstance(matrix, Tensor) else matrix.height) // len(counts)
+    return torch.cat(
+        [
+            _matmul(part, rows_of(matrix, expert * height, height), is_transposed)
+            for expert, part in enumerate(torch.split(x, [*counts]))
+            if len(part) or not expert
+        ]
+    )
+
+
 class _Matmul(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, fetch: Fetch, is_transposed: bool) -> Tensor:
-        context.fetch, context.is_transposed = fetch, is_transposed
-        return _matmul(x, fetch(), is_transposed).detach()  # A view could not be changed in place.
+    def forward(
+        context: Any, x: Tensor, fetch: Fetch, is_transposed: bool, counts: Sequence[int]
+    ) -> Tensor:
+        context.backward_arguments = fetch, not is_transposed, counts
+        # A view could not be changed in place.
+        return _grouped(x, fetch(), is_transposed, counts).detach()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return matmul(gradient, context.fetch, not context.is_transposed), None, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return matmul(gradient, *context.backward_arguments), None, None, None
 
 
-def matmul(x: Tensor, fetch: Fetch, is_transposed: bool = False) -> Tensor:
-    """Returns F.linear(x, fetch()), or x @ fetch() if transposed."""
+def matmul(
+    x: Tensor, fetch: Fetch, is_transposed: bool = False, counts: Sequence[int] = ()
+) -> Tensor:
+    """Returns F.linear(x, fetch()), or x @ fetch() if transposed.
+
+    With `counts`, the matrix is a stack of experts, and each takes that many rows of x in turn.
+    """
     if _is_autocasting(x):
         check_if_dense("the input", [x])
         x = x.to(torch.get_autocast_dtype(x.device.type))
     if x.requires_grad and torch.is_grad_enabled():
-        result: Tensor = _Matmul.apply(x, fetch, is_transposed)
+        result: Tensor = _Matmul.apply(x, fetch, is_transposed, counts)
         return result
-    return _matmul(x, fetch(), is_transposed)
+    return _grouped(x, fetch(), is_transposed, counts)

@@ -63,4 +63,14 @@ FIXES = (
         "checkpointing with `use_reentrant=False`, which is the default in transformers 5.",
         releases="<0.19.3",
     ),
+    Fix(
+        name="frozen-leaf-input",
+        function="clients.frozen_inputs.train_first_leaf",
+        inside_deepspeed="runtime.zero.stage3",
+        targets="*.create_reduce_and_remove_grad_hooks leaf_parameters _leaf_module_hooks",
+        harm=Harm.STOPS,
+        symptom="ZeRO-3 fails if the first trained weights are in a leaf module, as with adapters "
+        "on a mixture's experts alone.",
+        releases=">=0.13.2",
+    ),
 )

@@ -126,16 +126,19 @@ FIXES = (
         name="zero-dtype",
         function="linear.engine.put_floats_first",
         inside_deepspeed=ENGINE,
-        targets="*._configure_zero_optimizer ~_convert_to_zero_parameters",
+        targets="*._configure_zero_optimizer ~_convert_to_zero_parameters "
+        "~_allgather_params_coalesced",
         harm=Harm.STOPS,
-        symptom="ZeRO mistakes the uint8 of a packed weight for the model's dtype.",
+        symptom="ZeRO mistakes the uint8 of a packed weight for the model's dtype, and older "
+        "releases fail to gather a small one.",
         releases=_HAS_LINEAR,
     ),
     Fix(
         name="lora-checkpoint",
         function="linear.engine.save_every_shard",
         inside_deepspeed=ENGINE,
-        targets="*.save_checkpoint *.load_module_state_dict FROZEN_PARAM_FRAGMENTS",
+        targets="*.save_checkpoint *.load_module_state_dict FROZEN_PARAM_FRAGMENTS "
+        "*._zero3_consolidated_16bit_state_dict",
         harm=Harm.WRONG,
         symptom="A checkpoint holds only the first rank's shard of each LoRA base weight. A "
         "checkpoint's float weights do not load into a quantized base.",
@@ -178,7 +181,28 @@ FIXES = (
         targets="Init.__enter__ Init.__exit__ init_lora",
         harm=Harm.WRONG,
         symptom="`deepspeed.linear.Init` drops `nn.Linear`'s default bias, breaks transformers 5, "
-        "and can leave its patches in place.",
+        "and can leave its patches in place. It fails under ZeRO-3, on T5 and on GPT-2, passes a "
+        "mixture's experts by, and freezes a new head.",
+        releases=_LATER_LORA,
+    ),
+    Fix(
+        name="linear-clients",
+        function="linear.clients.connect_on_first_layer",
+        inside_deepspeed=_LORA,
+        targets="QuantizedLinear LoRAOptimizedLinear",
+        harm=Harm.WRONG,
+        symptom="What `save_pretrained()` writes of a LoRA model opens as the untuned model, and "
+        "PEFT cannot merge into a quantized layer. Both now [keep the training](lora.md).",
+        releases=_LATER_LORA,
+    ),
+    Fix(
+        name="linear-export",
+        function="linear.exports.add_functions",
+        inside_deepspeed="linear linear.context_manager",
+        targets="init_lora",
+        harm=Harm.LACKS,
+        symptom="`deepspeed.linear` cannot [merge its adapters, or exchange them with "
+        "PEFT](lora.md#merging-and-peft).",
         releases=_LATER_LORA,
     ),
 )

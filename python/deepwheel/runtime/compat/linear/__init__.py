@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable
 from types import ModuleType
 
@@ -25,3 +26,8 @@ def where_ours(fix: Callable[[ModuleType], None]) -> Callable[[ModuleType], None
             fix(module)
 
     return apply
+
+
+# DeepSpeed imports the modules in here as it loads, so it must start first. Unpickling a model's
+# experts would begin with one of them.
+importlib.import_module("deepspeed")

@@ -17,8 +17,8 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
 from ..patching import Function, wrap
-from . import where_ours
-from .weights import gathered, is_packed
+from . import notes, where_ours
+from .weights import Layout, gathered, has_other_quantizer, is_packed
 
 
 def _layers(model: Any) -> list[Any]:
@@ -69,6 +69,32 @@ def _convert_on_loading(kind: type, name: str, convert: Callable[[Any, Tensor], 
         original(layer, state, prefix, *rest)
 
 
+def _note(layer: Any) -> notes.Note:
+    weight, shape = layer.base_weight, (layer.output_dim, layer.sharded_weight_size)
+    is_ours = is_packed(weight) and not has_other_quantizer(weight)
+    config = weight.quantization_config if is_ours else None
+    return notes.of_weight(weight, Layout(shape, torch.bfloat16, config))
+
+
+def _record_formats(kind: type) -> None:
+    @wrap(kind, "_save_to_state_dict")
+    def _(original: Function, layer: Any, destination: Any, prefix: str, *rest: Any) -> None:
+        original(layer, destination, prefix, *rest)
+        notes.add_record(destination, f"{prefix}base_weight", _note(layer))
+
+    @wrap(kind, "_load_from_state_dict")
+    def _(original: Function, layer: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        key, state, (metadata, *_, errors) = f"{prefix}base_weight", dict(state), rest
+        record, saved, own = state.pop(key + notes.SUFFIX, None), state.get(key), _note(layer)
+        if isinstance(saved, Tensor) and is_packed(saved) and "has_zero" in own:
+            try:
+                notes.check_fields(notes.of_saved(saved, record, metadata, own), own)
+            except ValueError as error:
+                errors.append(f"Cannot load {key}. {error}")
+                return
+        original(layer, state, prefix, *rest)
+
+
 @where_ours
 def load_own_part(module: ModuleType) -> None:
     """Lets the layer load a whole float weight, or its own shard from a stack of all of them.
@@ -76,6 +102,7 @@ def load_own_part(module: ModuleType) -> None:
     Stock takes only a tensor that is already quantized and sharded.
     """
     _convert_on_loading(module.LoRAOptimizedLinear, "base_weight", _own_part)
+    _record_formats(module.LoRAOptimizedLinear)
     _convert_on_loading(module.QuantizedLinear, "weight", lambda layer, saved: _unsigned(saved))
 
 

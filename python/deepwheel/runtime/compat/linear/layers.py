@@ -13,20 +13,29 @@ from deepspeed import comm
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
-from ...quantized.matmul import matmul
+from ...quantized.matmul import floats_of, matmul
 from ..patching import Function, replace, wrap
 from . import where_ours
-from .weights import Layout, is_packed, whole_weight
+from .weights import Layout, is_packed, is_transposed, stored, whole_weight
 
 
 def _base_matmul(layer: Any, x: Tensor) -> Tensor:
-    weight, bias = layer.weight, layer.bias
+    weight, bias, transposed = stored(layer), layer.bias, is_transposed(layer)
     bias = None if bias is False else bias
     if not is_packed(weight) and weight.dim() == 2 and not getattr(weight, "ds_offload", False):
-        return nn.functional.linear(x, weight, bias)
+        return nn.functional.linear(x, weight.t() if transposed else weight, bias)
     device = x.device  # The closure must not keep x alive until backward.
-    y = matmul(x, lambda: whole_weight(layer, device))
+    y = matmul(x, lambda: whole_weight(layer, device), transposed)
     return y if bias is None else y + bias.to(y.dtype)
+
+
+def follow_casts(kind: type) -> None:
+    """Keeps a layer's `dtype` in step with its model's. A cast passes a packed weight by."""
+
+    @wrap(kind, "_apply")
+    def _(original: Function, layer: Any, change: Function, *args: Any, **kwargs: Any) -> Any:
+        layer.dtype = change(torch.empty(0, dtype=layer.dtype, device="cpu")).dtype
+        return original(layer, change, *args, **kwargs)
 
 
 @where_ours
@@ -54,6 +63,7 @@ def multiply_packed(module: ModuleType) -> None:
 
     replace(kind, __init__=initialize, forward=forward)
     kind.quantization_config, kind.dtype = None, torch.bfloat16  # for layers that stock pickled
+    follow_casts(kind)
 
 
 @where_ours
@@ -109,6 +119,7 @@ def accept_any_layer(module: ModuleType) -> None:
             layer.init_lora()
 
     replace(kind, __init__=initialize)
+    follow_casts(kind)
 
     @wrap(kind, "init_lora")
     def _(original: Function, layer: Any) -> None:
@@ -146,6 +157,6 @@ def gather_packed(module: ModuleType) -> None:
 
     def full_weight(layer: Any) -> Tensor:
         whole = whole_weight(layer, torch.device(get_accelerator().current_device_name()))
-        return whole if isinstance(whole, Tensor) else whole.dequantized(layer.dtype)
+        return floats_of(whole, layer.dtype).view(Layout.of(layer).shape)
 
     replace(module.LoRAOptimizedLinear, forward=forward, full_weight=full_weight)

@@ -1,7 +1,6 @@
 """Saves and loads the state dicts of quantized and LoRA layers.
 
-The tensors are in DeepSpeed's layout. A note in the state dict's metadata records each weight's
-shape, shard and format.
+The tensors are in DeepSpeed's layout, and notes.py records what their bytes mean.
 """
 
 from __future__ import annotations
@@ -11,51 +10,22 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from deepspeed import comm
 from torch import Tensor, nn
 
-from ...quantized import codec, portable
+from ...quantized import codec
 from ..patching import Function, replace, wrap
-from . import where_ours
+from . import notes, where_ours
 from .weights import Layout, has_other_quantizer, is_packed, set_weight
 
-NOTE = "deepwheel_weight"
 
-
-def _note(layer: Any) -> dict[str, Any]:
-    layout = Layout.of(layer)
-    note: dict[str, Any] = {"shape": list(layout.shape)}
-    if layout.shards > 1 and not getattr(layer, "is_gathered", False):
-        note["shard"] = [comm.get_rank(), layout.shards]
-    if layout.config and not has_other_quantizer(layer.weight):
-        note.update(layout.format(layer.weight)._asdict())
-    return note
-
-
-def _check_packed(saved: Tensor, note: dict[str, Any], layout: Layout, own: dict[str, Any]) -> None:
-    if layout.config is None:
-        raise ValueError("It is quantized, and the layer is not. Give it a QuantizationConfig.")
-    for name in ("shape", "exponent_bits", "mantissa_bits", "group_size"):
-        if note.get(name, own[name]) != own[name]:
-            raise ValueError(
-                f"It was saved with {name} {note[name]}, but the layer has {own[name]}. Build the "
-                "layer with the settings that it was saved with."
-            )
-    scales = portable.scales_of(codec.as_packed("it", saved, layout.format()))
-    if not saved.is_meta and bool(((scales < 0) | scales.isinf()).any()):
-        raise ValueError(
-            "Some of its scales are negative or infinite. It is damaged, or was quantized with "
-            "other settings."
-        )
-
-
-def _local_shard(saved: Tensor, note: dict[str, Any], layer: Any) -> Tensor:
+def _local_shard(saved: Tensor, note: notes.Note, layer: Any) -> Tensor:
     """Returns this rank's shard of a saved tensor, which is the whole weight or that shard."""
-    layout, own = Layout.of(layer), _note(layer)
+    layout, own = Layout.of(layer), notes.of_layer(layer)
     whole: tuple[int, ...] = layout.shape
     local = layout.local_shape
     if is_packed(saved):
-        _check_packed(saved, note, layout, own)
+        notes.check_fields(note, own)
+        notes.check_scales(saved, layout.format())
         whole, local = (
             codec.shape_for(math.prod(each), layout.format()) for each in (whole, local)
         )
@@ -76,8 +46,13 @@ def _local_shard(saved: Tensor, note: dict[str, Any], layer: Any) -> Tensor:
     raise ValueError(f"It has shape {tuple(saved.shape)}, but the layer needs {whole}.")
 
 
-def _load_weight(layer: Any, saved: Tensor, metadata: dict[str, Any]) -> None:
-    note, old = metadata.get(NOTE, {}), layer.weight
+def _load_weight(layer: Any, saved: Tensor, note: notes.Note, metadata: dict[str, Any]) -> None:
+    old = layer.weight
+    if hasattr(old, "ds_id") and not old.numel():  # ZeRO-3 copies each rank's bytes in by itself.
+        if is_packed(saved):
+            notes.check_fields(note, notes.of_layer(layer))
+            old.quantizer.has_zero = note.get("has_zero", old.quantizer.has_zero)
+        return
     share = _local_shard(saved.detach(), note, layer)
     is_assigned = metadata.get("assign_to_params_buffers") or old.is_meta
     is_offloaded = getattr(old, "ds_offload", False)
@@ -104,23 +79,31 @@ def _load(
     key, layout = f"{prefix}weight", Layout.of(layer)
     saved = state_dict.get(key)
     is_plain = (layout.config is None and layout.shards == 1) or has_other_quantizer(layer.weight)
-    is_partitioned = hasattr(layer.weight, "ds_id") and not layer.weight.numel()  # by ZeRO-3
-    if isinstance(saved, Tensor) and not is_plain and not is_partitioned:
+    state_dict = dict(state_dict)
+    record = state_dict.pop(key + notes.SUFFIX, None)
+    if isinstance(saved, Tensor) and (not is_plain or record is not None):
         try:
-            _load_weight(layer, saved, metadata)
+            note = notes.of_saved(saved, record, metadata, notes.of_layer(layer))
+            _load_weight(layer, saved, note, metadata)
         except ValueError as error:
             *_, errors = rest
             errors.append(f"Cannot load {key}. {error}")
-        state_dict = {**state_dict, key: layer.weight}  # makes torch's own copy a no-op
+        if layer.weight.numel():
+            state_dict[key] = layer.weight  # makes torch's own copy a no-op
     nn.Module._load_from_state_dict(layer, state_dict, prefix, metadata, *rest)
 
 
-def _write_notes(kind: type) -> None:
+def use_notes(kind: type, load: Function = _load) -> None:
+    """Makes a class of layers save a note with its weight, and load any weight that fits."""
+    replace(kind, _load_from_state_dict=load)
+
     @wrap(kind, "_save_to_state_dict")
     def _(original: Function, layer: Any, destination: Any, prefix: str, keep_vars: bool) -> None:
         original(layer, destination, prefix, keep_vars)
+        note = notes.of_layer(layer)
+        notes.add_record(destination, f"{prefix}weight", note)
         if hasattr(destination, "_metadata"):
-            destination._metadata.setdefault(prefix[:-1], {})[NOTE] = _note(layer)
+            destination._metadata.setdefault(prefix[:-1], {})[notes.KEY] = note
 
 
 def is_target(name: str, lora_config: Any) -> bool:
@@ -145,8 +128,6 @@ def load_any_weight(module: ModuleType) -> None:
                 layer.disable()
         _load(layer, state_dict, prefix, *rest)
 
-    replace(module.QuantizedLinear, _load_from_state_dict=_load)
-    _write_notes(module.QuantizedLinear)
+    use_notes(module.QuantizedLinear)
     if hasattr(module.LoRAOptimizedLinear, "init_lora"):  # early_lora.py has the layer before it.
-        replace(module.LoRAOptimizedLinear, _load_from_state_dict=load_lora)
-        _write_notes(module.LoRAOptimizedLinear)
+        use_notes(module.LoRAOptimizedLinear, load_lora)

@@ -14,7 +14,7 @@ from torch.nn import Parameter
 
 from ...native.minifloats import Format
 from ...quantized import codec
-from ...quantized.matmul import PackedMatrix
+from ...quantized.matmul import Matrix, PackedMatrix
 from .fp_quantize import format_of
 
 # The engine reads these. The first keeps it from broadcasting one rank's shard to all.
@@ -24,6 +24,16 @@ _MARKS = ("ds_optim_param", "ds_offload")
 def is_packed(weight: Tensor) -> bool:
     """Whether the tensor holds quantized bytes, not floats."""
     return weight.dtype == torch.uint8
+
+
+def stored(layer: Any) -> Any:
+    """Returns a layer's weight parameter. `layer.weight` may be a float view, as views.py says."""
+    return layer._parameters["weight"]
+
+
+def is_transposed(layer: Any) -> bool:
+    """Whether the weight has a row for each input, as that of GPT-2's Conv1D has."""
+    return bool(vars(layer).get("is_transposed"))
 
 
 def has_other_quantizer(weight: Tensor) -> bool:
@@ -48,15 +58,17 @@ def gathered(shard: Tensor, shards: int) -> Tensor:
 class Layout(NamedTuple):
     """A base weight's full shape, its float dtype, and how it is quantized and sharded."""
 
-    shape: tuple[int, int]
+    shape: tuple[int, ...]  # A stack of experts has their number first.
     dtype: torch.dtype
     config: Any = None  # a QuantizationConfig
     shards: int = 1
 
     @classmethod
     def of(cls, layer: Any) -> Layout:
-        weight = layer.weight
+        weight = layer._parameters.get("weight")  # Indexing would make ZeRO-3 gather it.
         config = getattr(weight, "quantization_config", None) or layer.quantization_config
+        if shape := vars(layer).get("weight_shape"):
+            return cls(shape, layer.dtype, config, vars(layer).get("zero_shards", 1))
         if "lora_config" not in vars(layer):
             shape = getattr(getattr(weight, "quantizer", None), "orig_shape", ())
             shape = shape if len(shape) == 2 else (layer.out_features, layer.in_features)
@@ -128,17 +140,22 @@ def set_weight(layer: Any, weight: Parameter) -> None:
     layer.weight = weight
 
 
-def whole_weight(layer: Any, device: torch.device) -> PackedMatrix | Tensor:
+def as_matrix(layer: Any, whole: Tensor) -> Matrix:
+    """Returns a layer's whole base weight as one matrix, with any experts one below the other."""
+    layout = Layout.of(layer)
+    if not is_packed(whole):
+        return whole.flatten(0, -2)
+    packed = codec.as_packed("the weight", whole, layout.format(stored(layer)), layout.size)
+    return PackedMatrix(packed, math.prod(layout.shape[:-1]), layout.shape[-1])
+
+
+def whole_weight(layer: Any, device: torch.device) -> Matrix:
     """Returns a layer's gathered base weight, moved to `device` if it was offloaded.
 
     It stays quantized, unless it has an application's own quantizer.
     """
-    weight, layout = layer.weight, Layout.of(layer)
+    weight = stored(layer)
     data = weight.dequantized() if has_other_quantizer(weight) else weight.data
     if getattr(weight, "ds_offload", False):
         data = data.to(device)
-    data = layout.joined(data)
-    if not is_packed(data):
-        return data
-    packed = codec.as_packed("the weight", data, layout.format(weight), layout.size)
-    return PackedMatrix(packed, *layout.shape)
+    return as_matrix(layer, Layout.of(layer).joined(data))
