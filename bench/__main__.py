@@ -21,6 +21,7 @@ def main() -> int:
         inference,
         layers,
         llama,
+        lora,
         offload,
         optimizers,
         perplexity,
@@ -35,7 +36,7 @@ def main() -> int:
     benchmarks.update(**layers.BENCHMARKS, **checksums.BENCHMARKS)
     if sys.platform == "linux":
         benchmarks.update(**files.BENCHMARKS, **checkpoints.BENCHMARKS, **host.BENCHMARKS)
-        benchmarks.update(**offload.BENCHMARKS)
+        benchmarks.update(**offload.BENCHMARKS, **lora.BENCHMARKS)
     parser = argparse.ArgumentParser(prog="dev.py bench", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(benchmarks))
     names = parser.parse_args().names

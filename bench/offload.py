@@ -8,8 +8,6 @@ from __future__ import annotations
 import copy
 import importlib
 import multiprocessing
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -23,7 +21,6 @@ import deepspeed
 import torch
 import transformers
 from deepspeed.ops.adam import DeepSpeedCPUAdam
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tools.paths import BUILD
 
@@ -63,17 +60,13 @@ def speed(name: str, target: float, traffic: int) -> bool:
     )
 
 
-def _status(name: str) -> int:
-    return 1024 * int(Path("/proc/self/status").read_text().split(f"{name}:")[1].split()[0])
-
-
 def _peak_and_time(name: str, layers: int, in_parts: bool = False) -> tuple[int, int, float]:
     """Returns a model's weights, the bytes of the peak, and the seconds of an iteration."""
     with tempfile.TemporaryDirectory(dir=BUILD) as folder:
         setup = training.on_disk(folder) if name == "nvme" else SETUPS[name]
         with_deepspeed(llama(64, 1, 64), setup, LR)(TOKENS)  # for the imports
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before, config = _status("VmRSS"), training.config_of(setup, LR)
+        before, config = training.memory_status("VmRSS"), training.config_of(setup, LR)
         with deepspeed.zero.Init(config_dict_or_path=config, enabled=in_parts):
             model = llama(LARGE[0], layers, LARGE[2])
         count = sum(getattr(each, "ds_numel", each.numel()) for each in model.parameters())
@@ -82,7 +75,7 @@ def _peak_and_time(name: str, layers: int, in_parts: bool = False) -> tuple[int,
             start = time.perf_counter()
             iterate(TOKENS)
             seconds.append(time.perf_counter() - start)
-        return count, _status("VmHWM") - before, median(seconds[1:])
+        return count, training.memory_status("VmHWM") - before, median(seconds[1:])
 
 
 def memory(name: str, most: float) -> bool:
@@ -123,15 +116,6 @@ def loss(name: str, most: float) -> bool:
     )
 
 
-class _QuickMatmuls(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """Multiplies bfloat16 in float32 and rounds, as torch does, but quickly on any processor."""
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
-            return op(*(each.float() for each in args), **kwargs or {}).to(args[0].dtype)
-        return op(*args, **kwargs or {})
-
-
 def real_loss(most: float) -> bool:
     """Fine-tunes distilgpt2 with the compact settings, and with float32 masters and moments."""
     name, length = "distilbert/distilgpt2", 48
@@ -143,7 +127,7 @@ def real_loss(most: float) -> bool:
     for who in ("untuned", "float32", "compact"):
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
         model.loss_type = "ForCausalLM"
-        with _QuickMatmuls():  # type: ignore[no-untyped-call]
+        with training.QuickMatmuls():  # type: ignore[no-untyped-call]
             if who == "float32":
                 [*map(with_torch(model, FINE_TUNING_LR), data)]
             elif who == "compact":
@@ -159,11 +143,7 @@ def real_loss(most: float) -> bool:
 
 
 def _peer_classes() -> dict[str, Any]:
-    folder = BUILD / "installs" / "8-bit-peers"
-    if not folder.exists():
-        install = ("pip", "install", "--quiet", "--no-deps", "--target", str(folder), *PEERS)
-        subprocess.run([sys.executable, "-m", *install], check=True)
-    sys.path.append(str(folder))
+    training.add_peers("8-bit-peers", *PEERS)
     return {each: importlib.import_module(f"{each}.optim").AdamW8bit for each in PEERS}
 
 

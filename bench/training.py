@@ -1,14 +1,20 @@
-"""The models, configs and plain torch loop that the benchmarks of offload share."""
+"""The models, configs and plain torch loop that the benchmarks of training share."""
 
 from __future__ import annotations
 
+import subprocess
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import deepspeed
 import torch
 import transformers
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tools.paths import BUILD
 
 Iteration = Callable[[Tensor], float]  # trains on a batch, and returns its loss
 
@@ -28,6 +34,32 @@ SETUPS: dict[str, dict[str, Any]] = {
         "params": {"state_bits": 8},
     },
 }
+
+
+class QuickMatmuls(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Multiplies bfloat16 in float32 and rounds, as torch does, but quickly on any processor."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.mm.default and args[0].dtype == torch.bfloat16:
+            left, right = args[0].float(), args[1]
+            tiles = right.split(max(256, (1 << 21) // len(right)), dim=1)  # to take little memory
+            return torch.cat([(left @ each.float()).bfloat16() for each in tiles], dim=1)
+        if op is torch.ops.aten.addmm.default:
+            return op(*(each.float() for each in args), **kwargs or {}).to(args[0].dtype)
+        return op(*args, **kwargs or {})
+
+
+def memory_status(name: str) -> int:
+    """Returns a figure of this process from Linux, in bytes."""
+    return 1024 * int(Path("/proc/self/status").read_text().split(f"{name}:")[1].split()[0])
+
+
+def add_peers(name: str, *packages: str) -> None:
+    """Puts packages on the path, and installs them into a folder of that name the first time."""
+    if not (folder := BUILD / "installs" / name).exists():
+        install = ("pip", "install", "--quiet", "--no-deps", "--target", str(folder), *packages)
+        subprocess.run([sys.executable, "-m", *install], check=True)
+    sys.path.append(str(folder))
 
 
 def on_disk(folder: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import pytest
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
 if sys.platform == "linux":
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.setdefault("USE_HUB_KERNELS", "0")  # On CUDA, transformers would download code to run.
 # Tests run side by side, where a thread that spins takes another's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 

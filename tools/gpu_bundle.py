@@ -37,7 +37,8 @@ def main() -> None:
     bundle = ROOT / "dist/gpu-check.zip"
     bundle.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=bundle.parent) as folder:
-        carried = download(Path(folder, "wheels"), PYTHON, *packages.REQUIRED)
+        download(Path(folder, "wheels"), PYTHON, *packages.REQUIRED)
+        carried = download(Path(folder, "wheels"), PYTHON, "--no-deps", *packages.CLIENTS)
         older = ("--no-deps", *packages.OLDER_TRANSFORMERS)
         for python in {PYTHON, sysconfig.get_python_version()}:  # The rehearsal uses this one.
             carried += download(Path(folder, "older-wheels"), python, *older)

@@ -21,7 +21,13 @@ _MIXTURE.update(intermediate_size=28)
 _T5 = {"d_model": 16, "d_ff": 22, "d_kv": 8, "num_layers": 1, "num_heads": 2, "vocab_size": 40}
 _T5.update(decoder_start_token_id=0, dropout_rate=0.0)
 _WHISPER = {**_SIZES, "num_mel_bins": 4, "max_source_positions": 6, "decoder_start_token_id": 1}
-_WHISPER.update(decoder_layers=1, decoder_attention_heads=2, init_std=0.2, suppress_tokens=None)
+_WHISPER.update(
+    encoder_layers=2,
+    decoder_layers=1,
+    decoder_attention_heads=2,
+    init_std=0.2,
+    suppress_tokens=None,
+)
 _WHISPER.update(encoder_ffn_dim=22, decoder_ffn_dim=22, begin_suppress_tokens=None)
 _WAVLM = {
     **_SIZES,
@@ -68,17 +74,30 @@ ARCHITECTURES = {
 
 
 def cases(*names):
+    lacking = [pytest.mark.needs_hardware("the simulation has no depthwise convolution")]
     return [
-        pytest.param(name, marks=pytest.mark.skipif(each.since > RELEASE, reason="too old"))
+        pytest.param(
+            name,
+            marks=[
+                pytest.mark.skipif(each.since > RELEASE, reason="transformers is too old"),
+                *lacking * (name == "mamba"),
+            ],
+        )
         for name, each in ARCHITECTURES.items()
         if name in names or not names
     ]
 
 
+def with_eager_experts(model):
+    """Chooses the plain loop over experts, which shares no code with our layers' route."""
+    model.config._experts_implementation = "eager"
+    return model
+
+
 @drawn_on_cpu
 def plain_model(name):
     kind = getattr(transformers, ARCHITECTURES[name].model)
-    return randomized(kind(kind.config_class(**ARCHITECTURES[name].settings)))
+    return with_eager_experts(randomized(kind(kind.config_class(**ARCHITECTURES[name].settings))))
 
 
 def lora_for(name, **settings):
@@ -90,7 +109,7 @@ def opened(kind, folder, lora=None, quantization=None, **options):
     """Loads a model on the CPU, as users do, and moves it to the default device."""
     device = torch.empty(0).device
     with torch.device("cpu"), Init(lora, quantization):
-        return kind.from_pretrained(folder, **options).to(device)
+        return with_eager_experts(kind.from_pretrained(folder, **options)).to(device)
 
 
 def adapted(model):

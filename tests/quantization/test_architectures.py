@@ -135,6 +135,17 @@ def test_a_pickle_opens_before_deepspeed_is_imported(pair, tmp_path):
     assert float(printed) == pytest.approx(layer(torch.ones(4, 16), [1] * 4).sum().item())
 
 
+@pytest.mark.parametrize(("owner", "stay_on"), [("LlamaRMSNorm", True), ("LlamaMLP", False)])
+def test_hub_kernels_never_replace_a_converted_layer(owner, stay_on, tmp_path, monkeypatch):
+    (plain := plain_model("llama")).save_pretrained(tmp_path)
+    kind = getattr(sys.modules[type(plain).__module__], owner)
+    monkeypatch.setattr(kind, "kernel_layer_name", owner, raising=False)
+    # A plain attribute, in place of the property that would download them.
+    monkeypatch.setattr(type(plain), "use_kernels", True, raising=False)
+    monkeypatch.setattr(type(plain), "set_use_kernels", lambda *_, **__: None, raising=False)
+    assert opened(type(plain), tmp_path, lora_for("llama")).use_kernels == stay_on
+
+
 def trained_names(model):
     named = model.named_parameters()
     return {name for name, each in named if each.requires_grad and "lora_" not in name}

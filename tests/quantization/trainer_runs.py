@@ -22,12 +22,12 @@ def opened(folder, name, shards=1, is_plain=False):
     from deepspeed.linear import Init
     from transformers import AutoModelForCausalLM
 
-    from .architectures import QUANTIZATION, lora_for
+    from .architectures import QUANTIZATION, lora_for, with_eager_experts
 
     torch.manual_seed(0)
     configs = () if is_plain else (lora_for(name, base_weight_sharding=shards), QUANTIZATION)
     with Init(*configs):
-        return AutoModelForCausalLM.from_pretrained(folder)
+        return with_eager_experts(AutoModelForCausalLM.from_pretrained(folder))
 
 
 @torch.no_grad()

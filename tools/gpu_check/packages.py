@@ -9,6 +9,9 @@ REQUIRED = {
     "setuptools": "setuptools",
 }
 
+# For the tests of LoRA. They need nothing more than torch and transformers bring.
+CLIENTS = ("accelerate==1.16.0", "peft==0.22.0")
+
 # Stock DeepSpeed cannot inject into a recent transformers.
 OLDER_TRANSFORMERS = (
     *("transformers==4.36.2", "tokenizers==0.15.2", "huggingface-hub==0.36.2"),

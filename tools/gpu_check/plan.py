@@ -59,12 +59,14 @@ def preparation(machine: Machine) -> list[Step]:
         name for name, module in packages.REQUIRED.items() if not importlib.util.find_spec(module)
     ]
     [wheel] = fnmatch.filter(machine.files, "wheels/deepspeed-*.whl")
+    names = (each.partition("==")[0] for each in packages.CLIENTS)
+    clients = [path for name in names for path in fnmatch.filter(machine.files, f"wheels/{name}-*")]
     requirements = (*PIP, "--find-links", "wheels", "--target", "site", *missing)
     none_missing = "" if missing else "none is missing"
     return [
         Step(SETUP, "find the GPU", 180, (PYTHON, "-m", f"{__package__}.probe")),
         Step(SETUP, "requirements", 180, requirements, skip_reason=none_missing),
-        Step(SETUP, "install", 180, (*PIP, "--no-deps", "--target", "ours", wheel)),
+        Step(SETUP, "install", 180, (*PIP, "--no-deps", "--target", "ours", wheel, *clients)),
     ]
 
 

@@ -118,6 +118,8 @@ def cpu_form(op, name, args):
     """The function that does a CUDA op's work on CPU tensors."""
     if name in ("_softmax", "_log_softmax") and args[2]:  # Only CUDA has half_to_float.
         return lambda x, dim, _, **out: op(x.float(), dim, False, **out)
+    if name == "histc":  # Only CUDA counts integers.
+        return lambda x, *rest, **named: op(x.double(), *rest, **named).to(x.dtype)
     # The dispatcher hands a wrapped scalar to Python as a number, which the op would refuse.
     for declared, value in zip(op._schema.arguments, args):
         if isinstance(declared.type, torch.TensorType) and not isinstance(value, Tensor):

@@ -6,12 +6,16 @@ import ctypes
 import mmap
 import os
 import sys
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
 _M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
+_SLACK = 96 << 20  # With less, the page faults that follow each trim begin to slow a step.
+
+_most_needed = 0  # resident bytes, just after freed pages were given back
 
 
 def empty(count: int, dtype: torch.dtype) -> Tensor:
@@ -38,6 +42,22 @@ def _call_glibc(name: str, *arguments: int) -> None:
 def give_back() -> None:
     """Returns the pages of freed tensors to the system. glibc keeps those of up to 32 MiB."""
     _call_glibc("malloc_trim", 0)
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+
+
+def give_back_if_grown() -> None:
+    """Gives freed pages back if the process is well above the most that it has needed.
+
+    glibc seldom puts an aligned block where one of the same size was freed, so a training step's
+    temporary tensors pile up as holes.
+    """
+    global _most_needed
+    if sys.platform == "linux" and _resident_bytes() > _most_needed + _SLACK:
+        give_back()
+        _most_needed = max(_most_needed, _resident_bytes())
 
 
 def stop_keeping_freed_tensors() -> None:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple, Union
 
 import torch
 from torch import Tensor
 
-from ..native import executor
-from ..native.matmul import FEW_ROWS, by_torch, multiply, working_dtype
+from ..native import executor, memory
+from ..native.matmul import FEW_ROWS, multiply, working_dtype
 from ..native.minifloats import QUAD, Packed
 from ..native.tensors import check_dense, check_if_dense
 from . import codec
@@ -67,29 +67,46 @@ def _tile_values(x: Tensor) -> int:
     return TILE_VALUES["cpu"] * (4 if len(x) >= 256 and working_dtype(x) == torch.bfloat16 else 1)
 
 
-def _by_tiles(x: Tensor, matrix: PackedMatrix, is_transposed: bool) -> Tensor:
-    """Dequantizes the weights a tile at a time, and multiplies each tile with torch."""
-    packed, height, width = matrix
-    group_size = packed.format.group_size
+def _shape_of(matrix: Matrix) -> tuple[int, ...]:
+    return tuple(matrix.shape) if isinstance(matrix, Tensor) else (matrix.height, matrix.width)
+
+
+def _tiles(matrix: Matrix, values: int, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Yields runs of rows with about that many values, as floats in the same memory."""
+    height, width = _shape_of(matrix)
+    group_size = 1 if isinstance(matrix, Tensor) else matrix.packed.format.group_size
     period = group_size // math.gcd(group_size, width)  # rows, until one starts with a group
-    step = period * max(1, _tile_values(x) // (period * width))
-    work = x.to(working_dtype(x))
-    if is_transposed and step < height:
+    step = period * max(1, values // (period * width))
+    floats = like.new_empty(min(step * width, height * width + group_size))
+    for first in range(0, height, step):
+        rows = slice(first, min(first + step, height))
+        tile = floats[: (rows.stop - first) * width].view(-1, width)
+        if isinstance(matrix, Tensor):
+            tile.copy_(matrix[rows])
+        else:
+            groups = matrix.packed.groups(
+                first * width // group_size, (first + step) * width // group_size
+            )
+            codec.dequantize(groups, floats[: groups.size])
+        yield rows, tile
+
+
+def _by_tiles(x: Tensor, matrix: Matrix, is_transposed: bool) -> Tensor:
+    """Dequantizes or widens the weights a tile at a time, and multiplies each tile with torch."""
+    (height, width), work = _shape_of(matrix), x.to(working_dtype(x))
+    if x.is_cpu and height * width >= 1 << 16:  # Beside such a matmul, the check costs nothing.
+        memory.give_back_if_grown()
+    if is_transposed and height * width > _tile_values(x):
         out = work.new_zeros((len(x), width), dtype=torch.float32)
     else:
-        out = x.new_zeros((len(x), width)) if is_transposed else x.new_empty((len(x), height))
-    memory = work.new_empty(min(step * width, packed.size))
-    for first in range(0, height, step):
-        rows = min(step, height - first)
-        groups = packed.groups(first * width // group_size, (first + step) * width // group_size)
-        codec.dequantize(groups, memory[: groups.size])
-        tile = memory[: rows * width].view(rows, width)
+        out = work.new_zeros((len(x), width)) if is_transposed else x.new_empty((len(x), height))
+    for rows, tile in _tiles(matrix, _tile_values(x), work):
         if not is_transposed:
-            out[:, first : first + rows] = work @ tile.t()
+            out[:, rows] = work @ tile.t()
         elif out.dtype == work.dtype:
-            out.addmm_(work[:, first : first + rows], tile)
+            out.addmm_(work[:, rows], tile)
         else:
-            out += work[:, first : first + rows] @ tile
+            out += work[:, rows] @ tile
     return out.to(x.dtype)
 
 
@@ -100,7 +117,10 @@ def _is_autocasting(x: Tensor) -> bool:
 def _matmul(x: Tensor, matrix: Matrix, is_transposed: bool) -> Tensor:
     if isinstance(matrix, Tensor):
         check_if_dense("the input or the weight", (x, matrix))
-        return by_torch(x, (matrix if is_transposed else matrix.t()).to(x.dtype))
+        if working_dtype(x) != x.dtype and x.numel() and not _is_autocasting(x):
+            out = _by_tiles(x.reshape(-1, x.shape[-1]), matrix, is_transposed)
+            return out.view(*x.shape[:-1], -1)
+        return x @ (matrix if is_transposed else matrix.t()).to(x.dtype)
     packed, height, width = matrix
     inputs, outputs = (height, width) if is_transposed else (width, height)
     check_dense("the input", x)
@@ -123,7 +143,7 @@ def _matmul(x: Tensor, matrix: Matrix, is_transposed: bool) -> Tensor:
 def _grouped(x: Tensor, matrix: Matrix, is_transposed: bool, counts: Sequence[int]) -> Tensor:
     if not counts:
         return _matmul(x, matrix, is_transposed)
-    height = (len(matrix) if isinstance(matrix, Tensor) else matrix.height) // len(counts)
+    height = _shape_of(matrix)[0] // len(counts)
     return torch.cat(
         [
             _matmul(part, rows_of(matrix, expert * height, height), is_transposed)

@@ -11,7 +11,7 @@ from deepspeed.linear.quantization import QuantizedLinear
 from deepspeed.runtime.zero.partition_parameters import GatheredParameters
 from torch import Tensor, nn
 
-from . import experts, targets, views
+from . import experts, plain, targets, views
 from .targets import Site
 from .unmerged import Parts, Reader
 from .weights import Layout
@@ -116,6 +116,7 @@ class Conversion:
         self._model, self._expected = model, {}
         new, chosen = {*new, *self._saved_as_new()}, targets.choose(model, self._lora, self._bases)
         targets.check(model, self._lora, chosen)
+        _keep_hub_kernels_out(model, chosen)
         head, done = model.get_output_embeddings(), {}
         for name, site in chosen.items():
             if site.key(name) in new:
@@ -137,6 +138,15 @@ class Conversion:
                 if key in new and each.is_floating_point():
                     each.requires_grad = True
         views.connect(model)
+        plain.connect(model)
+
+
+def _keep_hub_kernels_out(model: Any, names: Collection[str]) -> None:
+    """Turns transformers' Hub kernels off if one could run in place of a converted layer."""
+    replaced = (name for name, each in model.named_modules() if hasattr(each, "kernel_layer_name"))
+    prefixes = tuple(f"{name}." for name in replaced)
+    if getattr(model, "use_kernels", False) and any(name.startswith(prefixes) for name in names):
+        model.use_kernels = False
 
 
 def _untie(model: Any) -> None:

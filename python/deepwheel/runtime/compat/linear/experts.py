@@ -15,6 +15,7 @@ import torch
 from deepspeed.linear.optimized_linear import LoRAOptimizedLinear
 from torch import Tensor, nn
 
+from ...quantized import widened
 from ...quantized.matmul import matmul
 from ..patching import Function, overridden, wrap
 from .layers import follow_casts
@@ -37,7 +38,7 @@ class _Factors(nn.Module):
     def forward(self, x: Tensor, counts: Sequence[int]) -> Tensor:
         pairs = zip(torch.split(x, [*counts]), self.weight.unbind())
         used = (pair for expert, pair in enumerate(pairs) if counts[expert] or not expert)
-        return torch.cat([part @ weight.t() for part, weight in used])
+        return torch.cat([widened.linear(*pair) for pair in used])
 
 
 class QuantizedExperts(nn.Module):

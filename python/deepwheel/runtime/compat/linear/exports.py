@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from . import experts, views, where_ours
+from . import experts, plain, views, where_ours
 from .kinds import layers_of, unwrapped
 from .merging import merged_weight, plain_layer
 from .peft_format import load_peft_adapter, save_peft_adapter
@@ -39,10 +39,11 @@ def merge_lora(model: Any) -> Any:
             setattr(owner, child, weight)
             experts.disconnect(owner)
         else:
-            plain = vars(layer).get("_merged") or plain_layer(layer)
-            vars(layer)["_merged"] = plain  # for the layer's other owners
-            setattr(owner, child, plain)
+            merged = vars(layer).get("_merged") or plain_layer(layer)
+            vars(layer)["_merged"] = merged  # for the layer's other owners
+            setattr(owner, child, merged)
     views.disconnect(model)
+    plain.disconnect(model)
     return model
 
 

@@ -13,6 +13,7 @@ from deepspeed import comm
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
+from ...quantized import widened
 from ...quantized.matmul import floats_of, matmul
 from ..patching import Function, replace, wrap
 from . import where_ours
@@ -23,7 +24,7 @@ def _base_matmul(layer: Any, x: Tensor) -> Tensor:
     weight, bias, transposed = stored(layer), layer.bias, is_transposed(layer)
     bias = None if bias is False else bias
     if not is_packed(weight) and weight.dim() == 2 and not getattr(weight, "ds_offload", False):
-        return nn.functional.linear(x, weight.t() if transposed else weight, bias)
+        return widened.linear(x, weight.t() if transposed else weight, bias)
     device = x.device  # The closure must not keep x alive until backward.
     y = matmul(x, lambda: whole_weight(layer, device), transposed)
     return y if bias is None else y + bias.to(y.dtype)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...native import memory
 from ...quantized.matmul import TILE_VALUES, Matrix, floats_of, rows_of
 from .kinds import adapters_of
 from .weights import Layout, is_transposed, stored, whole_weight
@@ -47,6 +48,7 @@ def merged(base: Matrix, factors: Factors, shape: Sequence[int], dtype: torch.dt
                 if stacks:
                     tile = tile.addmm(stacks[0][expert, rows], stacks[1][expert])
                 out[expert, rows] = tile
+    memory.give_back_if_grown()
     return out.view(*shape)
 
 

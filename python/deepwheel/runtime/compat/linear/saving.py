@@ -15,6 +15,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.partition_parameters import GatheredParameters
 from torch import Tensor
 
+from ...native import memory
 from ..checkpoints import outputs
 from ..patching import Function
 from . import notes, unmerged
@@ -103,6 +104,7 @@ def _write_in_parts(save: Function, folder: Path, parts: Iterable[State]) -> Non
         size += sum({each.data_ptr(): each.nbytes for each in part.values()}.values())
         save(state_dict=part)
         part.clear()
+        memory.give_back()
         for path in sorted(folder.glob("model*.safetensors")):
             files.append(path.rename(folder / f"part-{len(files)}"))
     names = {}
