@@ -152,11 +152,12 @@ def real_loss() -> bool:
 
     def loss(who: str, model: Any) -> float:
         with torch.no_grad(), _matmuls(who):
-            return mean(model.eval()(each, labels=each).loss.item() for each in held_out)
+            return mean(float(model.eval()(each, labels=each).loss) for each in held_out)
 
     losses = {}
     for who in (*PEERS, *OURS):
-        before = loss(who, model := _model(who, name))
+        # Two models, since bitsandbytes' layers stop passing gradients once they have run in eval.
+        before, model = loss(who, _model(who, name)), _model(who, name)
         [*map(_trainer(who, model), data)]
         losses[who] = before, loss(who, model)
     return report(

@@ -82,7 +82,6 @@ def layer_cache(folder):
     torch.testing.assert_close(actual, expected[:, 3:])
 
 
-NEED_TRANSFORMERS = ("injection", "hybrid-engine", "weight-quantization")
 CHECKS = (
     *(injection, hybrid_engine, inference_options, rope_frequencies),
     *(engine_as_model, weight_quantization, layer_cache),

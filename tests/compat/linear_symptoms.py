@@ -146,8 +146,26 @@ def linear_init():
         assert torch.nn.Linear(4, 4).bias.shape == (4,)
 
 
+def linear_clients():
+    from ..quantization import architectures as models
+
+    with tempfile.TemporaryDirectory() as folder:
+        (plain := models.plain_model("llama")).save_pretrained(folder)
+        model = models.tuned(models.opened(type(plain), folder, models.lora_for("llama")))
+        model.save_pretrained(f"{folder}/tuned")
+        reopened = type(plain).from_pretrained(f"{folder}/tuned")
+        models.assert_same(models.logits(reopened), models.logits(model))
+
+
+def linear_export():
+    from deepspeed.linear import merge_lora
+
+    assert merge_lora(layer(lora=True)).weight.dtype == torch.bfloat16
+
+
 CHECKS = (
     *(fp_no_zero, fp_quantize, fp_move, fp8_matmul, quantized_anywhere, quantized_copy),
     *(quantized_linear, quantized_load, lora_bias, lora_forward, lora_offload, lora_checkpoint),
     *(zero_dtype, early_lora_device, early_lora_load, early_lora_shards, linear_init),
+    *(linear_clients, linear_export),
 )

@@ -14,7 +14,7 @@ from deepwheel.runtime.compat.startup.probes import has_nvidia_driver
 from ..support import installs
 from ..support.processes import in_fresh_process
 from ..training.grid.faults import FAULTS
-from . import inference_symptoms, symptoms
+from . import symptoms
 
 
 def releases_to_try(fix):
@@ -42,6 +42,8 @@ HIDDEN_BY = {
     "zero3-buckets": "bucket-size",
 }
 
+NEED_TRANSFORMERS = ("injection", "hybrid-engine", "weight-quantization", "linear-clients")
+
 SLOW = pytest.mark.slow(group="compat")
 CASES = [
     pytest.param(fix.name, version, marks=() if is_quick(fix.name, version) else SLOW)
@@ -51,7 +53,7 @@ CASES = [
 
 
 def run_check(name):
-    if name not in inference_symptoms.NEED_TRANSFORMERS:
+    if name not in NEED_TRANSFORMERS:
         sys.modules["transformers"] = None  # Older releases would spend seconds importing it.
     symptoms.CHECKS[name]()
 

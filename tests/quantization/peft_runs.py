@@ -99,6 +99,8 @@ def over_a_quantized_base(folder, name, **options):
     base = opened(kind, folder, quantization=QUANTIZATION)
     floats = merge_lora(copy.deepcopy(base))
     ours = with_peft(base, **options)
+    if options.get("target_modules") == ["q_proj"]:
+        assert base.model.layers[0].mlp.experts.down_proj.weight.dtype == torch.uint8
     ours.save_pretrained(folder / "adapter")
     theirs = peft.PeftModel.from_pretrained(
         floats, folder / "adapter", is_trainable=True, torch_device="cpu"
@@ -116,6 +118,11 @@ def over_a_quantized_base(folder, name, **options):
     assert_same(logits(opened(kind, folder / "merged")), expected)
     if options.get("target_modules") != "all-linear":  # If not, nothing is quantized any more.
         assert_same(logits(opened(kind, folder / "merged", quantization=QUANTIZATION)), expected)
+
+
+def over_quantized_experts(folder, name, **options):
+    with pytest.warns(UserWarning, match="give Init a LoRAConfig"):
+        over_a_quantized_base(folder, name, **options)
 
 
 @torch.no_grad()
@@ -137,5 +144,9 @@ def check_all(folder, place):
         for name in ("llama", "gpt2", "t5"):
             over_a_quantized_base(next(folders), name, target_modules="all-linear")
         over_a_quantized_base(next(folders), "qwen3-moe", target_modules=["q_proj"])
+        over_quantized_experts(next(folders), "qwen3-moe", target_modules="all-linear")
+        for name in ("mixtral", "llama4"):
+            targets = {"target_modules": [], "target_parameters": ["experts.down_proj"]}
+            over_quantized_experts(next(folders), name, **targets)
         for name in ("llama", "gpt2"):
             over_a_quantized_base(next(folders), name, use_dora=True)

@@ -26,14 +26,14 @@ def test_distilgpt2_follows_plain_torch():
 
 
 @pytest.mark.slow(group="examples")
-def test_lora_over_fp8_follows_bfloat16():
+def test_lora_is_resumed_exported_and_used_without_deepspeed(tmp_path):
     require_model("HuggingFaceTB/SmolLM2-135M-Instruct")
-    output = run(sys.executable, "examples/finetune_lora_fp8.py", "--steps", "4").stdout
-    rows = re.findall(r"^(?:loss \d|base weights, MB) +(\S+) +(\S+)", output, re.MULTILINE)
-    (*ours, our_bytes), (*plain, plain_bytes) = ([*map(float, each)] for each in zip(*rows))
-    assert max(abs(a - b) for a, b in zip(ours, plain)) < 0.15
-    assert ours[2] < ours[0] - 0.1  # The resumed run sees the first batch again.
-    assert our_bytes <= 0.52 * plain_bytes
+    output = run(sys.executable, "examples/finetune_lora.py", tmp_path).stdout
+    assert re.findall(r"Stopped after step (\d+)", output) == ["12", "24"]
+    assert len(re.findall("'loss'", output)) == 12  # The second run did not start again.
+    for answer in ("in one wheel, with no compiler.", "half the memory of bfloat16."):
+        assert re.findall(rf"^(\w+): .*{answer}$", output, re.MULTILINE) == ["tuned"]
+    assert (tmp_path / "adapter/adapter_model.safetensors").stat().st_size < 10e6
 
 
 @pytest.mark.slow(group="examples")

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
 from types import ModuleType
@@ -18,11 +17,10 @@ import torch
 from ..clients.frozen_inputs import needing_a_gradient
 from ..clients.imports import when_imported
 from ..patching import Function, overridden, wrap
-from . import notes, saving, unmerged, where_ours
+from . import notes, peft_layers, saving, unmerged, where_ours
 from .engine import made_whole
 from .kinds import has_adapter, layers_of
-from .merging import merged_weight, plain_layer
-from .weights import Layout, is_transposed
+from .weights import Layout
 
 
 def _with_input_gradient(checkpoint: Function, block: Function, *args: Any, **kwargs: Any) -> Any:
@@ -95,43 +93,11 @@ def _patch_trainer(module: Any) -> None:
         _load_with_parts(original, trainer, trainer.state.best_model_checkpoint)
 
 
-def _merge_into_floats(merge: Function, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-    """Dequantizes the base first. Quantizing the sum would round most of the adapter away."""
-    inner = wrapper
-    while hasattr(inner.base_layer, "base_layer"):
-        inner = inner.base_layer
-    if base := layers_of(inner.base_layer).get(""):
-        if is_transposed(base) and not hasattr(wrapper, "fan_in_fan_out"):
-            raise ValueError(f"{type(wrapper).__module__} cannot merge into a Conv1D. Use LoRA.")
-        inner.base_layer = plain_layer(base)
-        for each in wrapper.modules() if is_transposed(base) else ():
-            if hasattr(each, "fan_in_fan_out"):
-                each.fan_in_fan_out = True
-    return merge(wrapper, *args, **kwargs)
-
-
-def _patch_peft(peft: Any) -> None:
-    kinds = [peft.tuners.tuners_utils.BaseTunerLayer]
-    for kind in kinds:
-        kinds += [each for each in kind.__subclasses__() if each not in kinds]
-        if "merge" in vars(kind):
-            wrap(kind, "merge")(_merge_into_floats)
-
-    def dequantize(original: Function, module: Any) -> Any:
-        if not layers_of(module).get(""):
-            return original(module)
-        return merged_weight(module).t() if is_transposed(module) else merged_weight(module)
-
-    for name, each in [*sys.modules.items()]:  # DoRA calls it, for one.
-        if name.startswith("peft.") and "dequantize_module_weight" in vars(each):
-            wrap(each, "dequantize_module_weight")(dequantize)
-
-
 @functools.cache
 def _connect() -> None:
     when_imported("transformers.modeling_utils", _patch_models)
     when_imported("transformers.trainer", _patch_trainer)
-    when_imported("peft", _patch_peft)
+    when_imported("peft", peft_layers.patch)
 
 
 @where_ours

@@ -35,7 +35,7 @@ class Conversion:
         self._bases: dict[tuple[nn.Module, str], _Base] = {}
 
     def _saved_parts(self, name: str, values: Tensor) -> Parts | None:
-        parts = self._reader and self._reader.parts_of(values, name, self._model)
+        parts = self._reader.parts_of(values, name, self._model) if self._reader else None
         if not parts or parts.rank in (None, self._lora and self._lora.lora_r):
             return parts
         if self._quantization is None:

@@ -13,6 +13,15 @@ from .merging import merged_weight, plain_layer
 from .peft_format import load_peft_adapter, save_peft_adapter
 
 
+def make_experts_plain(owner: torch.nn.Module) -> None:
+    """Turns a module's stacks of experts back into float parameters."""
+    for name in [name for name, each in owner.named_children() if isinstance(each, experts.STACKS)]:
+        weight = torch.nn.Parameter(merged_weight(owner._modules.pop(name)), requires_grad=False)
+        setattr(owner, name, weight)
+    experts.disconnect(owner)
+    views.disconnect(owner)
+
+
 def merge_lora(model: Any) -> Any:
     """Replaces each LoRA or quantized layer with a plain float one, and returns the model.
 
@@ -32,12 +41,9 @@ def merge_lora(model: Any) -> Any:
         path, _, child = name.rpartition(".")
         owner = model.get_submodule(path)
         if (layer := owner._modules.get(child)) is None or not layers_of(layer):
-            continue  # Its owner has two names.
+            continue  # It was merged under another name, or with its owner's other experts.
         if isinstance(layer, experts.STACKS):
-            weight = torch.nn.Parameter(merged_weight(layer), requires_grad=False)
-            delattr(owner, child)
-            setattr(owner, child, weight)
-            experts.disconnect(owner)
+            make_experts_plain(owner)
         else:
             merged = vars(layer).get("_merged") or plain_layer(layer)
             vars(layer)["_merged"] = merged  # for the layer's other owners

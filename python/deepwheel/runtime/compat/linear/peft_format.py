@@ -100,7 +100,8 @@ def save_peft_adapter(model: Any, folder: str | os.PathLike[str]) -> None:
     from safetensors.torch import save_file
 
     model = unwrapped(model)
-    layers, tensors = _adapted(model), {}
+    layers = _adapted(model)
+    tensors: dict[str, Tensor] = {}
     names = _peft_names(layers)
     for name, layer in layers.items():
         tensors.update(zip((names[name] + each for each in _FACTORS), adapters_of(layer)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
 from ...native.matmul import working_dtype
@@ -16,6 +17,8 @@ def _forward(layer: Any, input: Tensor) -> Tensor:
 
 
 def connect(model: nn.Module) -> None:
+    if get_accelerator().device_name() != "cpu":  # The model is about to move.
+        return
     for each in model.modules():
         is_plain = type(each) is nn.modules.Linear and "forward" not in vars(each)
         if is_plain and working_dtype(each.weight) != each.weight.dtype:  # type: ignore[arg-type]

@@ -70,7 +70,8 @@ def _parts(state: State, layers: dict[str, Any]) -> Iterator[list[str]]:
     for key in state:
         if not key.endswith((*ADAPTERS, f"weight{notes.SUFFIX}")):
             blocks.setdefault(block[0] if (block := _BLOCK.match(key)) else "", []).append(key)
-    part, size = [], 0
+    part: list[str] = []
+    size = 0
     for keys in blocks.values():
         inside = (layers.get(key.removesuffix(".weight")) for key in keys)
         added = sum(Layout.of(each).size * each.dtype.itemsize for each in inside if each)

@@ -43,7 +43,7 @@ def open_tensors(path: Any, **options: Any) -> Any:
     options = {"framework": "pt", **options}
     if reads_without_mapping():
         options["backend"] = "pread"
-    return safe_open(path, **options)  # type: ignore[no-untyped-call]
+    return safe_open(path, **options)
 
 
 def _exceptions(model: Any, layers: dict[str, Any]) -> dict[str, list[str]]:
