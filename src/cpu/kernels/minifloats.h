@@ -38,8 +38,14 @@ struct PackedCodes {
     } else {
       Quads quads{};
       for (size_t i = 0; i < quads.size(); ++i) {
-        std::memcpy(&quads[i], from + (i * kBits / 2), kBits / 2);
-        quads[i] = unpack_quad(quads[i], kBits);
+        if constexpr (kBits == 4) {
+          quads[i] = unpack_quad(read<uint16_t>(from + (i * 2)), kBits);
+        } else {
+          // A whole word from inside the block. Piecing 3 or 6 bytes together would stall.
+          const size_t first = i * kBits / 2;
+          const auto start = lesser<size_t>(first, kBytes - 8);
+          quads[i] = unpack_quad(read<uint64_t>(from + start) >> (8 * (first - start)), kBits);
+        }
       }
       const auto codes = __builtin_bit_cast(Unpacked, quads);
       return per_vector([&](size_t i) { return extend(codes[i]); });
