@@ -13,7 +13,7 @@ from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
 _M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
-_SLACK = 96 << 20  # With less, the page faults that follow each trim begin to slow a step.
+_LEAST_SLACK = 96 << 20
 
 _most_needed = 0  # resident bytes, just after freed pages were given back
 
@@ -55,7 +55,9 @@ def give_back_if_grown() -> None:
     temporary tensors pile up as holes.
     """
     global _most_needed
-    if sys.platform == "linux" and _resident_bytes() > _most_needed + _SLACK:
+    # With less slack, every step would trim, and the page faults that follow would slow it.
+    slack = max(_LEAST_SLACK, _most_needed // 6)
+    if sys.platform == "linux" and _resident_bytes() > _most_needed + slack:
         give_back()
         _most_needed = max(_most_needed, _resident_bytes())
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple, Union
@@ -17,6 +18,8 @@ from ..native.tensors import check_dense, check_if_dense
 from . import codec
 
 TILE_VALUES = {"cpu": 1 << 21, "other": 1 << 25}
+
+_kept = threading.local()
 
 
 class PackedMatrix(NamedTuple):
@@ -71,13 +74,24 @@ def _shape_of(matrix: Matrix) -> tuple[int, ...]:
     return tuple(matrix.shape) if isinstance(matrix, Tensor) else (matrix.height, matrix.width)
 
 
+def _tile_memory(count: int, like: Tensor) -> Tensor:
+    """Returns room for a tile. On the CPU a thread reuses its own, whose pages stay mapped."""
+    if not like.is_cpu:
+        return like.new_empty(count)
+    size = count * like.element_size()
+    if len(getattr(_kept, "tile", ())) < size:
+        with torch.inference_mode(False):
+            _kept.tile = memory.empty(size, torch.uint8)
+    return _kept.tile[:size].view(like.dtype)  # type: ignore[no-any-return]
+
+
 def _tiles(matrix: Matrix, values: int, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """Yields runs of rows with about that many values, as floats in the same memory."""
     height, width = _shape_of(matrix)
     group_size = 1 if isinstance(matrix, Tensor) else matrix.packed.format.group_size
     period = group_size // math.gcd(group_size, width)  # rows, until one starts with a group
     step = period * max(1, values // (period * width))
-    floats = like.new_empty(min(step * width, height * width + group_size))
+    floats = _tile_memory(min(step * width, height * width + group_size), like)
     for first in range(0, height, step):
         rows = slice(first, min(first + step, height))
         tile = floats[: (rows.stop - first) * width].view(-1, width)
@@ -96,18 +110,20 @@ def _by_tiles(x: Tensor, matrix: Matrix, is_transposed: bool) -> Tensor:
     (height, width), work = _shape_of(matrix), x.to(working_dtype(x))
     if x.is_cpu and height * width >= 1 << 16:  # Beside such a matmul, the check costs nothing.
         memory.give_back_if_grown()
-    if is_transposed and height * width > _tile_values(x):
-        out = work.new_zeros((len(x), width), dtype=torch.float32)
-    else:
-        out = work.new_zeros((len(x), width)) if is_transposed else x.new_empty((len(x), height))
+    out = None
     for rows, tile in _tiles(matrix, _tile_values(x), work):
+        if len(tile) == height:
+            return (work @ (tile if is_transposed else tile.t())).to(x.dtype)
         if not is_transposed:
+            out = x.new_empty((len(x), height)) if out is None else out
             out[:, rows] = work @ tile.t()
+        elif out is None:
+            out = (work[:, rows] @ tile).float()
         elif out.dtype == work.dtype:
             out.addmm_(work[:, rows], tile)
         else:
             out += work[:, rows] @ tile
-    return out.to(x.dtype)
+    return x.new_zeros((len(x), width * is_transposed)) if out is None else out.to(x.dtype)
 
 
 def _is_autocasting(x: Tensor) -> bool:
