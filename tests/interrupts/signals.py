@@ -4,6 +4,8 @@ import signal
 import sys
 from contextlib import contextmanager
 
+import torch
+
 
 @contextmanager
 def handled(number=signal.SIGINT, handler=signal.default_int_handler):
@@ -35,7 +37,8 @@ def run_with_signal(call, moment, number=signal.SIGINT):
 
 def is_interrupted(call, moment):
     """Sends Ctrl-C. Returns False if the call ended before that moment."""
-    with handled():
+    # An exception from the profiler can skip an __exit__ in torch, which this guard makes good.
+    with handled(), torch._C._EnableTorchFunction():
         try:
             count = run_with_signal(call, moment)
         except KeyboardInterrupt:

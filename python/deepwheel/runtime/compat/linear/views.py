@@ -50,7 +50,8 @@ class _FloatView(Tensor):
 
 
 def _view_of(layer: Any) -> Tensor:
-    nothing = torch.empty((), dtype=layer.dtype, device=device_of(layer))
+    # Code that gets past __torch_function__ sees NaN, and not plausible numbers.
+    nothing = torch.full((), torch.nan, dtype=layer.dtype, device=device_of(layer))
     view = nothing.expand(Layout.of(layer).shape).as_subclass(_FloatView)
     view.layer = layer
     return view
