@@ -14,6 +14,7 @@ def main() -> int:
     import torch
 
     from . import (
+        attention,
         checkpoints,
         checksums,
         files,
@@ -36,7 +37,7 @@ def main() -> int:
     benchmarks.update(**layers.BENCHMARKS, **checksums.BENCHMARKS)
     if sys.platform == "linux":
         benchmarks.update(**files.BENCHMARKS, **checkpoints.BENCHMARKS, **host.BENCHMARKS)
-        benchmarks.update(**offload.BENCHMARKS, **lora.BENCHMARKS)
+        benchmarks.update(**offload.BENCHMARKS, **lora.BENCHMARKS, **attention.BENCHMARKS)
     parser = argparse.ArgumentParser(prog="dev.py bench", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(benchmarks))
     names = parser.parse_args().names

@@ -40,6 +40,7 @@ SUPPLIED |= {
 }
 SUPPLIED |= {"transformer", "stochastic_transformer", "random_ltd", "spatial_inference"}
 SUPPLIED |= {"inference_core_ops", "ragged_ops", "reflow_cpu_adam", "reflow_cpu_lion"}
+SUPPLIED |= {"evoformer_attn", "sparse_attn"}
 OPTIMIZERS = {
     "cpu-adam": "adam.DeepSpeedCPUAdam",
     "cpu-adagrad": "adagrad.DeepSpeedCPUAdagrad",
@@ -107,8 +108,8 @@ def cpu_builders():
     from deepspeed.ops import op_builder
 
     assert op_builder.FusedLambBuilder.NAME == "fused_lamb"
-    with pytest.raises(ValueError, match="'evoformer_attn'"):
-        op_builder.EvoformerAttnBuilder().load()
+    with pytest.raises(ValueError, match="'cutlass_ops'"):
+        op_builder.InferenceCutlassBuilder().load()
 
 
 def op_list():
@@ -237,6 +238,22 @@ def training_layer():
     succeeds(lambda: make_layer()(torch.ones(1, 5, 24)))  # no mask, and no multiple of 16
 
 
+def sparse_classes():
+    from deepspeed.ops.sparse_attention.matmul import MatMul
+    from deepspeed.ops.sparse_attention.softmax import Softmax
+
+    x, layout = torch.ones(1, 1, 16, 16), torch.ones(1, 1, 1)
+    assert Softmax(layout, 16)(MatMul(layout, 16, "sdd")(x, x)).eq(1 / 16).all()
+
+
+def sparse_layouts():
+    from deepspeed.ops import sparse_attention as ops
+
+    x = torch.linspace(-1, 1, 128 * 16).view(1, 1, 128, 16).half()
+    configs = ops.DenseSparsityConfig(1), ops.LocalSlidingWindowSparsityConfig(1)
+    assert not torch.equal(*(ops.SparseSelfAttention(each)(x, x, x) for each in configs))
+
+
 CHECKS = {
     **{f"{name}-step": partial(all_or_nothing, name) for name in OPTIMIZERS},
     "compatible-ops": partial(succeeds, op_list),
@@ -250,7 +267,7 @@ CHECKS = {
     },
     **{
         check.__name__.replace("_", "-"): partial(succeeds, check)
-        for check in linear_symptoms.CHECKS
+        for check in (*linear_symptoms.CHECKS, sparse_classes, sparse_layouts)
     },
     **{
         check.__name__.replace("_", "-"): partial(

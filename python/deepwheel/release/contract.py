@@ -64,6 +64,7 @@ class Source:
     @functools.cached_property
     def words(self) -> set[str]:
         code = b"\n".join(data for name, data in self.package.items() if name.endswith(".py"))
+        code = re.sub(rb"\n *#.*", b"", code)  # lines of comments
         return {word.decode() for word in set(re.findall(rb"\w+", code))}
 
     def names_in(self, path: str) -> set[str]:

@@ -14,12 +14,6 @@ class Gap(NamedTuple):
 _OLD_ENGINE = "Use deepspeed.init_inference()."
 
 GAPS = (
-    Gap("sparse_attn", "SparseSelfAttention", "Use torch's FlexAttention."),
-    Gap(
-        "evoformer_attn",
-        "DS4Sci_EvoformerAttention",
-        "Use scaled_dot_product_attention, with the biases summed as its mask.",
-    ),
     Gap("cutlass_ops", "MoE and mixed-precision matmuls in FastGen", _OLD_ENGINE),
     Gap("ragged_device_ops", "FastGen (inference v2, MII)", _OLD_ENGINE),
     Gap("gds", "GPUDirect Storage", "Leave use_gds off: disk offload works without it."),

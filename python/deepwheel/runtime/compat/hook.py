@@ -102,8 +102,6 @@ def is_release(specifier: str) -> bool:
 
 
 def _apply(fix: Fix, module: ModuleType) -> Any:
-    if fix.releases and not is_release(fix.releases):
-        return None
     file, function = fix.function.rsplit(".", 1)
     repair = getattr(importlib.import_module(f".{file}", __package__), function)
     try:
@@ -126,12 +124,14 @@ class _FixingLoader:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
+        fixes = [fix for fix in self._fixes if not fix.releases or is_release(fix.releases)]
         with ExitStack() as afterwards:
-            for fix in self._fixes:
+            for fix in fixes:
                 if fix.before_import and (undo := _apply(fix, module)):
                     afterwards.callback(undo)
-            self._loader.exec_module(module)
-        for fix in self._fixes:
+            if not any(fix.replaces_module for fix in fixes):
+                self._loader.exec_module(module)
+        for fix in fixes:
             if not fix.before_import:
                 _apply(fix, module)
 

@@ -11,5 +11,6 @@ def require_torch() -> None:
     if torch.__version__ < OLDEST_TORCH:
         raise RuntimeError(
             f"This DeepSpeed needs torch {OLDEST_TORCH} or later, but {torch.__version__} is "
-            'installed. Run: pip install --upgrade "torch>=2.3"'
+            'installed. Run: pip install --upgrade "torch>=2.3". Name torchaudio and torchvision '
+            "after it if you have them, since each works only with its own torch."
         )

@@ -79,10 +79,28 @@ def _layer(op: Any, device: str) -> Outcome:
     return "a layer's gradient", gradient, expected
 
 
+def _evoformer(op: Any, device: str) -> Outcome:
+    x, mask, pair = _random((1, 3, 19, 2, 8), (1, 3, 1, 1, 19), (1, 1, 2, 19, 19))
+    result = torch.empty_like(x, device=device)
+    op.attention(*(each.to(device) for each in (x, x, x, mask, pair)), result, None)
+    heads = x.double().transpose(2, 3)
+    expected = (heads @ heads.mT / 8**0.5 + mask + pair).softmax(-1) @ heads
+    return "attention", result, expected.transpose(2, 3)
+
+
+def _sparse(op: Any, device: str) -> Outcome:
+    [x] = _random((1, 2, 16, 16))
+    result = op.Softmax(torch.ones(1, 1, 2), 16)(x.to(device, copy=True))
+    expected = torch.split(torch.cat(x[0].double().unbind(), dim=1).softmax(-1), 16, dim=1)
+    return "Softmax", result[0], torch.stack(expected)
+
+
 TRIALS: dict[str, Callable[[Any, str], Outcome]] = {
+    "evoformer_attn": _evoformer,
     "inference_core_ops": _norm,
     "ragged_ops": _view,
     "random_ltd": _tokens,
+    "sparse_attn": _sparse,
     "spatial_inference": _image,
     "stochastic_transformer": _layer,
     "transformer": _layer,

@@ -32,6 +32,7 @@ class Fix:
     releases: str = ""  # a version specifier; empty for all
     # Runs on the empty module, and may return a function to call once the module has run.
     before_import: bool = False
+    replaces_module: bool = False  # It fills the empty module, whose own code never runs.
 
     @property
     def modules(self) -> tuple[str, ...]:

@@ -2,6 +2,8 @@
 
 from .fix import CPU, Fix, Harm
 
+_HAS_SPARSE_ATTENTION = "<0.19.7"
+
 FIXES = (
     Fix(
         name="builders",
@@ -57,6 +59,28 @@ FIXES = (
         harm=Harm.LACKS,
         symptom="`ds_report` shows FAIL without ninja and nvcc. In our wheels only, it no longer "
         "asks for them.",
+    ),
+    Fix(
+        name="sparse-classes",
+        function="ops.sparse_attention.supply_classes",
+        inside_deepspeed="ops.sparse_attention.matmul ops.sparse_attention.softmax",
+        targets="MatMul.__call__ Softmax.__call__",
+        harm=Harm.STOPS,
+        symptom="[Sparse attention](attention.md#sparse-attention) needs triton 1.0, which no "
+        "supported torch can use.",
+        releases=_HAS_SPARSE_ATTENTION,
+        replaces_module=True,
+    ),
+    Fix(
+        name="sparse-layouts",
+        function="ops.sparse_attention.attend_by_tiles",
+        inside_deepspeed="ops.sparse_attention.sparse_self_attention",
+        targets="*.get_ops *.get_layout *.transpose_key_for_scores master_layout "
+        "_need_layout_synchronization",
+        harm=Harm.WRONG,
+        symptom="Every `SparseSelfAttention` uses the layout of the first one that ran on a "
+        "sequence of that length, and not its own.",
+        releases=_HAS_SPARSE_ATTENTION,
     ),
     Fix(
         name="no-statvfs",
