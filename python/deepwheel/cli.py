@@ -24,7 +24,8 @@ def _build(arguments: argparse.Namespace) -> int:
 def _install(arguments: argparse.Namespace) -> int:
     from .release.install import install
 
-    name = install(arguments.release, sdist=arguments.sdist)
+    options = {"files": arguments.requirement, "python": arguments.python}
+    name = install(arguments.release, sdist=arguments.sdist, **options)
     console.show(f"Installed {name}. ds_doctor checks it.")
     return 0
 
@@ -60,7 +61,8 @@ def _parser() -> argparse.ArgumentParser:
         "release",
         nargs="?",
         metavar="VERSION",
-        help=f"any release from {TRIED[-1].version} on. The default is {RELEASES[0].version}.",
+        help=f'any release from {TRIED[-1].version} on, or a range such as ">=0.18,<0.19". '
+        f"The default is {RELEASES[0].version}.",
     )
     source.add_argument(
         "--sdist",
@@ -81,7 +83,19 @@ def _parser() -> argparse.ArgumentParser:
     build.set_defaults(run=_build)
 
     install = commands.add_parser(
-        "install", parents=[source], help="build a DeepSpeed wheel and install it here"
+        "install", parents=[source], help="build a DeepSpeed wheel and install it"
+    )
+    install.add_argument(
+        "-r",
+        "--requirement",
+        action="append",
+        default=[],
+        type=lambda text: text if "://" in text else str(paths.typed(text)),
+        metavar="FILE",
+        help="an app's requirements, to install with the DeepSpeed that fits them",
+    )
+    install.add_argument(
+        "--python", type=paths.typed, metavar="PATH", help="another Python, or its folder"
     )
     install.set_defaults(run=_install)
 

@@ -124,7 +124,7 @@ def test_a_version_as_people_type_it(typed):
     assert matrix.find_release(typed).version == "0.17.5"
 
 
-@pytest.mark.parametrize("typed", ["0.17", "0.11", ">=0.17.5", "nonsense"])
+@pytest.mark.parametrize("typed", ["0.17", "0.11", "=>0.17.5", "nonsense"])
 def test_an_unknown_version(fails, typed):
     assert f"Choose one of {NEWEST}" in fails(typed)
 

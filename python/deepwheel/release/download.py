@@ -11,13 +11,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
+from packaging.specifiers import SpecifierSet
 from unearth import Link, PackageFinder
 from unearth.auth import MultiDomainBasicAuth
 from unearth.fetchers import PyPIClient
 
 from . import archives, pip_config
 from .errors import ReleaseError
-from .matrix import VERSIONS, Release
+from .matrix import Release, nearest
 
 Result = TypeVar("Result")
 Use = Callable[[PyPIClient, Link], Result]
@@ -25,7 +26,7 @@ Use = Callable[[PyPIClient, Link], Result]
 _REMEDY = "Check the network and `pip config list`, or get the file by hand and pass --sdist FILE."
 
 
-def _without_passwords(text: str) -> str:
+def without_passwords(text: str) -> str:
     return re.sub(r"(?<=://)[^/\s]*@", "****@", text)
 
 
@@ -105,8 +106,9 @@ def _from_first_source(release: Release, use: Use[Result]) -> Result:
         except Exception as error:  # Which HTTP library raises depends on unearth's version.
             failures.append(f"  {source}: {str(error) or type(error).__name__}")
     causes = "\n".join(failures) or "  pip is configured with no-index, and no find-links"
-    remedy = _REMEDY if release.is_tried else f"Check the number, or choose one of {VERSIONS}."
-    raise ReleaseError(_without_passwords(f"Cannot get {release.sdist_name}.\n{causes}\n{remedy}"))
+    other = nearest(SpecifierSet(f"=={release.version}")).version
+    remedy = _REMEDY if release.is_tried else f"Check the number. The nearest release is {other}."
+    raise ReleaseError(without_passwords(f"Cannot get {release.sdist_name}.\n{causes}\n{remedy}"))
 
 
 def download(release: Release) -> bytes:

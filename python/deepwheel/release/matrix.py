@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 
+from packaging.specifiers import InvalidSpecifier, Specifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from .checksums import CHECKSUMS
@@ -50,26 +54,64 @@ PLATFORMS = (
 )
 
 
+def without_labels(releases: SpecifierSet) -> SpecifierSet:
+    """Returns a range without the labels of particular builds, such as +cu121."""
+    return SpecifierSet(re.sub(r"\+[^,]*", "", str(releases)).replace("===", "=="))
+
+
+def as_range(version: str | None) -> SpecifierSet:
+    """Reads a version or a range as people type it, such as v0.17.5 or deepspeed>=0.18,<0.19."""
+    typed = (version or "").strip().strip("'\"").lower().removeprefix("deepspeed").lstrip("- ")
+    if typed in ("", "newest", "latest"):
+        return SpecifierSet()
+    with suppress(InvalidSpecifier):
+        return without_labels(SpecifierSet(typed))
+    with suppress(InvalidVersion):
+        wanted, oldest = Version(typed.lstrip("=")), Version(TRIED[-1].version)
+        # 0.17 could mean 0.17.0, or the newest of its series.
+        if len(wanted.release) > 2 or wanted.release < oldest.release[:2]:
+            return SpecifierSet(f"=={wanted.public}")
+    raise ReleaseError(
+        f"DeepSpeed {version!r} is not a supported release. Choose one of {VERSIONS}, give the "
+        f'whole number of another after {TRIED[-1].version}, or give a range such as "<0.19".'
+    )
+
+
+def fitting(releases: SpecifierSet) -> list[Release]:
+    """Returns the tried releases in a range, newest first."""
+    return [each for each in TRIED if each.version in releases]
+
+
+def nearest(releases: SpecifierSet) -> Release:
+    """Returns the tried release that is fewest releases away from the bounds that it breaks."""
+    versions = sorted(Version(each.version) for each in TRIED)
+
+    def steps(index: int, bound: Specifier) -> float:
+        allowed: list[float] = [at for at, each in enumerate(versions) if each in bound]
+        gap = bisect.bisect_left(versions, Version(bound.version.removesuffix(".*"))) - 0.5
+        return min(abs(index - at) for at in allowed or [gap])
+
+    def distance(index: int) -> float:
+        return sum(steps(index, each) for each in releases)
+
+    return TRIED[-1 - min(range(len(versions)), key=distance)]
+
+
 def find_release(version: str | None) -> Release:
-    """Returns the release for a version as people type it, such as v0.17.5 or deepspeed==0.17.5."""
-    typed = (version or "newest").strip().lower().removeprefix("deepspeed").lstrip("=- ")
-    if typed in ("newest", "latest"):
-        return RELEASES[0]
+    """Returns the newest tried release that fits a version or a range, or else one that it pins."""
+    if found := fitting(releases := as_range(version)):
+        return found[0]
     oldest = TRIED[-1].version
-    try:
-        wanted = Version(typed)
-    except InvalidVersion:
-        wanted = None
-    if wanted and wanted < Version(oldest) and wanted.release != Version(oldest).release[:2]:
+    for pin in (each.version for each in releases if each.operator == "=="):
+        if "*" in pin or pin not in releases:
+            continue
+        if Version(pin) > Version(oldest):
+            return Release(pin)
         raise ReleaseError(
-            f"DeepSpeed {wanted} is older than any that deepwheel supports. Pin "
+            f"DeepSpeed {pin} is older than any that deepwheel supports. Pin "
             f"deepspeed=={oldest} in the app instead, and run `deepwheel install {oldest}`."
         )
-    # 0.17 could mean 0.17.0, or the newest of its series.
-    if wanted is None or len(wanted.release) < 3:
-        raise ReleaseError(
-            f"DeepSpeed {version!r} is not a supported release. Choose one of {VERSIONS}, or give "
-            f"the whole number of another after {oldest}."
-        )
-    public = Version(wanted.public)
-    return next((each for each in TRIED if Version(each.version) == public), Release(wanted.public))
+    raise ReleaseError(
+        f"No release that deepwheel has tried fits deepspeed{releases}. The nearest is "
+        f"{nearest(releases).version}. Change the requirement to allow that one."
+    )

@@ -9,7 +9,7 @@ from pathlib import Path
 from . import archives
 from .download import download, published_sha256
 from .errors import ReleaseError
-from .matrix import TRIED, Release, find_release
+from .matrix import TRIED, Release, as_range, find_release
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Sdist:
 def get_sdist(version: str | None, path: Path | None) -> Sdist:
     """Reads or downloads an sdist, and verifies its checksum.
 
-    A file given without a version may be any supported release.
+    A file may be any supported release that fits the version or range.
     """
     release = find_release(version)
     expected = release.sha256 or published_sha256(release)
@@ -37,7 +37,7 @@ def get_sdist(version: str | None, path: Path | None) -> Sdist:
             f"DeepSpeed {release.version}'s is {expected}. It is incomplete, altered or another "
             "release. Name its version, or get it again from PyPI and pass --sdist FILE."
         )
-    if actual != release and (version or not path):
+    if actual != release and not (path and actual.version in as_range(version)):
         raise ReleaseError(
             f"{what} is DeepSpeed {actual.version}, not {release.version}. Ask for that version."
         )
