@@ -10,8 +10,12 @@ namespace dw::platform {
 
 void* open_cuda_driver() {
 #ifdef _WIN32
+  DWORD earlier_mode = 0;  // A damaged driver would open a dialog.
+  SetThreadErrorMode(SEM_FAILCRITICALERRORS | SEM_NOOPENFILEERRORBOX, &earlier_mode);
   // The copy that torch has loaded, or else the system's: never one from the current folder.
-  return LoadLibraryExW(L"nvcuda.dll", nullptr, LOAD_LIBRARY_SEARCH_SYSTEM32);
+  void* const driver = LoadLibraryExW(L"nvcuda.dll", nullptr, LOAD_LIBRARY_SEARCH_SYSTEM32);
+  SetThreadErrorMode(earlier_mode, nullptr);
+  return driver;
 #else
   return dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
 #endif

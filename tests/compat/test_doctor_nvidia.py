@@ -135,6 +135,17 @@ def test_torch_beside_the_card_and_driver(site, cuda, capability, driver, images
     assert found == ([(name, build)] if name else [])
 
 
+def test_torchaudio_is_kept_in_step(site):
+    install_torch(site, None)
+    install(site, "torchaudio", "2.11.0", {}, ["torch==2.11.0"])
+    [found] = findings("8.6")
+    assert found.remedy.count("pip install torch torchaudio --") == 2
+    install(site, "torchvision", "0.23.0", {}, ["torch==2.8.0", "pillow"])
+    [found] = findings()
+    assert (found.name, found.is_fault) == ("companion", False)
+    assert found.remedy.endswith('pip install "torch==2.11.0" "torchvision"')
+
+
 def test_an_old_second_card_is_no_fault(site):
     assert [each.is_fault for each in findings("8.6", "6.1", images="sm_86")] == [False]
 

@@ -108,22 +108,33 @@ def test_the_torch_fits_the_card(visit, system, card, build):
     for installer in ("pip", "uv"):
         *torch, deepspeed = choose(page, system=system, card=card, installer=installer)
         assert f"deepspeed=={NEWEST}+dw." in deepspeed
-        assert [line.rpartition("/")[2] for line in torch] == ([build] if build else [])
+        assert {line.rpartition("/")[2] for line in torch} == ({build} if build else set())
         assert all(line.startswith(installer) for line in (*torch, deepspeed))
     assert ("no build" in page.inner_text("#remark")) == (build is None)
 
 
 @pytest.mark.parametrize("installer", ["pip", "uv"])
-def test_the_torch_command_replaces_a_later_torch(visit, tmp_path, installer):
+def test_the_torch_commands_keep_a_speech_app_whole(visit, tmp_path, installer):
     page = visit((whole_release() / "index.html").as_uri())
-    command, _ = choose(page, system="Windows", card="GTX 10, P100", installer=installer)
-    wheel_of(tmp_path / "index", name="torch", version="2.14.1+cu126")
+    *commands, _ = choose(page, system="Windows", card="GTX 10, P100", installer=installer)
+
+    def trio(folder, version):
+        needs = f"Requires-Dist: torch=={version}\nRequires-Dist: numpy\n"
+        return [
+            wheel_of(folder, name=name, version=version, fields=needs * (name != "torch"))
+            for name in ("torch", "torchaudio", "torchvision")
+        ]
+
+    trio(index := tmp_path / "index", "2.14.1+cu126")
+    wheel_of(index, name="torch", version="2.15.0+cu126")  # It has no torchaudio yet.
+    wheel_of(index, name="numpy", version="2.0")
     venv.create(tmp_path / "env", with_pip=True, symlinks=True)
     pip = tmp_path / "env/bin/pip"
-    run(pip, "install", wheel_of(tmp_path, name="torch", version="2.16.0"))
-    words, _, _ = command.rpartition(" ")  # An index of ours stands in for PyTorch's.
-    run_typed(f"{words} {write_index(tmp_path / 'index').as_uri()}", tmp_path / "env", tmp_path)
-    assert "torch==2.14.1+cu126" in run(pip, "list", "--format", "freeze").stdout
+    run(pip, "install", *trio(tmp_path, "2.16.0"), wheel_of(tmp_path, name="numpy"))
+    for words, _, _ in (each.rpartition(" ") for each in commands):  # Our index stands in.
+        run_typed(f"{words} {write_index(index).as_uri()}", tmp_path / "env", tmp_path)
+    frozen = run(pip, "list", "--format", "freeze").stdout
+    assert (frozen.count("==2.14.1+cu126"), "numpy==1.0" in frozen) == (3, True)
 
 
 def test_only_what_is_there_is_offered(visit, tmp_path):

@@ -82,7 +82,9 @@ def _torch_rows(platforms: list[Platform]) -> Iterator[str]:
         for card, capability in CARDS.items():
             cards.setdefault(torch_builds.fitting(platform.name, capability), []).append(card)
         for build, names in {**cards, torch_builds.CPU: [NO_CARD]}.items():
-            commands = [escape(build.command(each)) for each in INSTALLERS] if build else []
+            commands = (
+                [escape("\n".join(build.commands(each))) for each in INSTALLERS] if build else []
+            )
             title = f"{escape(platform.title)}<small>{escape(', '.join(names))}</small>"
             yield _row((f"{platform.name}:{n}" for n in names), title, _remark(build), commands)
 

@@ -10,9 +10,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from ..compat.startup.probes import has_nvidia_driver
+from ..native.loading import BLOCKS
 from ..nvidia import libraries, torch_builds
 from .torch_install import TorchInstall, find_torch, installed, native_files, nvidia_requirements
 
@@ -126,7 +128,8 @@ def _another_torch(report: Report) -> str:
         return "Install a CUDA build, as https://pytorch.org/get-started/locally/ says."
     where = (report["platform"], max(map(_capability, report["gpus"])))
     if build := torch_builds.fitting(*where, _driver_cuda(report)):
-        return f"Run: {build.command('pip')}"
+        names = ["torch", *filter(installed, torch_builds.COMPANIONS)]
+        return "Run `{}`, and then: {}".format(*build.commands("pip", names))
     return "None of PyTorch's builds fits this card and driver."
 
 
@@ -159,35 +162,32 @@ def _fit_with_gpus(report: Report, cuda: tuple[int, int]) -> Iterator[Finding]:
         )
 
 
-_BY_POLICY = (
-    "Smart App Control or an application control policy blocks one of torch's unsigned DLLs.",
-    "Ask whoever manages this computer to allow it. Smart App Control (Windows Security, App & "
-    "browser control) makes no exceptions and can only be turned off; WSL is unaffected.",
-)
-_BY_ANTIVIRUS = (
-    "An antivirus program blocks one of torch's DLLs.",
-    "Restore the file from its quarantine, or allow it and reinstall torch.",
-)
-_WINDOWS_ERRORS = {
-    **dict.fromkeys((577, 1260, 4551), _BY_POLICY),
-    **dict.fromkeys((225, 226), _BY_ANTIVIRUS),
-    1455: (
-        "Windows has too little virtual memory to load torch's DLLs.",
-        "Enlarge the paging file, or close other programs.",
-    ),
-}
-
-
 def _own_files(torch: TorchInstall, error: str) -> Iterator[Finding]:
     code = re.search(r"\[WinError (\d+)\]", error)
-    if code and int(code[1]) in _WINDOWS_ERRORS:
-        yield Finding("blocked DLL", *_WINDOWS_ERRORS[int(code[1])])
+    if code and int(code[1]) in BLOCKS:
+        yield Finding("blocked DLL", *BLOCKS[int(code[1])])
     files = native_files(torch.distribution) if torch.distribution else {}
     if gone := [path for path in files if not path.exists()]:
         detail = f"{gone[0]} is gone. An antivirus program may have removed it."
-        yield Finding(
-            "missing file", detail, "Restore it, or install torch with --force-reinstall."
-        )
+        remedy = "Restore it, or install the same torch with --force-reinstall --no-deps."
+        yield Finding("missing file", detail, remedy)
+
+
+def _companions(torch: TorchInstall) -> Iterator[Finding]:
+    """Finds torchaudio and the like where they were built for another torch."""
+    version = torch.distribution.version if torch.distribution else ""
+    for name in filter(installed, torch_builds.COMPANIONS if version else ()):
+        package = metadata.distribution(name)
+        needs = (each for each in map(Requirement, package.requires or ()) if each.name == "torch")
+        labels = {each.partition("+")[2] for each in (version, package.version)} - {""}
+        if len(labels) > 1 or not all(each.specifier.contains(version, True) for each in needs):
+            label = version.partition("+")[2]
+            index = f" --index-url {torch_builds.INDEX}{label}" * bool(label)
+            install = f"{_pip(f'torch=={version}', name)}{index}"
+            detail = f"{name} {package.version} was built for another torch than {version}."
+            yield Finding(
+                "companion", detail, f"Run `pip uninstall {name}`, and then: {install}", False
+            )
 
 
 def findings(report: Report, import_error: str | None) -> list[Finding]:
@@ -198,6 +198,7 @@ def findings(report: Report, import_error: str | None) -> list[Finding]:
     if (torch := find_torch()) is None:
         return []
     found = [] if import_error is None else list(_own_files(torch, import_error))
+    found += _companions(torch)
     has_gpu = bool(report["gpus"]) or has_nvidia_driver()
     if torch.cuda:
         found += [*_packages(torch, torch.cuda[0]), *_fit_with_gpus(report, torch.cuda)]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from . import abi
+from . import abi, loading
 
 PATH = Path(__file__).with_name("deepwheel.dll" if sys.platform == "win32" else "libdeepwheel.so")
 
@@ -23,18 +23,9 @@ _EXCEPTIONS: dict[int, type[Exception]] = {
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    reinstall = "Reinstall the wheel that was built for this platform."
-    try:
-        loaded = ctypes.CDLL(str(PATH))
-    except OSError as error:
-        blocked = (
-            " If that does not help, an antivirus program may have removed the file, or "
-            "Smart App Control (error 4551) may be blocking it because it is unsigned."
-        )
-        advice = reinstall + blocked if sys.platform == "win32" else reinstall
-        raise RuntimeError(f"deepwheel cannot load {PATH}: {error}. {advice}") from error
+    loaded = loading.load(PATH)
     if loaded.dw_abi_version() != abi.ABI_VERSION:
-        raise RuntimeError(f"{PATH} belongs to another version of deepwheel. {reinstall}")
+        raise RuntimeError(f"{PATH} belongs to another version of deepwheel. {loading.REINSTALL}")
     loaded.dw_last_error.restype = ctypes.c_char_p
     loaded.dw_cuda_images.restype = ctypes.c_char_p
     loaded.dw_optimizer_workspace.restype = ctypes.c_int64

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA major
+INDEX = "https://download.pytorch.org/whl/"
+COMPANIONS = ("torchaudio", "torchvision", "torchcodec")  # Each works only with its own torch.
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,14 +17,21 @@ class TorchBuild:
     cubins: Mapping[str, tuple[int, ...]]  # by platform, as in all releases of that build
     oldest_python: str = "3.9"
 
-    def command(self, installer: str) -> str:
-        """Returns the command that installs this build's newest release.
+    def commands(
+        self, installer: str, names: Sequence[str] = ("torch", *COMPANIONS[:2])
+    ) -> list[str]:
+        """Returns commands that replace these packages, even later ones, by the build's newest.
 
-        It replaces any other torch, even a later one.
+        pip's --force-reinstall would also replace all that they need, such as an app's numpy. So it
+        takes them alone, and a second command adds what they lack and brings them into step.
         """
-        again = "--force-reinstall" if installer == "pip" else "--reinstall-package torch"
-        index = f"https://download.pytorch.org/whl/{self.name}"
-        return f"{install_words(installer)} torch {again} --index-url {index}"
+        install, index = (
+            f"{install_words(installer)} {' '.join(names)}",
+            f"--index-url {INDEX}{self.name}",
+        )
+        if installer == "pip":
+            return [f"{install} --force-reinstall --no-deps {index}", f"{install} {index}"]
+        return [" ".join((install, *(f"--reinstall-package {each}" for each in names), index))]
 
 
 def install_words(installer: str) -> str:
