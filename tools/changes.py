@@ -53,6 +53,14 @@ GROUPS = {
         *("requirements-dev.txt", "pyproject.toml", "tools/", "tests/release/", ".github/"),
         *("python/deepwheel/cli.py", "python/deepwheel/release/", f"{_RUNTIME}nvidia/"),
     ),
+    # The source build under Wine, and the Arm wheel's Python under qemu
+    "foreign": (
+        *_TOOLCHAIN,
+        "pyproject.toml",
+        "tools/nvrtc.py",
+        "tools/device_code.py",
+        "tools/wheel_",
+    ),
     # The examples, and the rehearsal of the GPU check
     "examples": ("requirements-dev.txt", "bench/", "examples/", "tools/gpu_", "tests/gpu/check_"),
 }

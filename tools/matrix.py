@@ -43,7 +43,7 @@ class _Environment:
         if self._is_wine:
             self._python = wine.install_python(first.python, self._home)
         else:
-            self._python = conda.install_python(first.python, self._home, for_windows=False)
+            self._python = conda.install_python(first.python, self._home)
 
     def _module(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         if self._is_wine:

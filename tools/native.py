@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import device_code, ninja_build, selection
+from . import device_code, ninja_build, selection, windows_dll
 from .ninja_build import Edge
 from .paths import ROOT
 from .targets import Target
@@ -120,8 +120,11 @@ class Compiler:
         return output
 
     def library(self) -> Path:
-        name, flags = self.target.library_name, ["-shared"]
-        if not self.target.is_windows:
+        name = self.target.library_name
+        flags: list[str | Path] = ["-shared"]
+        if self.target.is_windows:
+            flags.append(windows_dll.version_resource(self.folder))
+        else:
             flags += [f"-Wl,-soname,{name}", "-ldl", f"-Wl,--version-script={EXPORTS.as_posix()}"]
         # A narrowed build shares the objects, but leaves the whole library to those who use it.
         place = f"narrowed/{name}" if selection.is_narrowed() else name

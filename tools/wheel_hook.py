@@ -13,7 +13,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "python"))
 
-from tools import native, selection
+from tools import native, selection, windows_dll
 from tools.paths import BUILD, ROOT
 from tools.targets import Target, find_target
 
@@ -53,7 +53,7 @@ class NativeHook(BuildHookInterface):  # type: ignore[type-arg]
             )
         )
         files = {
-            f"native/{library.name}": library,
+            f"native/{library.name}": windows_dll.signed(library) if target.is_windows else library,
             manifest.name: manifest,
             **{f"licenses/{name}": path for name, path in licences(target).items()},
         }

@@ -89,7 +89,7 @@ def call(
 
 
 def install_python(version: str, home: Path) -> Path:
-    python = conda.install_python(version, home, for_windows=True)
+    python = conda.install_python(version, home, "win-64")
     compiler = native.zig(WINDOWS, BUILD)
     dll = compiler.link("bcryptprimitives.dll", [PROCESS_PRNG], "-shared")
     shutil.copy(dll, home)

@@ -57,7 +57,11 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ env.PYTHON }}
+      # To sign the DLL, set up the signing tool here. See docs/releasing.md.
       - run: python dev.py release
+        env:
+          DEEPWHEEL_SIGN_COMMAND: ${{ github.ref_type == 'tag' && vars.SIGN_COMMAND || '' }}
+          SIGNING_SECRET: ${{ github.ref_type == 'tag' && secrets.SIGNING_SECRET || '' }}
       - uses: actions/upload-artifact@v7
         with:
           name: dist
@@ -97,6 +101,35 @@ jobs:
           read -ra tests <<< "$TESTS"
           python -m pytest -m "not cuda" "${tests[@]}"
 
+  faults:
+    needs: [plan, build]
+    strategy:
+      fail-fast: false
+      matrix:
+        runner: ${{ fromJSON(needs.plan.outputs.runners) }}
+        tests: [tests/training/test_grid.py, tests/checkpoints/test_accidents.py]
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 240
+    permissions:
+      contents: read
+    env:
+      TESTS: ${{ matrix.tests }}
+    steps:
+      - uses: actions/checkout@v7
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: ${{ env.PYTHON }}
+      - uses: actions/download-artifact@v8
+        with:
+          name: dist
+          path: dist
+      - run: python -m pip install torch --index-url https://download.pytorch.org/whl/cpu
+      - run: python -m pip install deepspeed deepwheel --no-deps --no-index --find-links dist
+      - run: python -m pip install deepspeed pytest transformers accelerate
+      - run: python -m pytest -m "not cuda" -k "not older_release" "$TESTS"
+
   from-source:
     needs: plan
     strategy:
@@ -121,16 +154,22 @@ jobs:
 
   publish:
     if: github.ref_type == 'tag'
-    needs: [try, from-source]
+    needs: [try, faults, from-source]
     runs-on: ubuntu-latest
     timeout-minutes: 15
     permissions:
       contents: write
+      id-token: write
+      attestations: write
     steps:
       - uses: actions/download-artifact@v8
         with:
           name: dist
           path: dist
+      - name: Attest where the files were built
+        uses: actions/attest@v4
+        with:
+          subject-checksums: dist/SHA256SUMS
       - name: Publish the files, with the metadata that the index points at
         env:
           GH_TOKEN: ${{ github.token }}

@@ -1,12 +1,14 @@
 """What the libraries that ship need from the system, and what they offer."""
 
 import re
+import sys
 
 import pefile
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from tools import native
+from deepwheel import __version__
+from tools import native, windows_dll
 from tools.paths import BUILD, ROOT
 from tools.targets import LINUX, LINUX_ARM, WINDOWS
 
@@ -41,3 +43,24 @@ def test_windows_needs_only_the_kernel_and_its_c_runtime():
     needed = {entry.dll.decode().lower() for entry in dll.DIRECTORY_ENTRY_IMPORT}
     assert {name for name in needed if not name.startswith("api-ms-win-crt-")} == {"kernel32.dll"}
     assert {symbol.name.decode() for symbol in dll.DIRECTORY_ENTRY_EXPORT.symbols} == API
+
+
+@pytest.mark.rerun
+def test_the_dll_has_version_information():
+    dll = pefile.PE(data=native.zig(WINDOWS, BUILD).library().read_bytes())
+    [fixed], [strings] = dll.VS_FIXEDFILEINFO, dll.FileInfo[0][0].StringTable
+    numbers = (*divmod(fixed.FileVersionMS, 1 << 16), fixed.FileVersionLS >> 16)
+    assert ".".join(map(str, numbers)) == strings.entries[b"FileVersion"].decode() == __version__
+
+
+def test_a_signing_command_changes_a_copy(tmp_path, monkeypatch):
+    (dll := tmp_path / "my $dll" / "deepwheel.dll").parent.mkdir()
+    dll.write_text("code")
+    assert windows_dll.signed(dll) == dll
+    script = "import sys; open(sys.argv[1], 'a').write(' signed')"
+    monkeypatch.setenv(windows_dll.SIGN_VARIABLE, f'"{sys.executable}" -c "{script}"')
+    assert (windows_dll.signed(dll).read_text(), dll.read_text()) == ("code signed", "code")
+    for command, message in (("pass", "in place"), ("exit(3)", "status 3")):
+        monkeypatch.setenv(windows_dll.SIGN_VARIABLE, f'"{sys.executable}" -c "{command}"')
+        with pytest.raises(SystemExit, match=message):
+            windows_dll.signed(dll)

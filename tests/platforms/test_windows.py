@@ -6,40 +6,18 @@ import pytest
 
 from tools import native, wheels, wine
 from tools.changes import files_marked
-from tools.once import once
 from tools.paths import BUILD
 from tools.targets import WINDOWS
 
 from ..support.installs import NEWEST, PEFT, alone, whole_release
-from ..support.machine import require_program, require_x86_linux
+from .windows import SCRIPTS, install_the_newest, installed, succeeds
 
 pytestmark = pytest.mark.rerun
-SCRIPTS = wine.PYTHON_HOME / "Scripts"
-
-
-def succeeds(*command, **variables):
-    result = wine.call(*command, variables=variables)
-    assert result.returncode == 0, result.stdout
-    return result.stdout
-
-
-def install_the_newest():
-    succeeds(SCRIPTS / "deepwheel.exe", "install", "--sdist", wine.windows_path(wheels.sdist()))
-
-
-@once
-def install_our_wheels():
-    runtime = wine.windows_path(wheels.runtime_wheel(WINDOWS))
-    succeeds(wine.python(), "-m", "pip", "install", "--force-reinstall", "--no-deps", runtime)
-    install_the_newest()
-    return SCRIPTS
 
 
 @pytest.fixture(autouse=True)
 def _installed():
-    require_x86_linux()
-    require_program("wine")
-    install_our_wheels()
+    installed()
 
 
 # xdist starts with the largest group, so the DLL is built while other tests run.
@@ -53,7 +31,7 @@ def test_the_doctor():
 @pytest.mark.xdist_group("commands")
 def test_the_report_lists_all_our_ops():
     report = succeeds(SCRIPTS / "ds_report.exe")
-    assert (report.count("[YES]"), "FAIL" in report, "Error" in report) == (20, False, False)
+    assert (report.count("[YES]"), "FAIL" in report, "Error" in report) == (21, False, False)
 
 
 @pytest.mark.slow(group="packaging")
@@ -104,6 +82,12 @@ def test_what_depends_on_the_system(part):
 def test_accidents_in_a_save(words):
     files = [each for each in files_marked("by_system") if "/checkpoints/" in each]
     pytest_passes(*files, "-m", "by_system and slow", "-k", words)
+
+
+@pytest.mark.slow(group="grid")
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_training_grid(ranks):
+    pytest_passes(f"tests/training/test_grid.py::test_every_pair[{ranks}-cpu]")
 
 
 @pytest.mark.slow(group="kernels")

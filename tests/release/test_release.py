@@ -91,4 +91,7 @@ def test_the_workflow_tries_everything_and_may_write_little():
         if level == "write"
     }
     assert whole["permissions"] == {}
-    assert writes == {("publish", "contents"), ("deploy", "pages"), ("deploy", "id-token")}
+    assert writes == {
+        *(("publish", scope) for scope in ("contents", "id-token", "attestations")),
+        *(("deploy", scope) for scope in ("pages", "id-token")),
+    }

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from tools import release, wheels
+from tools import release, wheels, wine
 from tools.once import once
 from tools.paths import BUILD
 from tools.targets import find_target
@@ -69,6 +69,14 @@ def packages(name, *requirements):
         run(sys.executable, "-m", "uv", *install, "--overrides", overrides, *requirements)
         ready.write_text("\n".join(requirements))
     return folder
+
+
+def for_windows(name, *requirements):
+    platform = (
+        "--python-platform=x86_64-pc-windows-msvc",
+        f"--python-version={wine.PYTHON_VERSION}",
+    )
+    return packages(name, *platform, *requirements)
 
 
 def alone(*requirements):

@@ -2,14 +2,19 @@
 
 import pytest
 
-from ..support import installs
-from ..support.machine import linux_only
+from deepwheel.release.matrix import RELEASES
+
 from .grid import cells
 from .grid.faults import CORE
 from .grid.run import require_right
 
-pytestmark = linux_only
 ACCELERATORS = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def our_wheel(version):
+    from ..support import installs  # Only the development environment has what it imports.
+
+    return installs.our_wheel(version)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -40,12 +45,12 @@ def test_ranks_that_run_different_layers_past_one_bucket_are_refused(tmp_path, p
 
 
 @pytest.mark.slow(group="grid")
-@pytest.mark.parametrize("version", installs.VERSIONS[1:])
+@pytest.mark.parametrize("version", [each.version for each in RELEASES[1:]])
 def test_every_pair_on_an_older_release(tmp_path, version):
-    require_right(cells.covering(), tmp_path, path=installs.our_wheel(version))
+    require_right(cells.covering(), tmp_path, path=our_wheel(version))
 
 
 @pytest.mark.cuda
 def test_the_core_on_the_oldest_release_with_a_gpu(tmp_path):
     chosen = [cell for cell in CORE if cell.ranks == 1]
-    require_right(chosen, tmp_path, path=installs.our_wheel(installs.OLDEST), DS_ACCELERATOR="cuda")
+    require_right(chosen, tmp_path, path=our_wheel(RELEASES[-1].version), DS_ACCELERATOR="cuda")

@@ -98,7 +98,8 @@ def entry_points(sdist: Sdist) -> str:
     commands["ds_doctor"] = "_deepwheel.doctor.command:main"
     scripts = "".join(f"{name} = {function}\n" for name, function in sorted(commands.items()))
     upstream = sdist.files.get("deepspeed.egg-info/entry_points.txt", b"").decode()
-    return f"[console_scripts]\n{scripts}\n{upstream}"
+    packing = "[pyinstaller40]\nhook-dirs = _deepwheel.packing:hook_folders\n"
+    return f"[console_scripts]\n{scripts}\n{packing}\n{upstream}"
 
 
 def wheel_metadata(tag: str, generator_version: str) -> str:

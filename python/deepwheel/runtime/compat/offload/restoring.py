@@ -16,6 +16,7 @@ from ...native.abi import BLOCK_BYTES, Rule
 from ...native.optimizers import moments
 from ...native.optimizers.moments import BLOCKS
 from ...native.tensors import bytes_of
+from ..optimizers import precision
 
 # A tensor in the saved state, a copy of a swap file, or a function that reads the values.
 Source = Union[Tensor, Path, Callable[[], Tensor]]
@@ -64,7 +65,7 @@ def _values(zero: Any, index: int, name: str, source: Source) -> Tensor:
 
 def _in_own_form(zero: Any, index: int, sources: dict[str, Source]) -> dict[str, Source]:
     """Converts saved moments to or from 8 bits, if the optimizer keeps them the other way."""
-    (mean, square), has_blocks = Rule.ADAM.moments, getattr(zero.optimizer, "state_bits", None) == 8
+    (mean, square), has_blocks = Rule.ADAM.moments, precision.has_blocks(zero.optimizer)
 
     def read(name: str) -> Tensor:
         return _values(zero, index, name, sources[name])
