@@ -62,7 +62,7 @@ def test_the_source_builds_under_wine(tmp_path):
     report = json.loads(
         succeeds(wine.PYTHON, *DOCTOR, PYTHONPATH=wine.windows_path(tmp_path / "site"))
     )
-    assert (report["ok"], report["cuda_images"]) == (True, ["sm_86"])
+    assert (report["ok"], report["cuda_images"]) == (True, ["sm_80"])
 
 
 def test_the_arm_wheel_under_qemu(tmp_path):
