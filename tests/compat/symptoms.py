@@ -86,11 +86,12 @@ def supplied():
     """Returns those of our ops that this release knows."""
     from deepspeed.ops import op_builder
 
-    later = {"pin_memory": "PinMemory", "fp_quantizer": "FPQuantizer", "utils": "Utils"}
-    later.update(inference_core_ops="InferenceCore", ragged_ops="RaggedUtils")
-    later.update(reflow_cpu_adam="ReflowCPUAdam", reflow_cpu_lion="ReflowCPULion")
+    in_some = {"pin_memory": "PinMemory", "fp_quantizer": "FPQuantizer", "utils": "Utils"}
+    in_some.update(inference_core_ops="InferenceCore", ragged_ops="RaggedUtils")
+    in_some.update(reflow_cpu_adam="ReflowCPUAdam", reflow_cpu_lion="ReflowCPULion")
+    in_some.update(sparse_attn="SparseAttn")
     return SUPPLIED - {
-        op for op, name in later.items() if not hasattr(op_builder, f"{name}Builder")
+        op for op, name in in_some.items() if not hasattr(op_builder, f"{name}Builder")
     }
 
 

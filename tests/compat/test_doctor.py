@@ -9,7 +9,7 @@ from deepwheel.runtime.doctor import command, examine
 
 from ..support import installs
 from ..support.processes import run
-from .symptoms import SUPPLIED
+from .symptoms import supplied
 
 SCRIPTS = Path(sys.executable).parent
 
@@ -32,7 +32,7 @@ def test_a_healthy_install(tmp_path):
     (tmp_path / "deepspeed.py").write_text("raise SystemExit")  # not the install
     report = doctor("ds_doctor", cwd=tmp_path, OMP_NUM_THREADS="1")
     assert report["ok"], report
-    assert {check["name"] for check in report["checks"]} >= SUPPLIED
+    assert {check["name"] for check in report["checks"]} >= supplied()
     assert report["deepspeed"].startswith(f"{installs.NEWEST}+dw.")
     assert report["threads"] == 1
     assert report["instruction_set"] in command.as_text(report)

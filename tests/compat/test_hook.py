@@ -58,7 +58,7 @@ def every_builder_loads_or_is_refused_by_name(accelerator):
         symptoms.op_list()
         symptoms.installed_ops()
         symptoms.report()
-        assert len(ALL_OPS) > len(symptoms.supplied())
+        assert ALL_OPS.keys() >= symptoms.supplied()
         for name, builder in ALL_OPS.items():
             for load in (builder.load, builder.jit_load):
                 if name in symptoms.SUPPLIED:

@@ -5,6 +5,7 @@ import random
 
 import torch
 from _deepwheel import ops
+from _deepwheel.tiled.layouts import Layout
 
 ADAM = (0.1, 0.9, 0.99, 1e-3)  # lr, betas and eps
 EPS = 1e-5
@@ -420,8 +421,44 @@ LAYERS = {
     },
 }
 
+
+def _evoformer(d):
+    """Returns a maker of tensors like Q, and one of both biases."""
+    shape, length = (1, d.batch, d.rows, 2, d.inner), d.rows
+    biases = (1, d.batch, 1, 1, length), (1, 1, 2, length, length)
+    return lambda n: [d.floats(*shape) for _ in range(n)], lambda: [d.floats(*s) for s in biases]
+
+
+def _evoformer_forward(f, d):
+    like_q, biases = _evoformer(d)
+    return f(*like_q(3), *biases(), *like_q(1), d.values(0))
+
+
+def _evoformer_backward(f, d):
+    like_q, biases = _evoformer(d)
+    return f(*like_q(4), *d.values(3, 0), *biases(), *like_q(3), *biases())
+
+
+def _sparse_biases(f, d):
+    like, layout = d.values(d.batch, 1), Layout(torch.ones(2, 2, 2).tril(), 3)
+    return f(layout, like, d.floats(2, 6, 6), d.floats(d.batch, 6), d.floats(6, 6), "add", "mul")
+
+
+ATTENTION = {
+    "evoformer_attn": {"attention": _evoformer_forward, "attention_bwd": _evoformer_backward},
+    "sparse_attn": {
+        "biases_of": _sparse_biases,
+        "attention": lambda f, d: f(
+            Layout(torch.ones(2, 2, 2).tril(), 3),
+            *(d.floats(d.batch, 2, 6, d.inner) for _ in range(3)),
+            [],
+        ),
+    },
+}
+
 # By op, and then by function. A name here also stands for itself with any dtype's suffix.
 CALLS = {
     op: {name: call for names, call in calls.items() for name in names.split()}
-    for op, calls in {**OPTIMIZERS, **FILES, **QUANTIZERS, **INFERENCE, **LAYERS}.items()
+    for part in (OPTIMIZERS, FILES, QUANTIZERS, INFERENCE, LAYERS, ATTENTION)
+    for op, calls in part.items()
 }

@@ -54,7 +54,8 @@ def source_of(version):
     return contract.Source(get_sdist(version, wheels.sdist(version)).files)
 
 
-@pytest.mark.parametrize("op", ops.SUPPLIED)
+# DeepSpeed's Python calls nothing that sparse_attn's C++ exports.
+@pytest.mark.parametrize("op", sorted(ops.SUPPLIED.keys() - {"sparse_attn"}))
 def test_what_it_finds_is_really_there(op):
     module = importlib.import_module(f"_deepwheel.ops.{op}")
     owners = [module, *(each for each in vars(module).values() if isinstance(each, type))]

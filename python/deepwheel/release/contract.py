@@ -49,6 +49,8 @@ def _compiled_by(builder: bytes, builders: Files) -> list[bytes]:
 
     A builder that lists none inherits those of the builders that it imports.
     """
+    for name, folder in re.findall(rb"(\w+) = ['\"](csrc/[\w/]+)['\"]", builder):
+        builder = builder.replace(b"{%b}" % name, folder)  # in f-strings
     imported = re.findall(rb"^from \.(\w+) import", builder, re.MULTILINE)
     bases = b"\n".join(builders.get(f"{name.decode()}.py", b"") for name in imported)
     return _SOURCE_PATH.findall(builder) or _SOURCE_PATH.findall(bases)

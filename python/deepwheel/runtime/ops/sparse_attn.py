@@ -7,7 +7,14 @@ import math
 import torch
 from torch import Tensor
 
-from ..native.tensors import broadcast, check_beside, check_dense, check_shape, check_writable
+from ..native.tensors import (
+    broadcast,
+    check_beside,
+    check_dense,
+    check_shape,
+    check_writable,
+    with_memory,
+)
 from ..tiled import sparse
 from ..tiled.layouts import Layout
 
@@ -15,7 +22,7 @@ _MODES = ("sdd", "dsd", "dds")
 
 
 def _in_four_dimensions(name: str, x: Tensor) -> Tensor:
-    if not 2 <= x.dim() <= 4:
+    if not 2 <= with_memory(name, x).dim() <= 4:
         raise ValueError(f"{name} has shape {tuple(x.shape)}, but must have 2 to 4 dimensions.")
     return x[(None,) * (4 - x.dim())]
 
@@ -94,6 +101,7 @@ def _refuse_timing(bench: bool) -> None:
 def _as_bias(name: str, mask: Tensor, mode: str) -> Tensor:
     if mode not in ("add", "mul"):
         raise ValueError(f"{name}_mode is {mode!r}, but must be 'add' or 'mul'.")
+    with_memory(name, mask)
     if mode == "add":
         return mask if mask.is_floating_point() else mask.float()
     return torch.zeros_like(mask, dtype=torch.float32).masked_fill_(mask == 0, -math.inf)
