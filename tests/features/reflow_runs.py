@@ -249,7 +249,9 @@ def place_threads():
 
 def run_on_this_system():
     equals_plain_offload(three_steps, reflow={"num_threads": 1}, parts=3)
-    equals_plain_offload(freeze_for_a_while, LION, dtype="fp16")
+    # torch 2.1 has no float16 matmul on the CPU.
+    dtype = "fp16" if torch.__version__ >= "2.2" else "bf16"
+    equals_plain_offload(freeze_for_a_while, LION, dtype=dtype)
     if hasattr(os, "sched_setaffinity"):
         return
     for name, value in (("pin_main_thread", True), ("state_update_cores", 2)):
