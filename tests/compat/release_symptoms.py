@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from ..disk import runs
+from ..support.processes import run
 
 CONFIG = '{\r\n  "train_batch_size": 2,\r\n  "tensorboard": {"output_path": "D:/Zoë/語"}\r\n}\r\n'
 
@@ -166,6 +167,38 @@ def backend(folder):
     assert torch.distributed.get_backend() == "deepwheel"
 
 
+LATE_THREAD = """
+import atexit, pathlib, sys, threading, time
+sys.modules["transformers"] = None
+import deepspeed, torch
+
+folder, in_gloo, ending = pathlib.Path(sys.argv[1]), threading.Event(), threading.Event()
+torch.distributed.init_process_group("gloo", (folder / "store").as_uri(), rank=0, world_size=1)
+group = torch.distributed.group.WORLD
+deepspeed.init_distributed("gloo")
+
+def linger(future):
+    if threading.current_thread() is not threading.main_thread():
+        in_gloo.set()
+        while not ending.is_set():
+            pass
+        end = time.monotonic() + 0.5
+        while time.monotonic() < end:
+            pass
+        print("finished")
+
+while not in_gloo.wait(0.2):
+    group.allreduce([torch.ones(1 << 20)]).get_future().add_done_callback(linger)
+atexit.register(ending.set)
+"""
+
+
+def clean_exit(folder):
+    """A callback keeps gloo's thread in need of the GIL for half a second after the last line."""
+    result = run(sys.executable, "-c", LATE_THREAD, folder, PYTHONPATH=sys.path[0])
+    assert "finished" in result.stdout
+
+
 def stop_ranks(folder):
     """tests/distributed has the part that only Windows needs."""
     from deepspeed.launcher import runner
@@ -216,5 +249,5 @@ CHECKS = (
         router_annotations,
         torch_helpers,
     ),
-    *(no_launcher, backend, stop_ranks, utf8_files),
+    *(no_launcher, backend, clean_exit, stop_ranks, utf8_files),
 )

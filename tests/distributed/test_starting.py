@@ -189,3 +189,28 @@ def test_stopping_the_launcher_stops_its_ranks(tmp_path):
         for each in alive:
             each.kill()
         assert not alive
+
+
+FAIL_ALONE = """
+import deepspeed, sys, threading, time, torch
+deepspeed.init_distributed("gloo")
+if torch.distributed.get_rank() == 1:
+    time.sleep(300)
+
+def spin():
+    while True:
+        pass
+
+threading.Thread(target=spin, daemon=True).start()
+if torch.distributed.get_backend() == "gloo":
+    torch.distributed.all_reduce(torch.ones(1), async_op=True)
+sys.exit(7)
+"""
+
+
+@linux_only
+def test_a_failed_rank_waits_for_no_collective_and_no_busy_thread(tmp_path):
+    start = time.monotonic()
+    result = run(*launch(FAIL_ALONE, tmp_path), LOCAL_SIZE=2, check=False)
+    assert result.returncode == 7, result.stderr
+    assert time.monotonic() - start < 300

@@ -125,6 +125,15 @@ FIXES = (
         "starts [our process group](windows.md#one-rank) there.",
     ),
     Fix(
+        name="clean-exit",
+        function="startup.exits.wait_for_gloo",
+        inside_deepspeed="comm.torch",
+        targets="TorchBackend.init_process_group",
+        harm=Harm.STOPS,
+        symptom="Over gloo, a rank that ends soon after a collective can abort, and the launcher "
+        "then kills the others. It now [waits for gloo's threads](windows.md#several-ranks).",
+    ),
+    Fix(
         name="stop-ranks",
         function="startup.launcher.stop_ranks",
         inside_deepspeed="launcher.runner",
