@@ -45,7 +45,8 @@ def test_a_module_that_has_moved():
     files = get_sdist(NEWEST, wheels.sdist()).files
     del files["deepspeed/comm/torch.py"]
     assert contract.breaches(NEWEST, files, get_runtime(None).files) == [
-        "The fix backend does not find deepspeed.comm.torch."
+        "The fix backend does not find deepspeed.comm.torch.",
+        "The fix clean-exit does not find deepspeed.comm.torch.",
     ]
 
 
