@@ -63,6 +63,8 @@ def check_fix(name, version, folder, skipped):
         pytest.skip("needs triton")
     if name == "quiet-cpu" and has_nvidia_driver():
         pytest.skip("needs a machine with no NVIDIA driver")
+    if name == "clean-exit" and sys.platform != "linux":
+        pytest.skip("only Linux tells whether a thread is busy")
 
     variables = {"DS_ACCELERATOR": None} if name == "quiet-cpu" else {}
     variables.update(DEEPWHEEL_SKIP_FIXES=skipped, TRITON_CACHE_DIR=str(folder))
